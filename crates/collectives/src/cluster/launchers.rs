@@ -1,0 +1,197 @@
+//! The variables of each launcher.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cluster, Launcher, vars::Vars};
+use crate::{Result, shape::Shape};
+
+type Detector = fn(Vars<'_>) -> Result<Option<Cluster>>;
+
+/// Innermost first, since launchers nest: `srun` runs `torchrun`, and a pod runs `mpirun`.
+const DETECTORS: [(&str, Detector); 7] = [
+    (Invitation::VARIABLE, spawned),
+    ("LOCAL_RANK", torchrun),
+    ("OMPI_COMM_WORLD_RANK", mpirun),
+    ("NODE_RANK", manual),
+    ("SLURM_STEP_ID", srun),
+    ("RANK", kubeflow),
+    ("PET_RDZV_ENDPOINT", elastic_kubeflow),
+];
+
+pub(super) fn detect(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Option<Cluster>> {
+    for (marker, detector) in DETECTORS {
+        let Some(vars) = Vars::marked(lookup, marker) else { continue };
+        if let Some(mut cluster) = detector(vars)? {
+            if cluster.launcher != Launcher::Fulmen {
+                cluster.secret += &vars.joined(&["FULMEN_JOB_SECRET"]);
+            }
+            return Ok(Some(cluster));
+        }
+        if marker == Invitation::VARIABLE {
+            // A rank's subprocess: any other launcher's variables are inherited too.
+            break;
+        }
+    }
+    Ok(None)
+}
+
+/// What a rank tells the ranks that it spawns.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Invitation {
+    /// The variable is inherited by all descendants, but is meant only for this process's own children.
+    pub(crate) parent: u32,
+    pub(crate) rank: usize,
+    pub(crate) shape: Shape,
+    pub(crate) secret: String,
+}
+
+impl Invitation {
+    pub(crate) const VARIABLE: &str = "FULMEN_INVITATION";
+
+    fn is_for_this_process(&self) -> bool {
+        cfg_select! {
+            unix => { self.parent == std::os::unix::process::parent_id() }
+            _ => { false }
+        }
+    }
+}
+
+fn spawned(vars: Vars<'_>) -> Result<Option<Cluster>> {
+    let invitation = serde_json::from_str::<Invitation>(&vars.text(Invitation::VARIABLE)?)
+        .ok()
+        .filter(|invitation| invitation.rank < invitation.shape.size())
+        .ok_or_else(|| vars.invalid(Invitation::VARIABLE, "only what Fulmen itself sets; unset it"))?;
+    let ours = invitation.is_for_this_process();
+    Ok(ours.then(|| rank_of(Launcher::Fulmen, invitation.rank, invitation.shape, invitation.secret)))
+}
+
+fn torchrun(vars: Vars<'_>) -> Result<Option<Cluster>> {
+    // Shell profiles and other tools set LOCAL_RANK alone.
+    if !vars.has("RANK") && !vars.has("WORLD_SIZE") {
+        return Ok(None);
+    }
+    let size = vars.count("WORLD_SIZE")?;
+    let per_node =
+        vars.number_where("LOCAL_WORLD_SIZE", &equal_nodes(size), |count| size.is_multiple_of(count))?;
+    let shape = Shape { nodes: size / per_node, per_node };
+    let rank =
+        consecutive_rank(vars, "RANK", "LOCAL_RANK", shape, "the same --nproc-per-node on every node")?;
+    let secret = format!("{}/{}", master_port(vars)?, vars.joined(&["TORCHELASTIC_RUN_ID"]));
+    Ok(Some(Cluster {
+        master: Some(vars.text("MASTER_ADDR")?),
+        ..rank_of(Launcher::Torchrun, rank, shape, secret)
+    }))
+}
+
+/// `OMPI_COMM_WORLD_NODE_RANK` is not the node's number, but the process's number among all jobs on it.
+fn mpirun(vars: Vars<'_>) -> Result<Option<Cluster>> {
+    let size = vars.count("OMPI_COMM_WORLD_SIZE")?;
+    let per_node = vars
+        .number_where("OMPI_COMM_WORLD_LOCAL_SIZE", &equal_nodes(size), |count| size.is_multiple_of(count))?;
+    let shape = Shape { nodes: size / per_node, per_node };
+    let fix = "`--map-by ppr:N:node`";
+    let rank = consecutive_rank(vars, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", shape, fix)?;
+    let secret = vars.joined(&["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
+    Ok(Some(rank_of(Launcher::Mpirun, rank, shape, secret)))
+}
+
+/// A batch script has `SLURM_PROCID` and `SLURM_NTASKS` too, but only `srun` makes a step.
+fn srun(vars: Vars<'_>) -> Result<Option<Cluster>> {
+    /// Step numbers from here on are reserved, for the shell of `salloc` among others.
+    const FIRST_RESERVED_STEP: usize = 0xffff_fff0;
+
+    if vars.number("SLURM_STEP_ID")? >= FIRST_RESERVED_STEP {
+        return Ok(None);
+    }
+    let size = vars.count("SLURM_STEP_NUM_TASKS")?;
+    if size == 1 && vars.has("SLURM_PTY_PORT") {
+        // The shell of `srun --pty`.
+        return Ok(None);
+    }
+    let nodes =
+        vars.number_where("SLURM_STEP_NUM_NODES", &equal_nodes(size), |count| size.is_multiple_of(count))?;
+    let shape = Shape { nodes, per_node: size / nodes };
+    // Equal nodes are written `4` or `4(x2)`, unequal ones `3,1`.
+    if vars.get("SLURM_STEP_TASKS_PER_NODE").is_some_and(|counts| counts.contains(',')) {
+        return Err(
+            vars.invalid("SLURM_STEP_TASKS_PER_NODE", "one count for all nodes; use `--ntasks-per-node`")
+        );
+    }
+    let rank = consecutive_rank(vars, "SLURM_PROCID", "SLURM_LOCALID", shape, "`--distribution=block`")?;
+    let secret = vars.joined(&["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_LAUNCHER_PORT"]);
+    Ok(Some(rank_of(Launcher::Srun, rank, shape, secret)))
+}
+
+/// `RANK` numbers the pods. `WORLD_SIZE` counts them, times `PET_NPROC_PER_NODE` when that is a number.
+fn kubeflow(vars: Vars<'_>) -> Result<Option<Cluster>> {
+    if !vars.has("WORLD_SIZE") {
+        return Ok(None);
+    }
+    let local_size = match vars.get("PET_NPROC_PER_NODE").as_deref() {
+        None | Some("auto" | "cpu" | "gpu") => None,
+        Some(_) => Some(vars.count("PET_NPROC_PER_NODE")?),
+    };
+    // An elastic job gives a range, such as `1:4`.
+    let nodes = if vars.get("PET_NNODES").is_some_and(|nodes| !nodes.contains(':')) {
+        vars.count("PET_NNODES")?
+    } else {
+        vars.count("WORLD_SIZE")?.div_ceil(local_size.unwrap_or(1))
+    };
+    let node = node_of(Launcher::Kubeflow, vars.index("RANK", nodes)?, vars)?;
+    Ok(Some(Cluster { nodes: Some(nodes), local_size, ..node }))
+}
+
+/// Pods with no master get no rank. Unnoticed, each would train alone.
+fn elastic_kubeflow(vars: Vars<'_>) -> Result<Option<Cluster>> {
+    Err(vars.invalid("PET_RDZV_ENDPOINT", "a rank with it; run an elastic job under `torchrun --no-python`"))
+}
+
+fn manual(vars: Vars<'_>) -> Result<Option<Cluster>> {
+    // Scripts also export NODE_RANK in each task of a step that starts every rank.
+    if vars.has("SLURM_STEP_ID") && vars.get("SLURM_STEP_NUM_TASKS") != vars.get("SLURM_STEP_NUM_NODES") {
+        return Ok(None);
+    }
+    node_of(Launcher::Manual, vars.number("NODE_RANK")?, vars).map(Some)
+}
+
+fn rank_of(launcher: Launcher, rank: usize, Shape { nodes, per_node }: Shape, secret: String) -> Cluster {
+    let (node_rank, local_rank) = (rank / per_node, rank % per_node);
+    Cluster {
+        launcher,
+        node_rank,
+        local_rank,
+        nodes: Some(nodes),
+        local_size: Some(per_node),
+        master: None,
+        secret,
+    }
+}
+
+fn node_of(launcher: Launcher, node_rank: usize, vars: Vars<'_>) -> Result<Cluster> {
+    let (master, secret) = (Some(vars.text("MASTER_ADDR")?), format!("{}/", master_port(vars)?));
+    Ok(Cluster { launcher, node_rank, local_rank: 0, nodes: None, local_size: None, master, secret })
+}
+
+fn master_port(vars: Vars<'_>) -> Result<usize> {
+    vars.number_where("MASTER_PORT", "a port number", |port| port <= u16::MAX.into())
+}
+
+fn equal_nodes(size: usize) -> String {
+    format!("a divisor of the world size {size}, since all nodes must hold equally many ranks")
+}
+
+/// Reads the rank, and checks that the launcher fills one node before the next.
+fn consecutive_rank(
+    vars: Vars<'_>,
+    rank: &'static str,
+    local: &'static str,
+    shape: Shape,
+    fix: &str,
+) -> Result<usize> {
+    let rank = vars.index(rank, shape.size())?;
+    let local_rank = rank % shape.per_node;
+    let expected =
+        format!("{local_rank} for rank {rank}, since a node's ranks must be consecutive; use {fix}");
+    vars.number_where(local, &expected, |found| found == local_rank)?;
+    Ok(rank)
+}

@@ -1,0 +1,180 @@
+//! Finding out which launcher started this process, and in what place.
+
+mod hosts;
+mod launchers;
+mod slurm;
+mod vars;
+
+use std::{env, fmt};
+
+pub use self::slurm::SlurmJob;
+pub(crate) use self::{hosts::Hosts, launchers::Invitation};
+use crate::{Error, Result, shape::Shape};
+
+/// What started this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// Another rank's [`Job::start`](crate::Job::start).
+    Fulmen,
+    /// PyTorch's `torchrun --no-python`.
+    Torchrun,
+    /// Open MPI's `mpirun`.
+    Mpirun,
+    /// SLURM's `srun`.
+    Srun,
+    /// A Kubeflow PyTorchJob, which starts one process per node.
+    Kubeflow,
+    /// One command per node, each with `NODE_RANK`, `MASTER_ADDR` and `MASTER_PORT`.
+    Manual,
+}
+
+impl Launcher {
+    /// Whether it starts only the first rank of each node, which then starts the others.
+    pub(crate) fn starts_nodes(self) -> bool {
+        matches!(self, Self::Kubeflow | Self::Manual)
+    }
+
+    /// How to make it start a job of this shape.
+    fn advice(self, shape: Shape) -> String {
+        let Shape { nodes, per_node } = shape;
+        match self {
+            Self::Fulmen => "make every run of the program ask for the same job".to_owned(),
+            Self::Torchrun => format!("use `torchrun --nnodes {nodes} --nproc-per-node {per_node}`"),
+            Self::Mpirun => format!("use `mpirun -n {} --map-by ppr:{per_node}:node`", shape.size()),
+            Self::Srun => format!("use `srun --nodes {nodes} --ntasks-per-node {per_node}`"),
+            Self::Kubeflow => {
+                format!("give the PyTorchJob {nodes} replica(s) in all and nprocPerNode {per_node}")
+            }
+            Self::Manual => format!("keep NODE_RANK below {nodes}"),
+        }
+    }
+}
+
+impl fmt::Display for Launcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Fulmen => "the parent rank",
+            Self::Torchrun => "torchrun",
+            Self::Mpirun => "mpirun",
+            Self::Srun => "srun",
+            Self::Kubeflow => "Kubeflow",
+            Self::Manual => "a manual launch",
+        })
+    }
+}
+
+/// A launcher's description of the job that this process belongs to.
+///
+/// A launcher that starts one process per node may leave the counts to the program. They are `None` then.
+#[derive(Clone)]
+pub struct Cluster {
+    launcher: Launcher,
+    node_rank: usize,
+    local_rank: usize,
+    nodes: Option<usize>,
+    local_size: Option<usize>,
+    /// The host of node 0, where the launcher names it.
+    master: Option<String>,
+    /// Equal on all ranks of this job, and different in any other that runs at the same time.
+    pub(crate) secret: String,
+}
+
+impl Cluster {
+    /// Reads this process's environment. `None` means that no launcher started it.
+    ///
+    /// # Errors
+    ///
+    /// A launcher's variable is malformed or missing, or the nodes do not hold equal runs of ranks.
+    pub fn detect() -> Result<Option<Self>> {
+        Self::from_vars(process_var)
+    }
+
+    /// Like [`detect`](Self::detect), with the variables that `lookup` gives.
+    ///
+    /// ```
+    /// use std::collections::HashMap;
+    /// use fulmen_collectives::{Cluster, Launcher};
+    ///
+    /// let vars = HashMap::from([("NODE_RANK", "1"), ("MASTER_ADDR", "localhost"), ("MASTER_PORT", "29500")]);
+    /// let cluster = Cluster::from_vars(|name| vars.get(name).map(|value| value.to_string()))?.unwrap();
+    /// assert_eq!((cluster.launcher(), cluster.node_rank()), (Launcher::Manual, 1));
+    /// # Ok::<(), fulmen_collectives::Error>(())
+    /// ```
+    pub fn from_vars(lookup: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        launchers::detect(&lookup)
+    }
+
+    /// What started this process.
+    pub fn launcher(&self) -> Launcher {
+        self.launcher
+    }
+
+    /// This process's number among all ranks.
+    pub fn rank(&self) -> Option<usize> {
+        Some(self.node_rank * self.local_size? + self.local_rank)
+    }
+
+    /// The number of ranks on all nodes.
+    pub fn world_size(&self) -> Option<usize> {
+        Some(self.nodes? * self.local_size?)
+    }
+
+    /// This process's number on its node.
+    pub fn local_rank(&self) -> usize {
+        self.local_rank
+    }
+
+    /// The number of ranks on each node.
+    pub fn local_size(&self) -> Option<usize> {
+        self.local_size
+    }
+
+    /// The number of this process's node.
+    pub fn node_rank(&self) -> usize {
+        self.node_rank
+    }
+
+    /// The number of nodes.
+    pub fn nodes(&self) -> Option<usize> {
+        self.nodes
+    }
+
+    /// This process's rank in a job of the requested shape, if that is the job that was launched.
+    pub(crate) fn rank_in(&self, requested: Shape) -> Result<usize> {
+        let launched = Shape {
+            nodes: self.nodes.unwrap_or(requested.nodes.max(self.node_rank + 1)),
+            per_node: self.local_size.unwrap_or(requested.per_node),
+        };
+        // The ranks of one real node may play several nodes, just as spawned ranks do.
+        let regrouped =
+            launched.nodes == 1 && launched.size() == requested.size() && !self.launcher.starts_nodes();
+        if launched == requested || regrouped {
+            return Ok(self.node_rank * launched.per_node + self.local_rank);
+        }
+        Err(Error::WorldSize {
+            launcher: self.launcher,
+            launched: launched.to_string(),
+            requested: requested.to_string(),
+            fix: self.launcher.advice(requested),
+        })
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Without the secret, which must stay out of logs.
+        f.debug_struct("Cluster")
+            .field("launcher", &self.launcher)
+            .field("node_rank", &self.node_rank)
+            .field("local_rank", &self.local_rank)
+            .field("nodes", &self.nodes)
+            .field("local_size", &self.local_size)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Lossy, so that a value that is not Unicode is reported as malformed rather than taken as unset.
+pub(crate) fn process_var(name: &str) -> Option<String> {
+    env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}

@@ -1,0 +1,83 @@
+//! Collectives over bytes, whose lengths the receivers do not know in advance.
+
+use super::{Call, Collective, Group, piece};
+use crate::{
+    Error, Result,
+    transport::{Outgoing, Patience, Stall},
+};
+
+impl Group {
+    /// Replaces `bytes` by those of rank `root`, whatever their length.
+    pub fn broadcast(&mut self, root: usize, bytes: &mut Vec<u8>) -> Result<()> {
+        if root >= self.size() {
+            let last = self.size() - 1;
+            return Err(Error::InvalidArgument(format!(
+                "cannot broadcast from rank {root}: use 0 to {last}"
+            )));
+        }
+        let call = Call::broadcast(root, bytes.len());
+        if root != self.rank {
+            self.round(call, Outgoing::ToAll(&[]))?;
+            return self.receive_broadcast(call, root, bytes);
+        }
+        let capacity = self.transport.capacity();
+        (0..bytes.len().div_ceil(capacity).max(1)).try_for_each(|index| {
+            self.round(call, Outgoing::ToAll(&bytes[piece(0..call.len, index, capacity)]))
+        })
+    }
+
+    /// Gives every rank the bytes of all ranks, in rank order. Their lengths may differ.
+    pub fn all_gather_bytes(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.gather_as(Collective::AllGatherBytes, bytes)
+    }
+
+    /// Receives rank 0's next broadcast however late it comes, or `None` if rank 0 leaves instead.
+    pub(crate) fn park(&mut self) -> Result<Option<Vec<u8>>> {
+        self.usable()?;
+        let call = Call::broadcast(0, 0);
+        match self.transport.exchange(call.encode(), Outgoing::ToAll(&[]), Patience::Parked) {
+            Err(Stall::Left(0)) => Ok(None),
+            outcome => {
+                self.conclude(call, outcome)?;
+                let mut bytes = Vec::new();
+                self.receive_broadcast(call, 0, &mut bytes)?;
+                Ok(Some(bytes))
+            }
+        }
+    }
+
+    pub(super) fn gather_as(&mut self, collective: Collective, own: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let (call, capacity) = (collective.call(own.len()), self.transport.capacity());
+        let mut gathered = vec![Vec::new(); self.size()];
+        for index in 0.. {
+            self.round(call, Outgoing::ToAll(&own[piece(0..own.len(), index, capacity)]))?;
+            let mut complete = own.len() <= (index + 1) * capacity;
+            for peer in self.peers() {
+                complete &= self.append_received(peer, &mut gathered[peer]);
+            }
+            if complete {
+                break;
+            }
+        }
+        gathered[self.rank] = own.to_vec();
+        Ok(gathered)
+    }
+
+    /// Follows a broadcast to its end, from just after its first round.
+    fn receive_broadcast(&mut self, call: Call, root: usize, bytes: &mut Vec<u8>) -> Result<()> {
+        bytes.clear();
+        while !self.append_received(root, bytes) {
+            self.round(call, Outgoing::ToAll(&[]))?;
+        }
+        Ok(())
+    }
+
+    /// Appends the piece that `peer` just sent, and says whether its bytes are now complete.
+    fn append_received(&self, peer: usize, bytes: &mut Vec<u8>) -> bool {
+        let missing = Call::decode(self.transport.header(peer)).len - bytes.len();
+        let payload = self.transport.payload(peer);
+        bytes.reserve_exact(missing);
+        bytes.extend_from_slice(&payload[..missing.min(payload.len())]);
+        missing <= payload.len()
+    }
+}

@@ -1,0 +1,107 @@
+//! Collectives over `f32` buffers.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice;
+
+use super::{Call, Collective, Group, piece};
+use crate::{Result, transport::Outgoing};
+
+/// While a rank receives at most this many values, summing them all is cheaper than a second round.
+const ONE_ROUND_VALUES: usize = 8192;
+
+/// Sums are formed in blocks of this many values, which stay in the first-level cache.
+const BLOCK: usize = 1024;
+
+impl Group {
+    /// Replaces `values` by their sum over all ranks, formed as `(rank 0 + rank 1) + rank 2 + …`.
+    pub fn all_reduce(&mut self, values: &mut [f32]) -> Result<()> {
+        let call = Collective::AllReduce.call(values.len());
+        if values.len() <= self.values_per_round().min(ONE_ROUND_VALUES / self.size()) {
+            self.round(call, Outgoing::ToAll(cast_slice(values)))?;
+            self.sum_received(values);
+            return Ok(());
+        }
+        // Each piece is shared as soon as it is summed, while it is still in the cache.
+        (0..self.rounds(call)).try_for_each(|index| {
+            self.reduce_piece(call, values, index)?;
+            self.gather_piece(call, values, index)
+        })
+    }
+
+    /// Like [`all_reduce`](Self::all_reduce), but each rank gets only its own [`shard`](Self::shard) of the
+    /// sum, whose range is returned. The rest of `values` is left as it was.
+    pub fn reduce_scatter(&mut self, values: &mut [f32]) -> Result<Range<usize>> {
+        let call = Collective::ReduceScatter.call(values.len());
+        (0..self.rounds(call)).try_for_each(|index| self.reduce_piece(call, values, index))?;
+        Ok(self.shard(values.len()))
+    }
+
+    /// Fills `values` with every rank's own [`shard`](Self::shard) of it.
+    pub fn all_gather(&mut self, values: &mut [f32]) -> Result<()> {
+        let call = Collective::AllGather.call(values.len());
+        (0..self.rounds(call)).try_for_each(|index| self.gather_piece(call, values, index))
+    }
+
+    /// This rank's part of a buffer of `len` values. Shards follow each other in rank order, and the first
+    /// `len % size` of them are one value longer than the others.
+    pub fn shard(&self, len: usize) -> Range<usize> {
+        shard(len, self.rank, self.size())
+    }
+
+    fn values_per_round(&self) -> usize {
+        self.transport.capacity() / size_of::<f32>()
+    }
+
+    /// At least one, so that empty calls are checked too.
+    fn rounds(&self, call: Call) -> usize {
+        call.len.div_ceil(self.size()).div_ceil(self.values_per_round()).max(1)
+    }
+
+    /// For each rank, the part of its shard that travels in round `index`.
+    fn pieces(&self, call: Call, index: usize) -> impl Fn(usize) -> Range<usize> + use<> {
+        let (size, capacity) = (self.size(), self.values_per_round());
+        move |rank| piece(shard(call.len, rank, size), index, capacity)
+    }
+
+    fn reduce_piece(&mut self, call: Call, values: &mut [f32], index: usize) -> Result<()> {
+        let piece_of = self.pieces(call, index);
+        self.round(call, Outgoing::ToEach(&|peer| cast_slice(&values[piece_of(peer)])))?;
+        self.sum_received(&mut values[piece_of(self.rank)]);
+        Ok(())
+    }
+
+    fn gather_piece(&mut self, call: Call, values: &mut [f32], index: usize) -> Result<()> {
+        let piece_of = self.pieces(call, index);
+        self.round(call, Outgoing::ToAll(cast_slice(&values[piece_of(self.rank)])))?;
+        for peer in self.peers() {
+            let piece = &mut values[piece_of(peer)];
+            piece.copy_from_slice(&self.received(peer)[..piece.len()]);
+        }
+        Ok(())
+    }
+
+    fn received(&self, peer: usize) -> &[f32] {
+        cast_slice(self.transport.payload(peer))
+    }
+
+    /// Replaces `own` by the rank-order sum of it and what the peers just sent.
+    fn sum_received(&self, own: &mut [f32]) {
+        let mut block = [0.0; BLOCK];
+        for (start, own) in (0..).step_by(BLOCK).zip(own.chunks_mut(BLOCK)) {
+            let sum = &mut block[..own.len()];
+            let term =
+                |rank| if rank == self.rank { &*own } else { &self.received(rank)[start..][..own.len()] };
+            sum.copy_from_slice(term(0));
+            for rank in 1..self.size() {
+                sum.iter_mut().zip(term(rank)).for_each(|(sum, term)| *sum += term);
+            }
+            own.copy_from_slice(sum);
+        }
+    }
+}
+
+fn shard(len: usize, rank: usize, size: usize) -> Range<usize> {
+    let start = |rank: usize| rank * (len / size) + rank.min(len % size);
+    start(rank)..start(rank + 1)
+}

@@ -1,0 +1,154 @@
+//! The ranks of a job, and the checked round that all their collectives are made of.
+
+mod agreement;
+mod bytes;
+mod call;
+mod floats;
+
+use std::{fmt, ops::Range, time::Duration};
+
+use self::call::{Call, Collective};
+use crate::{
+    Error, Result,
+    shape::Shape,
+    transport::{Failure, Outgoing, Patience, Stall, Transport},
+};
+
+/// This process's handle on all the ranks of a [`Job`](crate::Job).
+///
+/// Every rank must call the same collectives in the same order.
+///
+/// # Errors
+///
+/// Any collective fails with [`Error::RankFailed`] when a rank has aborted, died or left, with
+/// [`Error::Timeout`] when one is late, and with [`Error::Mismatch`] when one calls something else. The
+/// contents of the caller's buffer are then unspecified, and every later collective fails with the same error.
+pub struct Group {
+    rank: usize,
+    shape: Shape,
+    timeout: Duration,
+    transport: Box<dyn Transport>,
+    broken: Option<Error>,
+}
+
+impl Group {
+    pub(crate) fn new(rank: usize, shape: Shape, timeout: Duration, transport: Box<dyn Transport>) -> Self {
+        Self { rank, shape, timeout, transport, broken: None }
+    }
+
+    /// This process's number, below [`size`](Self::size).
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks on all nodes.
+    pub fn size(&self) -> usize {
+        self.shape.size()
+    }
+
+    /// This process's number on its node, below [`local_size`](Self::local_size).
+    pub fn local_rank(&self) -> usize {
+        self.rank % self.shape.per_node
+    }
+
+    /// The number of ranks on each node.
+    pub fn local_size(&self) -> usize {
+        self.shape.per_node
+    }
+
+    /// The number of this process's node.
+    pub fn node_rank(&self) -> usize {
+        self.rank / self.shape.per_node
+    }
+
+    /// Sets how long this rank's collectives wait for other ranks. A long transfer that keeps moving is not
+    /// cut short.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
+    /// Waits until every rank has called this.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.round(Collective::Barrier.call(0), Outgoing::ToAll(&[]))
+    }
+
+    /// Fails the job: the current or next collective of every rank gives an error with this rank and `cause`,
+    /// of which the first 2000 bytes are kept.
+    ///
+    /// Never blocks. If the job has already failed, the earlier cause stands.
+    pub fn abort(&mut self, cause: &str) {
+        if self.broken.is_none() {
+            let failure = Failure::new(self.rank, cause);
+            self.fail(&failure, failure.clone().into());
+        }
+    }
+
+    pub(crate) fn close(&mut self) -> Result<()> {
+        let closed = self.transport.close(self.timeout);
+        self.usable().and(closed)
+    }
+
+    fn usable(&self) -> Result<()> {
+        self.broken.clone().map_or(Ok(()), Err)
+    }
+
+    fn peers(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..self.rank).chain(self.rank + 1..self.size())
+    }
+
+    /// Exchanges one message with every peer, and checks that they are all in the same call.
+    fn round(&mut self, call: Call, outgoing: Outgoing<'_>) -> Result<()> {
+        self.usable()?;
+        let outcome = self.transport.exchange(call.encode(), outgoing, Patience::Within(self.timeout));
+        self.conclude(call, outcome)
+    }
+
+    fn conclude(&mut self, call: Call, outcome: Result<(), Stall>) -> Result<()> {
+        let failure = match outcome {
+            Ok(()) => return self.require_same_call(call),
+            Err(Stall::Failed(failure)) => failure,
+            Err(Stall::Left(rank)) => Failure::new(rank, &format!("it left the job before {call}")),
+            Err(Stall::Missing(missing)) => {
+                let timeout = self.timeout;
+                let failure =
+                    Failure::new(missing[0], &format!("it did not reach {call} within {timeout:?}"));
+                return Err(
+                    self.fail(&failure, Error::Timeout { collective: call.to_string(), missing, timeout })
+                );
+            }
+        };
+        Err(self.fail(&failure, failure.clone().into()))
+    }
+
+    /// Every rank sees every header and compares with rank 0's, so all give the same error.
+    fn require_same_call(&mut self, own: Call) -> Result<()> {
+        let expected = self.call_of(0, own);
+        let Some(rank) = (1..self.size()).find(|&rank| !self.call_of(rank, own).matches(expected)) else {
+            return Ok(());
+        };
+        let called = self.call_of(rank, own).to_string();
+        let error = Error::Mismatch { rank, called, expected: expected.to_string() };
+        Err(self.fail(&Failure::new(rank, &error.to_string()), error))
+    }
+
+    fn call_of(&self, rank: usize, own: Call) -> Call {
+        if rank == self.rank { own } else { Call::decode(self.transport.header(rank)) }
+    }
+
+    fn fail(&mut self, for_peers: &Failure, error: Error) -> Error {
+        self.transport.report(for_peers);
+        self.broken.insert(error).clone()
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("rank", &self.rank).field("shape", &self.shape).finish_non_exhaustive()
+    }
+}
+
+/// The part of `whole` that travels in round `index`, when a round carries `capacity`. Empty past the end.
+fn piece(whole: Range<usize>, index: usize, capacity: usize) -> Range<usize> {
+    let start = whole.end.min(whole.start + index * capacity);
+    start..whole.end.min(start + capacity)
+}

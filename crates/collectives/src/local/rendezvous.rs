@@ -1,0 +1,245 @@
+//! How the ranks on one host find rank 0 and get the shared memory.
+//!
+//! The socket is in Linux's abstract namespace, so it leaves no file behind. Anyone can see its name, which is
+//! therefore only a hash of the job's secret, and both ends check that the other belongs to the same user.
+
+use std::{
+    collections::VecDeque,
+    io::{IoSlice, IoSliceMut},
+    mem::{self, MaybeUninit},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    io::Errno,
+    net::{
+        self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt::socket_peercred,
+    },
+    process::geteuid,
+};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::board::Board;
+use crate::{
+    Error, Result,
+    cluster::Hosts,
+    error::Attempt,
+    job::{MPI_ADVICE, Seat},
+    shape::Shape,
+    transport::Failure,
+};
+
+const RETRY: Duration = Duration::from_millis(2);
+const MAX_PACKET: usize = 1024;
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// Silent connections beyond this many push out the oldest.
+const MAX_STRAYS: usize = 64;
+
+/// How long rank 0 waits for a node that may be on another host, from where it could never come.
+const DOUBTFUL_NODE_WAIT: Duration = Duration::from_secs(10);
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    proof: String,
+    rank: usize,
+    shape: Shape,
+    spawned: bool,
+}
+
+/// A connection that carries nothing more, and closes when the process at its other end is gone.
+pub(super) struct Link {
+    pub(super) socket: OwnedFd,
+    pub(super) rank: usize,
+    /// Whether some rank is its parent, and so will learn its exit status.
+    pub(super) spawned: bool,
+}
+
+/// Rank 0's side. It never blocks, so no visitor can delay another.
+pub(super) struct Door {
+    /// Closed once all ranks are in.
+    listener: Option<OwnedFd>,
+    visitors: VecDeque<OwnedFd>,
+    memory: OwnedFd,
+    proof: String,
+    shape: Shape,
+    joined: Vec<bool>,
+    nodes_due: Option<Instant>,
+}
+
+impl Door {
+    pub(super) fn open(secret: &str, shape: Shape, hosts: Hosts, memory: OwnedFd) -> Result<Self> {
+        let listener = socket()?;
+        match net::bind(&listener, &address(secret)?) {
+            Err(Errno::ADDRINUSE) => return Err(Error::Start(already_taken(0))),
+            bound => bound.and_then(|()| net::listen(&listener, 1024)).attempting("listen for ranks")?,
+        }
+        Ok(Self {
+            listener: Some(listener),
+            visitors: VecDeque::new(),
+            memory,
+            proof: digest("proof", secret),
+            shape,
+            joined: (0..shape.size()).map(|rank| rank == 0).collect(),
+            nodes_due: (hosts == Hosts::Unknown).then(|| Instant::now() + DOUBTFUL_NODE_WAIT),
+        })
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.listener.is_some()
+    }
+
+    /// The sockets whose readiness calls for [`admit`](Self::admit).
+    pub(super) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.listener.iter().chain(&self.visitors).map(AsFd::as_fd)
+    }
+
+    /// Lets in the ranks that have introduced themselves, and drops whoever has said anything else.
+    pub(super) fn admit(&mut self, board: Board<'_>) -> Vec<Link> {
+        if let Some(listener) = &self.listener {
+            match net::accept_with(listener, FLAGS) {
+                Ok(visitor) if is_same_user(&visitor) => self.visitors.push_back(visitor),
+                Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
+                Err(error) => {
+                    board.report(&Failure::new(0, &format!("it cannot accept more ranks: {error}")));
+                    self.listener = None;
+                }
+            }
+        }
+        let mut links = Vec::new();
+        for visitor in mem::take(&mut self.visitors) {
+            let mut packet = [0; MAX_PACKET];
+            match net::recv(&visitor, &mut packet, RecvFlags::empty()) {
+                Ok((len, _)) => links.extend(self.answer(visitor, &packet[..len], board)),
+                Err(Errno::AGAIN | Errno::INTR) => self.visitors.push_back(visitor),
+                Err(_) => {}
+            }
+        }
+        if self.visitors.len() > self.joined.len() + MAX_STRAYS {
+            self.visitors.pop_front();
+        }
+        self.give_up_on_other_hosts(board);
+        links
+    }
+
+    fn answer(&mut self, socket: OwnedFd, packet: &[u8], board: Board<'_>) -> Option<Link> {
+        let Hello { rank, shape, spawned, .. } =
+            serde_json::from_slice(packet).ok().filter(|hello: &Hello| hello.proof == self.proof)?;
+        if shape != self.shape {
+            let difference = format!("rank {rank} asks for {shape}, but rank 0 for {}", self.shape);
+            board.report(&Failure::new(rank, &difference));
+            reply(&socket, &difference, &[]);
+            return None;
+        }
+        if mem::replace(self.joined.get_mut(rank)?, true) {
+            reply(&socket, &already_taken(rank), &[]);
+            return None;
+        }
+        if self.joined.iter().all(|&joined| joined) {
+            // Before the last welcome, so that a rank that goes on to another job cannot find this door.
+            self.listener = None;
+        }
+        reply(&socket, "welcome", &[self.memory.as_fd()]);
+        Some(Link { socket, rank, spawned })
+    }
+
+    fn give_up_on_other_hosts(&mut self, board: Board<'_>) {
+        if self.nodes_due.take_if(|due| Instant::now() >= *due).is_some()
+            && let Some(node) =
+                self.joined.chunks(self.shape.per_node).position(|ranks| !ranks.contains(&true))
+        {
+            let cause = format!(
+                "its node {node} has not appeared on this host within {DOUBTFUL_NODE_WAIT:?}. If it is only slow, \
+                 set MASTER_ADDR=localhost or FULMEN_TRANSPORT=shm. If it is on another host, {MPI_ADVICE}"
+            );
+            board.report(&Failure::new(node * self.shape.per_node, &cause));
+        }
+    }
+}
+
+/// Every other rank's side: returns its link to rank 0, and the shared memory.
+pub(super) fn knock(secret: &str, seat: Seat, spawned: bool) -> Result<(Link, OwnedFd)> {
+    let (socket, address, start) = (socket()?, address(secret)?, Instant::now());
+    let pause = || {
+        thread::sleep(RETRY);
+        let timeout = seat.timeout;
+        let late = || Error::Timeout { collective: "Job::start".to_owned(), missing: vec![0], timeout };
+        (start.elapsed() < timeout).then_some(()).ok_or_else(late)
+    };
+    loop {
+        match net::connect(&socket, &address) {
+            // A spawned rank starts after the door has opened, so it will not open again.
+            Err(Errno::CONNREFUSED) if spawned => return Err(ended_early()),
+            Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => pause()?,
+            connected => break connected.attempting("connect to rank 0")?,
+        }
+    }
+    if !is_same_user(&socket) {
+        return Err(Error::Start("another user holds this job's socket; set FULMEN_JOB_SECRET".to_owned()));
+    }
+    let hello = Hello { proof: digest("proof", secret), rank: seat.rank, shape: seat.shape, spawned };
+    let hello = serde_json::to_vec(&hello).attempting("encode a greeting")?;
+    net::send(&socket, &hello, SendFlags::NOSIGNAL).map_err(|_| ended_early())?;
+    loop {
+        match receive_reply(&socket) {
+            Ok((_, Some(memory))) => return Ok((Link { socket, rank: 0, spawned: false }, memory)),
+            Ok((refusal, None)) if !refusal.is_empty() => return Err(Error::Start(refusal)),
+            Err(Errno::AGAIN | Errno::INTR) => pause()?,
+            _ => return Err(ended_early()),
+        }
+    }
+}
+
+/// A welcome comes with the memory, a refusal with none. If it is not delivered, the closed link tells.
+fn reply(socket: &OwnedFd, text: &str, memory: &[BorrowedFd<'_>]) {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(memory));
+    _ = net::sendmsg(socket, &[IoSlice::new(text.as_bytes())], &mut control, SendFlags::NOSIGNAL);
+}
+
+fn receive_reply(socket: &OwnedFd) -> Result<(String, Option<OwnedFd>), Errno> {
+    let mut text = [0; MAX_PACKET];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let len =
+        net::recvmsg(socket, &mut [IoSliceMut::new(&mut text)], &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
+    let memory = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    Ok((String::from_utf8_lossy(&text[..len]).into_owned(), memory))
+}
+
+/// Packets arrive whole or not at all, so there are no half-read greetings to keep.
+fn socket() -> Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).attempting("create a socket")
+}
+
+fn address(secret: &str) -> Result<SocketAddrUnix> {
+    let name = format!("fulmen-{}", digest("address", secret));
+    SocketAddrUnix::new_abstract_name(name.as_bytes()).attempting("name the job's socket")
+}
+
+fn digest(purpose: &str, secret: &str) -> String {
+    let hash = Sha256::digest(format!("{purpose}/{}/{secret}", geteuid().as_raw()));
+    hash[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn is_same_user(socket: &OwnedFd) -> bool {
+    socket_peercred(socket).is_ok_and(|peer| peer.uid == geteuid())
+}
+
+fn already_taken(rank: usize) -> String {
+    format!(
+        "another process is already rank {rank}; give each job its own MASTER_PORT, and each node its own rank"
+    )
+}
+
+fn ended_early() -> Error {
+    Failure::new(0, "it ended the job before this rank had joined").into()
+}

@@ -1,0 +1,166 @@
+//! Rounds over MPI.
+//!
+//! Only point-to-point messages are used. MPI's own reductions sum in an order of their choosing, and its
+//! collectives can neither be cancelled nor say which rank is missing.
+
+mod comm;
+mod notice;
+mod runtime;
+
+use std::{
+    sync::{Arc, atomic::Ordering::SeqCst},
+    time::{Duration, Instant},
+};
+
+use self::{
+    comm::{Comm, Tag, Transfer, pause},
+    notice::{Herald, Listener},
+};
+use crate::{
+    Error, Result,
+    exit::at_exit,
+    job::Seat,
+    transport::{Failure, GRACE, Header, Outgoing, Patience, Stall, Transport},
+};
+
+/// Enough to hide a network's latency.
+const MAX_MESSAGE: usize = 1 << 20;
+/// Bounds the buffers for each direction, however many peers there are.
+const MAX_BUFFERS: usize = 64 << 20;
+
+pub(crate) struct Mpi {
+    comm: Comm,
+    rank: usize,
+    capacity: usize,
+    /// In rank order, without this rank.
+    peers: Vec<Peer>,
+    herald: Arc<Herald>,
+    /// The last round that was sent.
+    posted: u64,
+    has_failed: bool,
+}
+
+struct Peer {
+    rank: usize,
+    inbox: Transfer,
+    outbox: Transfer,
+    listener: Listener,
+}
+
+impl Mpi {
+    pub(crate) fn connect(seat: Seat) -> Result<Self> {
+        let comm = Comm::world(seat.timeout)?;
+        let (rank, size) = comm.rank_and_size();
+        if (rank, size) != (seat.rank, seat.shape.size()) {
+            return Err(Error::Start(format!(
+                "the launcher made this process rank {} of {}, but MPI calls it rank {rank} of {size}; \
+                 under SLURM, use `srun --mpi=pmix`",
+                seat.rank,
+                seat.shape.size(),
+            )));
+        }
+        let capacity = (MAX_BUFFERS / size).min(MAX_MESSAGE).next_multiple_of(64);
+        let peer = |rank| Peer {
+            rank,
+            inbox: Transfer::new(capacity),
+            outbox: Transfer::new(capacity),
+            listener: Listener::new(comm, rank),
+        };
+        let peers = (0..size).filter(|&peer| peer != rank).map(peer).collect();
+
+        let herald = Arc::new(Herald::new(comm));
+        let at_end = Arc::downgrade(&herald);
+        at_exit(move || _ = at_end.upgrade().inspect(|herald| herald.announce(None)));
+        runtime::set_exit_wait(seat.timeout);
+        Ok(Self { comm, rank, capacity, peers, herald, posted: 0, has_failed: false })
+    }
+
+    fn inbox(&self, peer: usize) -> &Transfer {
+        &self.peers[peer - usize::from(peer > self.rank)].inbox
+    }
+
+    fn post(&mut self, header: Header, outgoing: Outgoing<'_>) {
+        for peer in &mut self.peers {
+            let payload = match outgoing {
+                Outgoing::ToAll(bytes) => bytes,
+                Outgoing::ToEach(bytes_for) => bytes_for(peer.rank),
+            };
+            peer.inbox.receive(self.comm, peer.rank, Tag::Round);
+            peer.outbox.send(self.comm, peer.rank, Tag::Round, header, payload);
+        }
+        self.posted += 1;
+    }
+
+    fn check_notices(&mut self, round: u64, patience: Patience) -> Result<(), Stall> {
+        let stalls = self.peers.iter_mut().filter_map(|peer| peer.listener.stall(round));
+        let mut relevant =
+            stalls.filter(|stall| !matches!(stall, Stall::Left(rank) if !patience.depends_on(*rank)));
+        relevant.next().map_or(Ok(()), Err)
+    }
+
+    /// The peers with which this round's messages are still under way.
+    fn missing(&mut self) -> Result<Vec<usize>, Stall> {
+        let mut missing = Vec::new();
+        for peer in &mut self.peers {
+            match peer.inbox.is_done().and_then(|received| Ok(peer.outbox.is_done()? && received)) {
+                Ok(true) => {}
+                Ok(false) => missing.push(peer.rank),
+                Err(error) => {
+                    return Err(Stall::Failed(Failure::new(
+                        peer.rank,
+                        &format!("it cannot be reached: {error}"),
+                    )));
+                }
+            }
+        }
+        Ok(missing)
+    }
+}
+
+impl Transport for Mpi {
+    fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    fn exchange(&mut self, header: Header, outgoing: Outgoing<'_>, patience: Patience) -> Result<(), Stall> {
+        let (round, start) = (self.herald.rounds.load(SeqCst) + 1, Instant::now());
+        self.check_notices(round, patience)?;
+        if self.posted < round {
+            self.post(header, outgoing);
+        }
+        loop {
+            let missing = self.missing()?;
+            if missing.is_empty() {
+                self.herald.rounds.store(round, SeqCst);
+                return Ok(());
+            }
+            self.check_notices(round, patience)?;
+            if patience.remaining(start.elapsed()).is_zero() {
+                return Err(Stall::Missing(missing));
+            }
+            pause(start.elapsed());
+        }
+    }
+
+    fn header(&self, peer: usize) -> Header {
+        self.inbox(peer).message().0
+    }
+
+    fn payload(&self, peer: usize) -> &[u8] {
+        self.inbox(peer).message().1
+    }
+
+    fn report(&mut self, failure: &Failure) {
+        self.has_failed = true;
+        runtime::set_exit_wait(GRACE);
+        self.herald.announce(Some(failure));
+    }
+
+    fn close(&mut self, timeout: Duration) -> Result<()> {
+        if !self.has_failed {
+            runtime::set_exit_wait(timeout);
+        }
+        self.herald.announce(None);
+        Ok(())
+    }
+}

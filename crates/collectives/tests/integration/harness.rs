@@ -1,0 +1,134 @@
+//! Runs the body of a test as a job of its own, and watches it from outside.
+//!
+//! The test process runs the test again, under a launcher if there is one, and there the body takes over. Each
+//! process that gets through the body says so on standard error, so a failed assertion in any rank is noticed.
+
+use std::{
+    env,
+    io::{self, Write},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use fulmen_collectives::{Cluster, Error, Job, JobSpec, Result};
+use rustix::process::{Pid, Signal, getpid, kill_process};
+
+const INSIDE: &str = "FULMEN_TEST_INSIDE";
+const FINISHED: &str = "finished the body";
+
+/// Far longer than any test takes, so a test that needs the job's timeout to end fails instead.
+const HANG: Duration = Duration::from_secs(90);
+
+/// Takes over in the processes of the job. In the test process it does nothing.
+pub(crate) fn in_ranks(body: impl FnOnce()) {
+    if env::var_os(INSIDE).is_some() {
+        body();
+        finish();
+    }
+}
+
+/// Counts this process as having passed.
+pub(crate) fn finish() -> ! {
+    say(FINISHED);
+    std::process::exit(0)
+}
+
+/// One write, so that the lines of different ranks do not mix.
+pub(crate) fn say(line: &str) {
+    io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
+/// The command that runs the current test's body, under the `launcher` command line unless that is empty.
+pub(crate) fn command(launcher: &[&str]) -> Command {
+    let mut command = Command::new("env");
+    command.args(launcher).arg(env::current_exe().unwrap());
+    command.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored"]);
+    command.env(INSIDE, "1").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+    command
+}
+
+/// `mpirun` for this many ranks, talking over loopback only.
+pub(crate) fn mpirun(ranks: usize) -> Command {
+    let mut command =
+        command(&["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", &ranks.to_string()]);
+    command.envs([("OMPI_MCA_oob_tcp_if_include", "lo"), ("OMPI_MCA_btl_tcp_if_include", "lo")]);
+    command.envs([("OMPI_MCA_pml", "ob1"), ("OMPI_MCA_btl", "tcp,self")]);
+    command
+}
+
+/// Runs `body` in a process with no launcher, and in the ranks that it spawns.
+pub(crate) fn run(body: impl FnOnce()) -> Outcome {
+    in_ranks(body);
+    outcome_of(&mut command(&[]))
+}
+
+pub(crate) fn outcome_of(command: &mut Command) -> Outcome {
+    wait(command.spawn().unwrap())
+}
+
+/// All ranks inherit the pipe for standard error, so this returns only when none is left.
+pub(crate) fn wait(child: Child) -> Outcome {
+    let (pid, (sender, receiver)) = (Pid::from_child(&child), mpsc::channel());
+    thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
+    let Ok(output) = receiver.recv_timeout(HANG) else {
+        _ = kill_process(pid, Signal::KILL);
+        panic!("the job still has processes after {HANG:?}");
+    };
+    Outcome { status: output.status, log: String::from_utf8_lossy(&output.stderr).into_owned() }
+}
+
+#[must_use]
+pub(crate) struct Outcome {
+    pub(crate) status: ExitStatus,
+    pub(crate) log: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    pub(crate) fn assert_finished(&self, processes: usize) {
+        assert_eq!(self.log.matches(FINISHED).count(), processes, "{}\n{}", self.status, self.log);
+    }
+}
+
+pub(crate) fn start(nodes: usize, processes_per_node: usize) -> Job {
+    Job::start(JobSpec::new(nodes, processes_per_node)).unwrap()
+}
+
+/// The rank that this process is going to have.
+pub(crate) fn future_rank() -> usize {
+    Cluster::detect().unwrap().map_or(0, |cluster| cluster.rank().unwrap())
+}
+
+pub(crate) fn assert_sums_ranks(job: &mut Job) {
+    let group = job.group();
+    let mut sum = [group.rank() as f32];
+    group.all_reduce(&mut sum).unwrap();
+    assert_eq!(sum[0] as usize, (0..group.size()).sum::<usize>());
+}
+
+#[track_caller]
+pub(crate) fn assert_blames<T>(result: Result<T>, culprit: usize, words: &str) {
+    match result.err() {
+        Some(Error::RankFailed { rank, cause, .. }) if rank == culprit && cause.contains(words) => {}
+        other => panic!("expected rank {culprit} and {words:?}, got {other:?}"),
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_mentions<T>(result: Result<T>, words: &[&str]) {
+    let message = result.err().expect("an error").to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
+}
+
+pub(crate) fn die() -> ! {
+    kill_process(getpid(), Signal::KILL).unwrap();
+    get_stuck()
+}
+
+/// Outlasts [`HANG`], but not forever, so that a failing test leaves nothing behind for long.
+pub(crate) fn get_stuck() -> ! {
+    thread::sleep(2 * HANG);
+    std::process::abort()
+}

@@ -1,0 +1,9 @@
+//! Tests with real processes.
+#![cfg(target_os = "linux")]
+
+mod cluster;
+mod harness;
+mod launchers;
+mod lifecycle;
+mod rendezvous;
+mod transports;
