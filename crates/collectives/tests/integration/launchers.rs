@@ -99,16 +99,12 @@ mod with_mpi {
         in_ranks(|| {
             let mut job = start(2, 1);
             let group = job.group();
-            if group.rank() == 0 {
-                assert!(Command::new("ip").args(["link", "set", "wire", "down"]).status().unwrap().success());
-            }
-            group.set_timeout(Duration::from_secs(1));
-            assert_mentions(group.all_reduce(&mut vec![0.0; 1 << 20]), &["[1]", "all_reduce"]);
+            group.set_timeout(Duration::from_secs(2));
+            let (peer, mut values) = (format!("ranks [{}]", 1 - group.rank()), vec![0.0; 1 << 16]);
+            let reduced = (0..100_000).try_for_each(|_| group.all_reduce(&mut values));
+            assert_mentions(reduced, &[&peer, "all_reduce", "within 2s"]);
         });
-        // Rank 1's output cannot reach mpirun either.
-        let outcome = outcome_of(&mut command(&[TWO_HOSTS]));
-        outcome.assert_finished(1);
-        assert!(!outcome.status.success());
+        outcome_of(&mut command(&[TWO_HOSTS, "--cut-after", "3"])).assert_finished(2);
     }
 }
 
