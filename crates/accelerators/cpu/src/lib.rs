@@ -1,0 +1,77 @@
+//! Fulmen's CPU accelerator, on burn's Flex backend.
+//!
+//! ```
+//! let trainer = fulmen_core::Trainer::on(fulmen_cpu::Cpu).max_epochs(10).build()?;
+//! # Ok::<(), fulmen_core::Error>(())
+//! ```
+
+mod stats;
+
+use std::num::NonZero;
+use std::sync::{Mutex, PoisonError};
+
+use burn::tensor::Device;
+use fulmen_core::{Accelerator, Inventory, Processor, Seat, Work};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+/// The CPU. A device is an equal share of the cores that this process may use, and at least one thread.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cpu;
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+impl Accelerator for Cpu {
+    fn name(&self) -> &str {
+        "cpu"
+    }
+
+    fn inventory(&self) -> Inventory {
+        Inventory::Cores(cores())
+    }
+
+    fn open(&self, seat: Seat) -> anyhow::Result<Box<dyn Processor>> {
+        // A caller inside rayon also needs a pool apart: while its step waited for an operation, its
+        // thread could pick up another of the caller's runs, and wait for its own turn at the generator.
+        let needs_pool = seat.among > 1 || rayon::current_thread_index().is_some();
+        let pool = ThreadPoolBuilder::new()
+            .num_threads((cores() / seat.among).max(1))
+            .thread_name(move |thread| format!("fulmen-cpu{}-{thread}", seat.index));
+        Ok(Box::new(Share {
+            pool: needs_pool.then(|| pool.build()).transpose()?,
+            meter: stats::Meter::new(),
+        }))
+    }
+}
+
+struct Share {
+    /// A device with all the cores works on the caller's thread and rayon's global pool.
+    pool: Option<ThreadPool>,
+    meter: stats::Meter,
+}
+
+impl Processor for Share {
+    fn device(&self) -> Device {
+        Device::flex()
+    }
+
+    fn run(&self, work: Work<'_>) {
+        let Some(pool) = &self.pool else { return work() };
+        // `install` would pick any of the pool's threads, and the contract asks for the same one.
+        let work = Mutex::new(work);
+        pool.broadcast(|thread| {
+            if thread.index() == 0 {
+                work.lock().unwrap_or_else(PoisonError::into_inner)();
+            }
+        });
+    }
+
+    fn is_synchronous(&self) -> bool {
+        true
+    }
+
+    fn stats(&self) -> Vec<(String, f64)> {
+        self.meter.read()
+    }
+}

@@ -1,0 +1,1 @@
+//! Checkpointing, early stopping, progress and other callbacks for Fulmen.

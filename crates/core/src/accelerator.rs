@@ -1,0 +1,65 @@
+//! The contract between the trainer and a kind of hardware.
+
+use anyhow::Result;
+use burn::tensor::Device;
+
+use crate::Work;
+
+/// A kind of hardware. Planning only asks for its inventory; devices open when a run starts.
+pub trait Accelerator: Send + Sync {
+    /// The name that the `accelerator` option uses.
+    fn name(&self) -> &str;
+
+    /// What this machine has. It must not open a device.
+    fn inventory(&self) -> Inventory;
+
+    /// Opens one device, once per run.
+    fn open(&self, seat: Seat) -> Result<Box<dyn Processor>>;
+}
+
+/// The devices that a machine offers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Inventory {
+    /// Separate devices, such as GPUs. `devices = "auto"` takes all, and more is an error.
+    Devices(usize),
+    /// Cores that any number of devices share. `devices = "auto"` is one device with all of them.
+    Cores(usize),
+}
+
+/// Which device to open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Seat {
+    /// The device's index in the inventory.
+    pub index: usize,
+    /// How many devices the job uses on this machine, over all of its processes.
+    pub among: usize,
+}
+
+/// An open device.
+pub trait Processor: Send + Sync {
+    /// The burn device, without autodiff.
+    fn device(&self) -> Device;
+
+    /// Runs tensor work with this device's share of the machine. Successive calls from one thread
+    /// must run on one thread, because burn keys batch-norm updates by thread.
+    fn run(&self, work: Work<'_>) {
+        work();
+    }
+
+    /// Whether operations finish before they return, so that reading a tensor waits for nothing.
+    fn is_synchronous(&self) -> bool {
+        false
+    }
+
+    /// Marks the end of a step. A device that records operations executes them here.
+    fn end_step(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Named figures about the device's load and memory.
+    fn stats(&self) -> Vec<(String, f64)> {
+        Vec::new()
+    }
+}

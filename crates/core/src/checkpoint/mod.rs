@@ -1,0 +1,96 @@
+//! Checkpoints, and weights files for and from PyTorch.
+//!
+//! The trainer writes and resumes checkpoints by itself. This module is for reading one by hand, for
+//! starting from pretrained weights, and for exporting. `docs/checkpoints.md` describes the format.
+
+mod manifest;
+mod record;
+mod safetensors;
+mod store;
+mod weights;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use burn::module::Module;
+use burn::store::burn_pack;
+pub(crate) use record::{Archive, Record, RunState, SavedState, Stash};
+pub(crate) use safetensors::{decode, encode};
+pub(crate) use store::{BEST, LAST, Store, check_name};
+pub(crate) use weights::require_fit;
+pub use weights::{Load, Loaded, export_for_pytorch};
+pub(crate) use writer::{Snapshot, Writer};
+
+use crate::Progress;
+use crate::error::{Error, Result};
+use crate::run::Ranks;
+
+const MODEL_FILE: &str = "model.safetensors";
+const TENSORS_FILE: &str = "state.safetensors";
+const RECORD_FILE: &str = "state.json";
+
+/// A checkpoint that has been read into memory and has passed its checksums.
+pub struct Checkpoint {
+    pub(crate) path: PathBuf,
+    pub(crate) record: Record,
+    files: BTreeMap<String, Vec<u8>>,
+}
+
+impl Checkpoint {
+    /// Reads the checkpoint in the folder `path`, or says which file is wrong and why.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_files(path.as_ref(), manifest::read_verified(path.as_ref())?)
+    }
+
+    fn from_files(path: &Path, files: BTreeMap<String, Vec<u8>>) -> Result<Self> {
+        let record = serde_json::from_slice(&files[RECORD_FILE]);
+        let record = record.map_err(|cause| Error::checkpoint(&path.join(RECORD_FILE), cause))?;
+        Ok(Self { path: path.to_owned(), record, files })
+    }
+
+    /// Where training stood.
+    pub fn progress(&self) -> &Progress {
+        &self.record.progress
+    }
+
+    /// Whether it holds the whole run state, and not only weights.
+    pub fn is_resumable(&self) -> bool {
+        self.record.run.is_some()
+    }
+
+    /// Puts the saved weights into `model`, which must have exactly these parameters.
+    pub fn load_into<M: Module>(mut self, model: M) -> Result<M> {
+        let tensors = self.take_tensors(MODEL_FILE)?;
+        Ok(Load::from_path(self.model_file()).apply(tensors, model)?.model)
+    }
+
+    pub(crate) fn model_file(&self) -> PathBuf {
+        self.path.join(MODEL_FILE)
+    }
+
+    pub(crate) fn take_weights(&mut self) -> Result<Vec<burn_pack::Tensor>> {
+        self.take_tensors(MODEL_FILE)
+    }
+
+    pub(crate) fn take_archive(&mut self) -> Result<Archive> {
+        Ok(Archive::new(self.take_tensors(TENSORS_FILE)?, std::mem::take(&mut self.record.scalars)))
+    }
+
+    fn take_tensors(&mut self, file: &str) -> Result<Vec<burn_pack::Tensor>> {
+        let tensors = self.files.remove(file).map_or(Ok(Vec::new()), decode);
+        tensors.map_err(|cause| Error::checkpoint(&self.path.join(file), cause))
+    }
+
+    /// Sends rank 0's checkpoint to the other ranks, which need not see its file system.
+    pub(crate) fn share(own: Option<Self>, ranks: &Ranks) -> Result<Option<Self>> {
+        let listing =
+            own.as_ref().map(|own| (own.path.clone(), own.files.keys().cloned().collect::<Vec<_>>()));
+        let Some((path, names)) = ranks.broadcast(listing)? else { return Ok(None) };
+        let mut files = own.map(|own| own.files).unwrap_or_default();
+        for name in names {
+            ranks.broadcast_bytes(files.entry(name).or_default())?;
+        }
+        Self::from_files(&path, files).map(Some)
+    }
+}

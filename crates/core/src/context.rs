@@ -1,0 +1,307 @@
+//! What a hook may see and ask for.
+
+use std::any::Any;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use burn::module::Module;
+use burn::tensor::Device;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{LAST, Store, check_name};
+use crate::error::{Result, refuse};
+use crate::logger::Image;
+use crate::metrics::Metrics;
+use crate::model::Model;
+use crate::optim::Phase;
+use crate::options::Options;
+use crate::run::{Lane, Media, Ranks};
+use crate::seed::{self, Purpose};
+use crate::timeline::Timeline;
+use crate::{Parameter, Plan, Progress, Stage, Tensors, Timing};
+
+/// A hook's view of the run. Requests to stop or save take effect at the end of the step, on all
+/// ranks, whichever rank made them. Changes to the model or the learning rate must be made on all.
+pub struct Context {
+    pub(crate) options: Arc<Options>,
+    pub(crate) stage: Stage,
+    pub(crate) plan: Option<Plan>,
+    pub(crate) run_dir: Option<PathBuf>,
+    pub(crate) ranks: Ranks,
+    pub(crate) lanes: Vec<Lane>,
+    pub(crate) model: Model,
+    pub(crate) evaluation_weights: Option<Tensors>,
+    pub(crate) phases: Vec<Phase>,
+    pub(crate) phase: usize,
+    pub(crate) progress: Progress,
+    pub(crate) metrics: Metrics,
+    pub(crate) is_log_step: bool,
+    pub(crate) media: Vec<(String, Media)>,
+    pub(crate) requests: Requests,
+    pub(crate) timeline: Timeline,
+}
+
+/// What hooks have asked for since the last step ended.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Requests {
+    pub(crate) stop: Option<String>,
+    pub(crate) signal: Option<i32>,
+    pub(crate) checkpoints: BTreeSet<String>,
+    pub(crate) weights: BTreeSet<String>,
+    pub(crate) removals: BTreeSet<String>,
+}
+
+impl Requests {
+    pub(crate) fn merge(mut self, other: Self) -> Self {
+        self.checkpoints.extend(other.checkpoints);
+        self.weights.extend(other.weights);
+        self.removals.extend(other.removals);
+        Self { stop: self.stop.or(other.stop), signal: self.signal.or(other.signal), ..self }
+    }
+}
+
+/// The run.
+impl Context {
+    /// The trainer's options, with `fast_dev_run` and `overfit_batches` spelt out.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// What the trainer is doing now.
+    pub fn stage(&self) -> Stage {
+        self.stage
+    }
+
+    /// The plan, inside `fit`.
+    pub fn plan(&self) -> Option<&Plan> {
+        self.plan.as_ref()
+    }
+
+    /// Where training stands.
+    pub fn progress(&self) -> &Progress {
+        &self.progress
+    }
+
+    /// The run folder, unless the run writes nothing. Only rank 0 should write there.
+    pub fn run_dir(&self) -> Option<&Path> {
+        self.run_dir.as_deref()
+    }
+
+    /// Stops `fit` at the end of this step, or once `min_epochs` and `min_steps` are reached.
+    pub fn request_stop(&mut self, reason: impl Into<String>) {
+        self.requests.stop.get_or_insert_with(|| reason.into());
+    }
+
+    /// Where the time has gone since the previous call. The first call starts the recording.
+    pub fn take_timings(&mut self) -> Vec<Timing> {
+        self.timeline.take()
+    }
+}
+
+/// Logging.
+impl Context {
+    /// The latest value of everything logged.
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
+    }
+
+    /// Whether this step's logged values are read. From `on_train_batch_end` on, that includes a step
+    /// that validates, ends an epoch or reaches a limit.
+    pub fn is_log_step(&self) -> bool {
+        self.is_log_step
+    }
+
+    /// Makes this step a log step. Call it in `on_train_batch_start`.
+    pub fn request_log_step(&mut self) {
+        self.is_log_step = true;
+    }
+
+    /// Logs a value at this step, log step or not. It stays on this rank, and rank 0's is recorded.
+    pub fn log(&mut self, name: &str, value: f64) {
+        self.metrics.set(name, value);
+    }
+
+    /// Logs a text at this step.
+    pub fn log_text(&mut self, name: &str, text: impl Into<String>) {
+        self.media.push((name.to_owned(), Media::Text(text.into())));
+    }
+
+    /// Logs a picture at this step.
+    pub fn log_image(&mut self, name: &str, image: Image) {
+        self.media.push((name.to_owned(), Media::Image(image)));
+    }
+
+    /// Logs the distribution of some values at this step.
+    pub fn log_histogram(&mut self, name: &str, values: Vec<f32>) {
+        self.media.push((name.to_owned(), Media::Histogram(values)));
+    }
+}
+
+/// The model.
+impl Context {
+    /// The model in training mode, if `M` is the task's model type.
+    pub fn model<M: Module + 'static>(&self) -> Option<&M> {
+        (self.model.module() as &dyn Any).downcast_ref()
+    }
+
+    /// A copy of the model as evaluation sees it, if `M` is the task's model type.
+    pub fn evaluation_model<M: Module + 'static>(&self) -> Option<M> {
+        self.model::<M>().map(|_| self.model_to_evaluate().into_module())
+    }
+
+    /// Goes on with another model of the same type, paths and shapes. Optimizer state is kept.
+    pub fn replace_model<M: Module + 'static>(&mut self, model: M) -> Result<()> {
+        self.model.replace(&model)
+    }
+
+    /// The model's weights and buffers, each once.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.model.layout().parameters
+    }
+
+    /// The current value of every weight and buffer.
+    pub fn weights(&self) -> Tensors {
+        self.model.tensors(|parameter| parameter.dtype.is_float())
+    }
+
+    /// Sets the model's weights and buffers.
+    pub fn set_weights(&mut self, weights: &Tensors) {
+        self.model.set_tensors(weights);
+    }
+
+    /// Makes evaluation use `weights`, such as an average, and `None` the model's own. Set it by
+    /// `on_evaluation_start`. It is not saved.
+    pub fn evaluate_with(&mut self, weights: Option<Tensors>) {
+        self.evaluation_weights = weights;
+    }
+
+    /// Freezes the weights, dropout and batch norm under a [pattern](crate::optim). This is saved.
+    pub fn freeze(&mut self, pattern: &str) -> Result<()> {
+        self.model.set_trainable(pattern, false)
+    }
+
+    /// Undoes [`freeze`](Self::freeze), or burn's, under a pattern.
+    pub fn unfreeze(&mut self, pattern: &str) -> Result<()> {
+        self.model.set_trainable(pattern, true)
+    }
+
+    pub(crate) fn model_to_evaluate(&self) -> Model {
+        let mut model = self.model.for_evaluation();
+        if let Some(weights) = &self.evaluation_weights {
+            model.set_tensors(weights);
+        }
+        model
+    }
+}
+
+/// Optimization.
+impl Context {
+    /// The running [phase](crate::Optimization::phases). It is empty with one optimizer.
+    pub fn phase(&self) -> &str {
+        self.phases.get(self.phase).map_or("", |phase| &phase.name)
+    }
+
+    /// The rates of the coming updates, named `lr`, then `/phase` and `/group` where there are some.
+    pub fn learning_rates(&mut self) -> Vec<(String, f64)> {
+        self.phases.iter_mut().flat_map(|phase| phase.learning_rates(&self.progress)).collect()
+    }
+
+    /// Fixes every optimizer's main rate, in place of warm-up and schedules; groups keep their ratio
+    /// to it. `None` goes back to the schedules. This is saved.
+    pub fn set_learning_rate(&mut self, rate: Option<f64>) -> Result<()> {
+        self.phases.iter_mut().try_for_each(|phase| phase.force_learning_rate(rate))
+    }
+}
+
+/// Checkpoints. With `enable_checkpointing = false`, requests are dropped.
+impl Context {
+    /// Saves the whole run as `checkpoints/name` at the end of this step, replacing any of that name.
+    ///
+    /// From `on_exception` it saves at once, and only the weights if the step had begun to update
+    /// them. Such a checkpoint is never chosen by `resume = "auto"`.
+    pub fn save_checkpoint(&mut self, name: &str) -> Result<()> {
+        check_name(name)?;
+        self.requests.checkpoints.insert(name.to_owned());
+        Ok(())
+    }
+
+    /// The same with only the weights, which cannot be resumed.
+    pub fn save_weights(&mut self, name: &str) -> Result<()> {
+        check_name(name)?;
+        if name == LAST {
+            refuse!("`{LAST}` must be resumable; save weights alone under another name");
+        }
+        self.requests.weights.insert(name.to_owned());
+        Ok(())
+    }
+
+    /// Removes `checkpoints/name`, once this step's saves are on disk.
+    pub fn remove_checkpoint(&mut self, name: &str) -> Result<()> {
+        check_name(name)?;
+        self.requests.removals.insert(name.to_owned());
+        Ok(())
+    }
+
+    /// Where the checkpoint called `name` is or would be.
+    pub fn checkpoint_path(&self, name: &str) -> Option<PathBuf> {
+        self.run_dir().map(|dir| Store::of_run(dir).path(name))
+    }
+}
+
+/// Devices and ranks. Every rank must make the same collective calls, in the same order.
+impl Context {
+    /// This process's first device, without autodiff. The model lives there.
+    pub fn device(&self) -> &Device {
+        &self.lanes[0].device
+    }
+
+    /// The accelerator's figures for each of this process's devices.
+    pub fn device_stats(&self) -> Vec<Vec<(String, f64)>> {
+        self.lanes.iter().map(|lane| lane.processor.stats()).collect()
+    }
+
+    /// Runs `draw` with the device's generator seeded from the seed and the step, so that a hook
+    /// that samples is as repeatable as training. Calls must not nest.
+    pub fn seeded<T>(&self, draw: impl FnOnce() -> T) -> T {
+        let _turn = seed::take_turn();
+        self.device().seed(seed::derive(self.options.seed, Purpose::Hook, &[self.progress.global_step]));
+        draw()
+    }
+
+    /// This process's rank.
+    pub fn rank(&self) -> usize {
+        self.ranks.place.rank
+    }
+
+    /// Its rank on its node.
+    pub fn local_rank(&self) -> usize {
+        self.ranks.place.local_rank
+    }
+
+    /// Processes in the job.
+    pub fn world_size(&self) -> usize {
+        self.ranks.size
+    }
+
+    /// Whether this is rank 0, which alone should print and write.
+    pub fn is_global_zero(&self) -> bool {
+        self.ranks.is_first()
+    }
+
+    /// Waits for every rank.
+    pub fn barrier(&self) -> Result<()> {
+        self.ranks.barrier()
+    }
+
+    /// Rank 0's `value`.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
+        self.ranks.broadcast(value)
+    }
+
+    /// Every rank's `value`, in rank order.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+        self.ranks.gather(value)
+    }
+}

@@ -1,0 +1,228 @@
+//! Hands a run its slices in order, loaded on the spot or ahead by workers.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, sync_channel};
+
+use anyhow::anyhow;
+use burn::tensor::Device;
+
+use super::cut::{Cutter, Cutting, Window};
+use super::loader::{Extent, Load, Ticket};
+use super::workers::Workers;
+use super::{AnyBatch, Batching, Loader};
+use crate::Stage;
+use crate::error::{Error, Result};
+use crate::options::Options;
+use crate::seed::{self, Purpose};
+
+/// This process's part of one step.
+pub(crate) struct Draw {
+    /// Rounds run in turn. Slice `i` of a round runs on this process's device `i`.
+    pub(crate) rounds: Vec<Vec<Slice>>,
+    /// The positions that the step covers, over all processes.
+    pub(crate) positions: Range<u64>,
+    /// Whether this process has, or may have, items after this step.
+    pub(crate) has_more: bool,
+}
+
+/// The items of one call of a step; never none.
+pub(crate) struct Slice {
+    tickets: Vec<Ticket>,
+    prefetched: Option<Receiver<anyhow::Result<AnyBatch>>>,
+}
+
+impl Slice {
+    pub(crate) fn items(&self) -> usize {
+        self.tickets.len()
+    }
+
+    pub(crate) fn positions(&self) -> impl Iterator<Item = u64> {
+        self.tickets.iter().map(|ticket| ticket.position)
+    }
+
+    pub(crate) fn first_position(&self) -> u64 {
+        self.tickets[0].position
+    }
+}
+
+impl Draw {
+    pub(crate) fn items(&self) -> u64 {
+        self.rounds.iter().flatten().map(|slice| slice.items() as u64).sum()
+    }
+}
+
+pub(crate) struct Feed {
+    pub(crate) loader: Loader,
+    stage: Stage,
+    seed: u64,
+    /// Every epoch repeats the first.
+    is_fixed: bool,
+    devices: Arc<[Device]>,
+    cutting: Cutting,
+    threads: Option<Threads>,
+    epoch: Option<Epoch>,
+}
+
+struct Threads {
+    reader: Workers,
+    collators: Workers,
+}
+
+enum Epoch {
+    OnTheSpot(Box<Cutter>),
+    Ahead(Receiver<anyhow::Result<Draw>>),
+}
+
+impl Feed {
+    pub(crate) fn new(
+        mut loader: Loader,
+        options: &Options,
+        stage: Stage,
+        (rank, processes): (usize, usize),
+        devices: Vec<Device>,
+    ) -> Result<Self> {
+        let overfits = options.overfit_batches.is_some() && matches!(stage, Stage::Fit | Stage::Validate);
+        if overfits {
+            loader.order = None;
+        }
+        if let Extent::Stream { partitions, .. } = loader.extent
+            && partitions % processes != 0
+            && rank == 0
+        {
+            tracing::warn!("the {stage} stream's {partitions} partitions load {processes} ranks unevenly");
+        }
+        let batching = Batching::new(&loader, options, stage, processes)?;
+        let cutting = Cutting {
+            batching,
+            batches_per_step: 1,
+            rank,
+            processes,
+            devices: devices.len(),
+            epoch: 0,
+            epoch_seed: 0,
+            position: 0,
+        };
+        let is_fixed = overfits || stage != Stage::Fit;
+        Ok(Self {
+            loader,
+            stage,
+            seed: options.seed,
+            is_fixed,
+            devices: devices.into(),
+            cutting,
+            threads: None,
+            epoch: None,
+        })
+    }
+
+    pub(crate) fn batching(&self) -> Batching {
+        self.cutting.batching
+    }
+
+    /// Starts an epoch at `position`, ending it after `at_most` batches.
+    pub(crate) fn open(
+        &mut self,
+        epoch: u64,
+        position: u64,
+        batches_per_step: usize,
+        at_most: Option<u64>,
+    ) -> Result<()> {
+        let epoch = if self.is_fixed { 0 } else { epoch };
+        let epoch_seed = seed::derive(self.seed, Purpose::Order, &[epoch]);
+        self.cutting = Cutting { epoch, epoch_seed, position, batches_per_step, ..self.cutting };
+        let batching = at_most.map_or(self.batching(), |batches| self.batching().first(batches));
+        let cutter = Cutter::new(&self.loader, Cutting { batching, ..self.cutting });
+        let cutter = cutter.map_err(|cause| self.failed(cause))?;
+        self.epoch = Some(match self.loader.workers {
+            0 => Epoch::OnTheSpot(Box::new(cutter)),
+            _ => Epoch::Ahead(self.prefetch(cutter).map_err(|cause| self.failed(cause))?),
+        });
+        Ok(())
+    }
+
+    pub(crate) fn next(&mut self) -> Result<Draw> {
+        let draw = match self.epoch.as_mut().expect("an epoch is open") {
+            Epoch::OnTheSpot(cutter) => cutter.next().map(|window| draw(window, |_, _| None)),
+            Epoch::Ahead(draws) => {
+                draws.recv().unwrap_or_else(|_| Err(anyhow!("the reader thread has ended")))
+            }
+        };
+        draw.map_err(|cause| self.failed(cause))
+    }
+
+    /// The batches of one round. Batches need not be `Clone`, so a second call loads them again.
+    pub(crate) fn collate(&self, round: &mut [Slice]) -> Result<Vec<AnyBatch>> {
+        let load = |(slice, device): (&mut Slice, &Device)| match slice.prefetched.take() {
+            Some(batch) => batch.recv().unwrap_or_else(|_| Err(anyhow!("the worker threads have ended"))),
+            None => (self.loader.load)(&slice.tickets, self.cutting.epoch_seed, device),
+        };
+        let batches = round.iter_mut().zip(self.devices.iter()).map(load);
+        batches.collect::<anyhow::Result<_>>().map_err(|cause| self.failed(cause))
+    }
+
+    fn prefetch(&mut self, mut cutter: Cutter) -> anyhow::Result<Receiver<anyhow::Result<Draw>>> {
+        let workers = self.loader.workers;
+        let threads = match &mut self.threads {
+            Some(threads) => threads,
+            none => none.insert(Threads {
+                reader: Workers::spawn("fulmen-reader", 1)?,
+                collators: Workers::spawn("fulmen-worker", workers)?,
+            }),
+        };
+        // About two slices in flight for each worker, as in PyTorch.
+        let Cutting { batching, batches_per_step, devices, epoch_seed, .. } = self.cutting;
+        let (sender, draws) =
+            sync_channel((2 * workers).div_ceil(batches_per_step * batching.cuts * devices));
+        let (collators, load, devices) =
+            (threads.collators.clone(), self.loader.load.clone(), self.devices.clone());
+        threads.reader.submit(move || {
+            let start = |tickets: &[Ticket], device: usize| {
+                Some(start_loading(
+                    &collators,
+                    load.clone(),
+                    tickets.to_vec(),
+                    epoch_seed,
+                    devices[device].clone(),
+                ))
+            };
+            loop {
+                let next = cutter.next().map(|window| draw(window, start));
+                let has_failed = next.is_err();
+                if sender.send(next).is_err() || has_failed {
+                    return;
+                }
+            }
+        });
+        Ok(draws)
+    }
+
+    fn failed(&self, cause: anyhow::Error) -> Error {
+        let at = match self.stage {
+            Stage::Fit => format!("training data, epoch {}", self.cutting.epoch),
+            stage => format!("{stage} loader `{}`", self.loader.name),
+        };
+        Error::Data { at, cause }
+    }
+}
+
+type Pending = Receiver<anyhow::Result<AnyBatch>>;
+
+fn start_loading(
+    workers: &Workers,
+    load: Load,
+    tickets: Vec<Ticket>,
+    epoch_seed: u64,
+    device: Device,
+) -> Pending {
+    let (sender, pending) = sync_channel(1);
+    workers.submit(move || drop(sender.send(load(&tickets, epoch_seed, &device))));
+    pending
+}
+
+fn draw(window: Window, start: impl Fn(&[Ticket], usize) -> Option<Pending>) -> Draw {
+    let slice =
+        |(device, tickets): (usize, Vec<Ticket>)| Slice { prefetched: start(&tickets, device), tickets };
+    let rounds = window.rounds.into_iter().map(|round| round.into_iter().enumerate().map(slice).collect());
+    Draw { rounds: rounds.collect(), positions: window.positions, has_more: window.has_more }
+}

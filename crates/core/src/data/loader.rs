@@ -1,0 +1,158 @@
+//! A description of how to batch some items. It holds no position: the run does.
+
+use std::any::Any;
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use anyhow::Result;
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::Dataset;
+use burn::tensor::Device;
+
+use super::order::Shuffled;
+use super::{Cursor, Items, Order, Source};
+
+/// Items, and how they become batches of type `B`. Cloning is cheap and shares the items.
+pub struct DataLoader<B> {
+    pub(crate) erased: Loader,
+    batch: PhantomData<fn() -> B>,
+}
+
+impl<B: Send + 'static> DataLoader<B> {
+    /// A loader for a burn dataset and batcher. [`Source`] makes the other kinds.
+    pub fn new<I: 'static, E>(
+        dataset: impl Dataset<I, E> + 'static,
+        batcher: impl Batcher<I, B> + 'static,
+    ) -> Self
+    where
+        E: std::error::Error + Send + Sync + 'static,
+    {
+        Source::dataset(dataset).batcher(batcher)
+    }
+}
+
+impl<B> DataLoader<B> {
+    pub(super) fn from_erased(erased: Loader) -> Self {
+        Self { erased, batch: PhantomData }
+    }
+
+    /// Sets the items that each process takes at once. The default is 1, or the process's share of
+    /// `global_batch_size`.
+    pub fn batch_size(mut self, items: usize) -> Self {
+        self.erased.batch_size = Some(items);
+        self
+    }
+
+    /// Visits the items in a new seeded order each epoch.
+    pub fn shuffle(self) -> Self {
+        self.order(Shuffled)
+    }
+
+    /// Visits the items in an order of your own.
+    pub fn order(mut self, order: impl Order) -> Self {
+        self.erased.order = Some(Arc::new(order));
+        self
+    }
+
+    /// Leaves out the epoch's last batch if it is short.
+    pub fn drop_last(mut self, drop: bool) -> Self {
+        self.erased.drop_last = drop;
+        self
+    }
+
+    /// Loads and collates ahead on this many threads. The batches are the same for any number.
+    pub fn num_workers(mut self, threads: usize) -> Self {
+        self.erased.workers = threads;
+        self
+    }
+
+    /// Names the loader. When a stage has several, each one's metrics end in `/name`; the default
+    /// name is its index.
+    pub fn named(mut self, name: &str) -> Self {
+        self.erased.name = name.to_owned();
+        self
+    }
+}
+
+impl<B> Clone for DataLoader<B> {
+    fn clone(&self) -> Self {
+        Self::from_erased(self.erased.clone())
+    }
+}
+
+pub(crate) type AnyBatch = Box<dyn Any + Send>;
+pub(super) type Opener = Arc<dyn Fn(Cursor) -> Result<Items<Key>> + Send + Sync>;
+/// Loads and collates some items, given the epoch's seed.
+pub(super) type Load = Arc<dyn Fn(&[Ticket], u64, &Device) -> Result<AnyBatch> + Send + Sync>;
+
+/// A [`DataLoader`] without its types.
+#[derive(Clone)]
+pub(crate) struct Loader {
+    pub(crate) name: String,
+    pub(super) extent: Extent,
+    pub(super) load: Load,
+    pub(super) order: Option<Arc<dyn Order>>,
+    pub(super) batch_size: Option<usize>,
+    pub(super) drop_last: bool,
+    pub(super) workers: usize,
+}
+
+#[derive(Clone)]
+pub(super) enum Extent {
+    Indexed { len: usize },
+    Stream { partitions: usize, open: Opener },
+}
+
+impl Loader {
+    pub(super) fn new(extent: Extent, load: Load) -> Self {
+        Self {
+            name: String::new(),
+            extent,
+            load,
+            order: None,
+            batch_size: None,
+            drop_last: false,
+            workers: 0,
+        }
+    }
+
+    /// The number of positions in an epoch, unless this is a stream.
+    pub(super) fn epoch_length(&self) -> Option<usize> {
+        match self.extent {
+            Extent::Indexed { len } => Some(self.order.as_ref().map_or(len, |order| order.epoch_length(len))),
+            Extent::Stream { .. } => None,
+        }
+    }
+
+    /// What must stay the same for a saved position to keep its meaning.
+    pub(crate) fn size(&self) -> String {
+        match self.extent {
+            Extent::Indexed { len } => format!("{len} items"),
+            Extent::Stream { partitions, .. } => format!("a stream in {partitions} partitions"),
+        }
+    }
+}
+
+/// The claim to one item of an epoch.
+#[derive(Clone)]
+pub(super) struct Ticket {
+    pub(super) position: u64,
+    pub(super) key: Key,
+}
+
+#[derive(Clone)]
+pub(super) enum Key {
+    Index(usize),
+    /// A stream's item, which cannot be read a second time.
+    Read(Arc<dyn Any + Send + Sync>),
+}
+
+impl fmt::Display for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.key {
+            Key::Index(index) => write!(f, "item {index} (position {} of the epoch)", self.position),
+            Key::Read(_) => write!(f, "the item at position {} of the epoch", self.position),
+        }
+    }
+}

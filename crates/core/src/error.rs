@@ -1,0 +1,121 @@
+//! The trainer's errors, and the guard that turns a panic into one.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a run could not start or go on. Each message is complete: it includes its causes.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Error {
+    /// Options, data and model do not fit together. The message names the value and the fix.
+    #[error("{0}")]
+    Config(String),
+    /// Data could not be prepared or loaded; `at` says which loader or item.
+    #[error("{at}: {cause:#}")]
+    Data { at: String, cause: anyhow::Error },
+    /// One of the task's steps failed or panicked; `at` says which, and on what items.
+    #[error("{at}: {cause:#}")]
+    Step { at: String, cause: anyhow::Error },
+    /// A hook, a logger or one of the task's `configure_*` methods failed or panicked.
+    #[error("{hook} failed: {cause:#}")]
+    Hook { hook: String, cause: anyhow::Error },
+    /// `detect_anomaly` found a value that is not finite. Steps count from 1.
+    #[error("{what} is not finite at step {step}")]
+    Anomaly { step: u64, what: String },
+    /// A checkpoint or a weights file was refused.
+    #[error("{}: {reason}", path.display())]
+    Checkpoint { path: PathBuf, reason: String },
+    /// A file could not be read or written.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io { action: &'static str, path: PathBuf, cause: std::io::Error },
+    /// A device could not be opened or failed.
+    #[error("{0:#}")]
+    Device(anyhow::Error),
+    /// The ranks could not meet, or another rank failed.
+    #[error("{0:#}")]
+    Distributed(anyhow::Error),
+    /// The trainer's own part of a step failed, usually by a panic inside a tensor operation.
+    #[error("{0:#}")]
+    Internal(anyhow::Error),
+}
+
+impl Error {
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn checkpoint(path: &Path, reason: impl ToString) -> Self {
+        Self::Checkpoint { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    /// Wraps a user's error, unless it is one of ours that they merely passed on with `?`.
+    pub(crate) fn unwrap_or(cause: anyhow::Error, wrap: impl FnOnce(anyhow::Error) -> Self) -> Self {
+        let passed_on = cause.chain().next().is_some_and(|outermost| outermost.is::<Self>());
+        if passed_on { cause.downcast().unwrap_or_else(wrap) } else { wrap(cause) }
+    }
+}
+
+/// Returns an [`Error::Config`] with a formatted message.
+macro_rules! refuse {
+    ($($message:tt)*) => {
+        return Err($crate::Error::Config(format!($($message)*)))
+    };
+}
+pub(crate) use refuse;
+
+/// Runs code that may panic. burn reports shape mismatches that way, and the other ranks, the
+/// exception hooks and the run folder all need to hear of it.
+pub(crate) fn guard<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(anyhow::anyhow!("panicked: {text}"))
+    })
+}
+
+/// [`guard`] for the trainer's own code.
+pub(crate) fn guard_own<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    guard(|| Ok(work())).map_err(Error::Internal)?
+}
+
+/// [`guard`] for a user's hook, named only if it fails.
+pub(crate) fn guard_hook<T>(
+    hook: impl FnOnce() -> String,
+    work: impl FnOnce() -> anyhow::Result<T>,
+) -> Result<T> {
+    guard(work).map_err(|cause| Error::unwrap_or(cause, |cause| Error::Hook { hook: hook(), cause }))
+}
+
+/// The fix for a misspelt name: the nearest known one if it is close, and otherwise the list.
+///
+/// ```
+/// assert_eq!(fulmen_core::suggest("max_epoch", ["max_epochs", "seed"]), "did you mean `max_epochs`?");
+/// assert_eq!(fulmen_core::suggest("tpu", ["single", "dp"]), "choose from `single`, `dp`");
+/// ```
+pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const MOST_LISTED: usize = 12;
+    let known: Vec<_> = known.into_iter().collect();
+    let likeness = |candidate: &str| strsim::normalized_damerau_levenshtein(name, candidate);
+    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        None => "there are none".to_owned(),
+        Some(nearest) if likeness(nearest) >= 0.6 => format!("did you mean `{nearest}`?"),
+        Some(_) if known.len() > MOST_LISTED => {
+            format!(
+                "choose from `{}` and {} more",
+                known[..MOST_LISTED].join("`, `"),
+                known.len() - MOST_LISTED
+            )
+        }
+        Some(_) => format!("choose from `{}`", known.join("`, `")),
+    }
+}
+
+/// A type's name without its module path or parameters.
+pub(crate) fn short_type_name<T: ?Sized>() -> &'static str {
+    let name = std::any::type_name::<T>();
+    let name = name.split('<').next().unwrap_or(name);
+    name.rsplit("::").next().unwrap_or(name)
+}

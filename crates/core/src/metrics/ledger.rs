@@ -1,0 +1,186 @@
+//! Sums what steps log, reading from the device as late as possible, and merges the ranks by name.
+
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, bail};
+use burn::tensor::{DType, Device, Tensor};
+use ciborium::Value as Cbor;
+use serde::{Deserialize, Serialize};
+
+use super::{Mean, Metric};
+use crate::error::{Error, guard_hook};
+use crate::run::Ranks;
+
+/// Bounds the device memory that unread values hold when log steps are far apart.
+const MOST_UNREAD: usize = 1024;
+
+pub(crate) struct Entry {
+    pub(crate) name: String,
+    pub(crate) reading: Reading,
+    pub(crate) weight: Option<f64>,
+    pub(crate) per_epoch: bool,
+}
+
+type Update = Box<dyn FnOnce(&mut Total) -> Result<()> + Send>;
+
+#[allow(clippy::large_enum_variant, reason = "the large variant is the common one")]
+pub(crate) enum Reading {
+    Host(f64),
+    Device(Tensor<1>),
+    /// A deferred update of a metric.
+    Tracked(Update),
+}
+
+impl Reading {
+    pub(crate) fn tracked<M: Metric>(empty: M, input: M::Input) -> Self {
+        Self::Tracked(Box::new(|total| {
+            let metric: &mut dyn Any = total.metric.get_or_insert_with(|| Box::new(empty)).as_mut();
+            metric.downcast_mut::<M>().context("it is tracked with two different metrics")?.update(input)
+        }))
+    }
+}
+
+trait AnyMetric: Any + Send {
+    fn encode(&self) -> Result<Cbor>;
+    /// The value of some encoded metrics of this one's type, merged.
+    fn compute_merged(&self, parts: &[Cbor]) -> Result<f64>;
+}
+
+impl<M: Metric> AnyMetric for M {
+    fn encode(&self) -> Result<Cbor> {
+        Ok(Cbor::serialized(self)?)
+    }
+
+    fn compute_merged(&self, parts: &[Cbor]) -> Result<f64> {
+        let mut parts = parts.iter().map(Cbor::deserialized::<M>);
+        let mut merged = parts.next().context("no rank has it")??;
+        for part in parts {
+            merged.merge(part?);
+        }
+        Ok(merged.compute())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Total {
+    /// The mean of logged values, and any encoded metrics from before a resume.
+    part: Part,
+    metric: Option<Box<dyn AnyMetric>>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Part {
+    mean: Mean,
+    metrics: Vec<Cbor>,
+}
+
+/// A ledger's sums without their types, for other ranks and for checkpoints.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Parts(BTreeMap<String, Part>);
+
+#[derive(Default)]
+pub(crate) struct Ledger {
+    unread: Vec<Entry>,
+    totals: BTreeMap<String, Total>,
+}
+
+impl Ledger {
+    pub(crate) fn from_parts(parts: Parts) -> Self {
+        let totals = parts.0.into_iter().map(|(name, part)| (name, Total { part, metric: None }));
+        Self { unread: Vec::new(), totals: totals.collect() }
+    }
+
+    pub(crate) fn push(&mut self, entry: Entry) {
+        self.unread.push(entry);
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.unread.clear();
+        self.totals.clear();
+    }
+
+    pub(crate) fn names(&self) -> BTreeSet<String> {
+        self.totals.keys().chain(self.unread.iter().map(|entry| &entry.name)).cloned().collect()
+    }
+
+    pub(crate) fn read_if_full(&mut self) -> Result<(), Error> {
+        if self.unread.len() >= MOST_UNREAD { self.read() } else { Ok(()) }
+    }
+
+    /// Adds the unread entries in order and in f64, so the sums do not depend on when this is called.
+    pub(crate) fn read(&mut self) -> Result<(), Error> {
+        let mut values = self.read_device_values().map_err(Error::Device)?.into_iter();
+        for Entry { name, reading, weight, .. } in self.unread.drain(..) {
+            let total = self.totals.entry(name.clone()).or_default();
+            let weight = weight.unwrap_or(1.0);
+            match reading {
+                Reading::Host(value) => total.part.mean.add(value, weight),
+                Reading::Device(_) => {
+                    total.part.mean.add(values.next().expect("one was read for each"), weight)
+                }
+                Reading::Tracked(update) => guard_hook(|| format!("the metric `{name}`"), || update(total))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads all logged tensors in one transfer.
+    fn read_device_values(&self) -> Result<Vec<f64>> {
+        let mut first_device: Option<Device> = None;
+        let mut tensors = Vec::new();
+        for entry in &self.unread {
+            if let Reading::Device(tensor) = &entry.reading {
+                let device = first_device.get_or_insert_with(|| tensor.device());
+                tensors.push(tensor.clone().cast(DType::F32).to_device(device));
+            }
+        }
+        if tensors.is_empty() { Ok(Vec::new()) } else { Ok(Tensor::cat(tensors, 0).try_into_vec_as()?) }
+    }
+
+    /// The sums of all ranks together. A collective.
+    pub(crate) fn merged(&mut self, ranks: &Ranks) -> Result<Parts, Error> {
+        let mut merged = Parts::default();
+        for (name, part) in ranks.gather(self.parts()?)?.into_iter().flat_map(|parts| parts.0) {
+            let sum = merged.0.entry(name).or_default();
+            sum.mean.merge(part.mean);
+            sum.metrics.extend(part.metrics);
+        }
+        Ok(merged)
+    }
+
+    pub(crate) fn parts(&mut self) -> Result<Parts, Error> {
+        self.read()?;
+        let mut parts = BTreeMap::new();
+        for (name, total) in &self.totals {
+            let mut part = total.part.clone();
+            let encode = || total.metric.as_ref().map(|metric| metric.encode()).transpose();
+            part.metrics.extend(guard_hook(|| format!("serializing the metric `{name}`"), encode)?);
+            parts.insert(name.clone(), part);
+        }
+        Ok(Parts(parts))
+    }
+
+    /// Each name's value over all ranks, which empties the ledger. A collective.
+    pub(crate) fn settle(&mut self, ranks: &Ranks) -> Result<BTreeMap<String, f64>, Error> {
+        let merged = self.merged(ranks)?;
+        let mut values = BTreeMap::new();
+        for (name, Part { mean, metrics }) in &merged.0 {
+            let metric = self.totals.get(name).and_then(|total| total.metric.as_ref());
+            let value = || match metric {
+                _ if metrics.is_empty() => Ok((!mean.is_empty()).then(|| mean.compute())),
+                _ if !mean.is_empty() => bail!("it is both logged and tracked; give each a name of its own"),
+                metric => metric.map(|metric| metric.compute_merged(metrics)).transpose(),
+            };
+            values.extend(
+                guard_hook(|| format!("the metric `{name}`"), value)?.map(|value| (name.clone(), value)),
+            );
+        }
+        // Only a rank that tracked a metric knows its type, so it tells the others the value.
+        if merged.0.values().any(|part| !part.metrics.is_empty()) {
+            values = ranks.gather(values)?.into_iter().rev().flatten().collect();
+        }
+        self.clear();
+        Ok(values)
+    }
+}

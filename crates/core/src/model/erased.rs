@@ -1,0 +1,190 @@
+//! The few things that the trainer does to a module, behind one object-safe trait.
+//!
+//! A *slot* is the index of a float tensor in visiting order. Tied weights have several.
+
+use std::any::Any;
+
+use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
+use burn::store::{ApplyResult, ModuleSnapshot, burn_pack};
+use burn::tensor::kind::BridgeTensor;
+use burn::tensor::{Device, Gradients, Tensor};
+
+use super::layout::Survey;
+
+/// Something in a module that can be frozen.
+#[derive(Clone, Copy)]
+pub(crate) enum Switch {
+    Tensor(usize),
+    /// The training flag of a dropout or batch-norm layer, in visiting order.
+    Flag(usize),
+}
+
+type Reader<'a> = &'a mut dyn FnMut(usize, &dyn Fn() -> Tensor<1>);
+type Change<'a> = &'a mut dyn FnMut(usize, BridgeTensor) -> BridgeTensor;
+
+pub(crate) trait AnyModule: Any + Send {
+    /// A copy that shares this module's autodiff leaves and its batch-norm statistics.
+    fn shared_copy(&self) -> Box<dyn AnyModule>;
+    fn evaluation_copy(&self) -> Box<dyn AnyModule>;
+    fn training_copy(&self) -> Box<dyn AnyModule>;
+    fn moved_to(self: Box<Self>, device: &Device) -> Box<dyn AnyModule>;
+    fn survey(&self, survey: &mut Survey);
+    /// Offers each slot's value, flattened.
+    fn read(&self, reader: Reader<'_>);
+    fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Tensor<1>));
+    /// `change` sees and returns values without autodiff.
+    fn rewritten(self: Box<Self>, wanted: &dyn Fn(usize) -> bool, change: Change<'_>) -> Box<dyn AnyModule>;
+    fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule>;
+    fn saved_tensors(&self) -> Vec<burn_pack::Tensor>;
+    fn loaded(self: Box<Self>, tensors: Vec<burn_pack::Tensor>) -> (Box<dyn AnyModule>, ApplyResult);
+}
+
+impl<M: Module + 'static> AnyModule for M {
+    fn shared_copy(&self) -> Box<dyn AnyModule> {
+        Box::new(self.clone())
+    }
+
+    fn evaluation_copy(&self) -> Box<dyn AnyModule> {
+        Box::new(self.valid())
+    }
+
+    fn training_copy(&self) -> Box<dyn AnyModule> {
+        Box::new(self.valid().train())
+    }
+
+    fn moved_to(self: Box<Self>, device: &Device) -> Box<dyn AnyModule> {
+        Box::new((*self).fork(device))
+    }
+
+    fn survey(&self, survey: &mut Survey) {
+        self.visit(survey);
+    }
+
+    fn read(&self, reader: Reader<'_>) {
+        self.visit(&mut Read { slot: 0, reader });
+    }
+
+    fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Tensor<1>)) {
+        self.visit(&mut TakeGradients { slot: 0, found, sink });
+    }
+
+    fn rewritten(
+        mut self: Box<Self>,
+        wanted: &dyn Fn(usize) -> bool,
+        change: Change<'_>,
+    ) -> Box<dyn AnyModule> {
+        *self = (*self).map(&mut Rewrite { slot: 0, wanted, change });
+        self
+    }
+
+    fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule> {
+        Box::new((*self).map(&mut SetSwitches { slot: 0, flag: 0, setting }))
+    }
+
+    fn saved_tensors(&self) -> Vec<burn_pack::Tensor> {
+        self.collect(None, None, false)
+    }
+
+    fn loaded(mut self: Box<Self>, tensors: Vec<burn_pack::Tensor>) -> (Box<dyn AnyModule>, ApplyResult) {
+        let outcome = (*self).apply(tensors, None, None, false);
+        (self, outcome)
+    }
+}
+
+fn next(counter: &mut usize) -> usize {
+    *counter += 1;
+    *counter - 1
+}
+
+fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+    if D == 1 {
+        return Tensor::from_bridge(tensor.into_bridge());
+    }
+    let elements = tensor.shape().num_elements();
+    tensor.reshape([elements])
+}
+
+pub(crate) fn unflatten(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
+    fn reshape<const D: usize>(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
+        flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge()
+    }
+    match shape.len() {
+        1 => flat.into_bridge(),
+        2 => reshape::<2>(flat, shape),
+        3 => reshape::<3>(flat, shape),
+        4 => reshape::<4>(flat, shape),
+        5 => reshape::<5>(flat, shape),
+        6 => reshape::<6>(flat, shape),
+        7 => reshape::<7>(flat, shape),
+        8 => reshape::<8>(flat, shape),
+        rank => panic!("a parameter has {rank} dimensions; Fulmen trains those with 1 to 8"),
+    }
+}
+
+struct Read<'a> {
+    slot: usize,
+    reader: Reader<'a>,
+}
+
+impl ModuleVisitor for Read<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        (self.reader)(next(&mut self.slot), &|| flatten(param.val().without_autodiff()));
+    }
+}
+
+struct TakeGradients<'a> {
+    slot: usize,
+    found: &'a mut Gradients,
+    sink: &'a mut dyn FnMut(usize, Tensor<1>),
+}
+
+impl ModuleVisitor for TakeGradients<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let slot = next(&mut self.slot);
+        if let Some(gradient) = param.grad_remove(self.found) {
+            (self.sink)(slot, flatten(gradient));
+        }
+    }
+}
+
+struct Rewrite<'a, 'b> {
+    slot: usize,
+    wanted: &'a dyn Fn(usize) -> bool,
+    change: Change<'b>,
+}
+
+impl ModuleMapper for Rewrite<'_, '_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let slot = next(&mut self.slot);
+        if !(self.wanted)(slot) {
+            return param;
+        }
+        param.map(|old| {
+            let (is_trainable, has_autodiff) = (old.is_require_grad(), old.is_autodiff());
+            let new = Tensor::from_bridge((self.change)(slot, old.without_autodiff().into_bridge()));
+            if has_autodiff { new.autodiff().set_require_grad(is_trainable) } else { new }
+        })
+    }
+}
+
+struct SetSwitches<'a> {
+    slot: usize,
+    flag: usize,
+    setting: &'a dyn Fn(Switch) -> Option<bool>,
+}
+
+impl ModuleMapper for SetSwitches<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        match (self.setting)(Switch::Tensor(next(&mut self.slot))) {
+            Some(on) if on != param.is_require_grad() => param.set_require_grad(on),
+            _ => param,
+        }
+    }
+
+    fn map_flag(&mut self, flag: Param<Flag>) -> Param<Flag> {
+        match (self.setting)(Switch::Flag(next(&mut self.flag))) {
+            Some(on) => flag.with_value(on),
+            None => flag,
+        }
+    }
+}

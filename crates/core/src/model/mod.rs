@@ -1,0 +1,183 @@
+//! A model without its type: a burn module, and a table of its parameters.
+
+mod erased;
+mod layout;
+mod pattern;
+mod tensors;
+
+use std::any::Any;
+use std::sync::Arc;
+
+use burn::store::burn_pack;
+use burn::tensor::kind::BridgeTensor;
+use burn::tensor::{Device, Gradients, Tensor};
+pub(crate) use erased::{AnyModule, Switch, unflatten};
+pub(crate) use layout::Layout;
+pub use layout::Parameter;
+pub(crate) use pattern::matches;
+pub use tensors::Tensors;
+
+use crate::error::{Result, refuse};
+use crate::suggest;
+
+pub(crate) struct Model {
+    /// burn maps a module by value, so this is empty during a map, and after a panic in one.
+    module: Option<Box<dyn AnyModule>>,
+    layout: Arc<Layout>,
+}
+
+impl Model {
+    /// Draws the module's lazy parameters in visiting order, and puts it in training mode.
+    pub(crate) fn new(module: &dyn AnyModule) -> Self {
+        let module = module.training_copy();
+        Self { layout: Arc::new(Layout::of(module.as_ref())), module: Some(module) }
+    }
+
+    pub(crate) fn module(&self) -> &dyn AnyModule {
+        self.module.as_deref().expect("the model was lost in an earlier panic")
+    }
+
+    pub(crate) fn into_module<M: 'static>(mut self) -> M {
+        let module: Box<dyn Any> = self.take();
+        *module.downcast().expect("the model keeps the task's type")
+    }
+
+    pub(crate) fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    fn take(&mut self) -> Box<dyn AnyModule> {
+        self.module.take().expect("the model was lost in an earlier panic")
+    }
+
+    fn with(&self, module: Box<dyn AnyModule>) -> Self {
+        Self { module: Some(module), layout: self.layout.clone() }
+    }
+
+    /// A copy in evaluation mode, with up-to-date buffers of its own.
+    pub(crate) fn for_evaluation(&self) -> Self {
+        self.with(self.module().evaluation_copy())
+    }
+
+    /// A copy in training mode, with leaves and buffers of its own. The storage is shared.
+    pub(crate) fn replica(&self) -> Self {
+        self.with(self.module().training_copy())
+    }
+
+    pub(crate) fn on(mut self, device: &Device) -> Self {
+        self.module = Some(self.take().moved_to(device));
+        self
+    }
+
+    /// A view that shares this model's buffers, in which only the `owned` parameters get gradients.
+    pub(crate) fn restricted_to(&self, owned: impl Fn(usize) -> bool) -> Self {
+        self.with(self.module().shared_copy().switched(&|switch| match switch {
+            Switch::Tensor(slot) if !owned(self.layout.slots[slot]) => Some(false),
+            _ => None,
+        }))
+    }
+
+    /// Takes another module's weights and frozen parts, if it has the same parameters.
+    pub(crate) fn replace(&mut self, module: &dyn AnyModule) -> Result<()> {
+        let other = Self::new(module);
+        let is_same_type = (other.module() as &dyn Any).type_id() == (self.module() as &dyn Any).type_id();
+        if !is_same_type || other.layout.outline() != self.layout.outline() {
+            refuse!(
+                "the new model has other parameters than the one in training; keep its type, paths and shapes"
+            );
+        }
+        *self = other;
+        Ok(())
+    }
+
+    /// Removes this model's gradients from `found`. A tied weight gets the sum of its uses.
+    pub(crate) fn take_gradients(&self, found: &mut Gradients, into: &mut Tensors) {
+        self.module()
+            .take_gradients(found, &mut |slot, gradient| into.add(self.layout.slots[slot], gradient));
+    }
+
+    /// The current values of the `wanted` parameters and buffers.
+    pub(crate) fn tensors(&self, wanted: impl Fn(&Parameter) -> bool) -> Tensors {
+        let mut tensors = Tensors::empty(self.layout.clone());
+        // Visiting sees batch-norm statistics one update late, until a copy brings them up to date.
+        self.module().evaluation_copy().read(&mut |slot, read| {
+            let index = self.layout.slots[slot];
+            if wanted(&self.layout.parameters[index]) {
+                tensors.values[index] = Some(read());
+            }
+        });
+        tensors
+    }
+
+    pub(crate) fn set_tensors(&mut self, tensors: &Tensors) {
+        if self.layout.has_buffers() {
+            // Or a pending batch-norm update would overwrite the new statistics.
+            drop(self.module().evaluation_copy());
+        }
+        let layout = self.layout.clone();
+        self.rewrite(&|index| tensors.values[index].is_some(), &mut |index, old| {
+            let device = Tensor::<1>::from_bridge(old).device();
+            let new = tensors.values[index].clone().expect("only present values are wanted");
+            unflatten(new.to_device(&device), &layout.parameters[index].shape)
+        });
+    }
+
+    /// Replaces each `wanted` parameter by `change` of its value: once, however many layers share it.
+    pub(crate) fn rewrite(
+        &mut self,
+        wanted: &dyn Fn(usize) -> bool,
+        change: &mut dyn FnMut(usize, BridgeTensor) -> BridgeTensor,
+    ) {
+        let module = self.take();
+        let Layout { slots, parameters, .. } = self.layout.as_ref();
+        let mut tied: Vec<(usize, BridgeTensor)> = Vec::new();
+        self.module = Some(module.rewritten(&|slot| wanted(slots[slot]), &mut |slot, old| {
+            let index = slots[slot];
+            if let Some((_, new)) = tied.iter().find(|(other, _)| *other == index) {
+                return new.clone();
+            }
+            let new = change(index, old);
+            if parameters[index].paths.len() > 1 {
+                tied.push((index, new.clone()));
+            }
+            new
+        }));
+    }
+
+    /// Freezes or unfreezes the parameters, and the dropout and batch-norm layers, under `pattern`.
+    pub(crate) fn set_trainable(&mut self, pattern: &str, trainable: bool) -> Result<()> {
+        if !self.layout.switch_paths().any(|path| matches(pattern, path)) {
+            refuse!("`{pattern}` matches nothing in the model; {}", suggest(pattern, self.layout.prefixes()));
+        }
+        self.switch(|paths| paths.iter().any(|path| matches(pattern, path)).then_some(trainable));
+        Ok(())
+    }
+
+    /// Freezes exactly the given paths.
+    pub(crate) fn set_frozen(&mut self, frozen: &[String]) {
+        let frozen: std::collections::HashSet<_> = frozen.iter().collect();
+        self.switch(|paths| Some(!frozen.contains(&paths[0])));
+    }
+
+    fn switch(&mut self, setting: impl Fn(&[String]) -> Option<bool>) {
+        let module = self.take().switched(&|switch| match switch {
+            Switch::Tensor(slot) => setting(&self.layout.parameters[self.layout.slots[slot]].paths),
+            Switch::Flag(index) => setting(std::slice::from_ref(&self.layout.flags[index].path)),
+        });
+        self.layout = Arc::new(Layout::of(module.as_ref()));
+        self.module = Some(module);
+    }
+
+    /// Handles to every tensor under burn-store's names. Nothing is read until they are written.
+    pub(crate) fn saved_tensors(&self) -> Vec<burn_pack::Tensor> {
+        self.module().evaluation_copy().saved_tensors()
+    }
+
+    /// Loads exactly the tensors that this model has, or says which one does not fit.
+    pub(crate) fn load(&mut self, tensors: Vec<burn_pack::Tensor>) -> Result<(), String> {
+        let (module, outcome) = self.module().training_copy().loaded(tensors);
+        crate::checkpoint::require_fit(&outcome, true)?;
+        self.module = Some(module);
+        Ok(())
+    }
+}

@@ -1,0 +1,243 @@
+//! One optimizer at work on a model. It owns the state of burn's optimizers, keyed by path.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use burn::optim::{DynOptimizer, DynState, StateSink, StateSource};
+use burn::store::bridge;
+use burn::store::burn_pack::Scalar;
+use burn::tensor::Device;
+use serde::{Deserialize, Serialize};
+
+use super::rule::{Rule, not_negative};
+use super::{Moment, Optimization, PhaseSpec, Schedule};
+use crate::checkpoint::{Archive, SavedState, Stash};
+use crate::error::{Error, Result, guard_hook, refuse};
+use crate::metrics::Metrics;
+use crate::model::{Layout, Model, matches, unflatten};
+use crate::{Progress, Tensors, suggest};
+
+pub(crate) struct Phase {
+    pub(crate) name: String,
+    /// The main group is last, and takes what the others leave.
+    groups: Vec<BuiltGroup>,
+    /// Each parameter's group, if this phase updates it.
+    membership: Vec<Option<usize>>,
+    states: Vec<Option<DynState>>,
+    warmup: u64,
+    schedules: Vec<Box<dyn Schedule>>,
+    updates: u64,
+    /// A hook's factor, in place of the schedules'.
+    forced_factor: Option<f64>,
+}
+
+struct BuiltGroup {
+    name: String,
+    rule: &'static str,
+    optimizer: Arc<dyn DynOptimizer>,
+    lr: f64,
+}
+
+impl BuiltGroup {
+    fn new(name: String, rule: &Rule, lr: f64) -> Result<Self> {
+        let lr = not_negative("lr", lr).map_err(Error::Config)?;
+        Ok(Self { name, rule: rule.name(), optimizer: rule.build(), lr })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedPhase {
+    pub(crate) name: String,
+    updates: u64,
+    forced_factor: Option<f64>,
+    schedules: Vec<Option<SavedState>>,
+    /// The optimizer of each parameter that has state.
+    optimizers: BTreeMap<String, String>,
+}
+
+impl Phase {
+    pub(crate) fn all(optimization: Optimization, layout: &Layout) -> Result<Vec<Self>> {
+        if let Some(mistake) = optimization.mistake {
+            refuse!("configure_optimizers: {mistake}");
+        }
+        optimization.phases.into_iter().map(|spec| Self::new(spec, layout)).collect()
+    }
+
+    fn new(spec: PhaseSpec, layout: &Layout) -> Result<Self> {
+        let select = |patterns: &[String]| -> Result<Vec<bool>> {
+            let hits = |pattern: &String, index: usize| {
+                let parameter = &layout.parameters[index];
+                !parameter.is_buffer() && parameter.paths.iter().any(|path| matches(pattern, path))
+            };
+            let all = 0..layout.parameters.len();
+            if let Some(unused) =
+                patterns.iter().find(|pattern| !all.clone().any(|index| hits(pattern, index)))
+            {
+                refuse!(
+                    "the pattern `{unused}` matches no parameter; {}",
+                    suggest(unused, layout.prefixes())
+                );
+            }
+            Ok(all.map(|index| patterns.iter().any(|pattern| hits(pattern, index))).collect())
+        };
+        if layout.parameters.is_empty() {
+            refuse!("the model has no parameters; hold its tensors in `Param` fields");
+        }
+        let main = spec.groups.len();
+        let owned = if spec.only.is_empty() { select(&["*".to_owned()])? } else { select(&spec.only)? };
+        let mut membership: Vec<_> = owned.into_iter().map(|owned| owned.then_some(main)).collect();
+        let mut groups = Vec::new();
+        for (index, group) in spec.groups.into_iter().enumerate() {
+            for (member, is_selected) in membership.iter_mut().zip(select(&group.patterns)?) {
+                if is_selected && *member == Some(main) {
+                    *member = Some(index);
+                }
+            }
+            let name = group.patterns[0].clone();
+            if !membership.contains(&Some(index)) {
+                refuse!(
+                    "the group `{name}` gets no parameter: `only` or an earlier group takes them; put it first"
+                );
+            }
+            let mut rule = group.rule.unwrap_or_else(|| spec.rule.clone());
+            group.weight_decay.map_or(Ok(()), |decay| rule.set_weight_decay(decay)).map_err(Error::Config)?;
+            groups.push(BuiltGroup::new(name, &rule, group.lr.unwrap_or(spec.lr))?);
+        }
+        groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr)?);
+        let PhaseSpec { name, warmup, schedules, .. } = spec;
+        let states = vec![None; membership.len()];
+        Ok(Self { name, groups, membership, states, warmup, schedules, updates: 0, forced_factor: None })
+    }
+
+    pub(crate) fn owns(&self, parameter: usize) -> bool {
+        self.membership[parameter].is_some()
+    }
+
+    /// What all ranks must agree on.
+    pub(crate) fn outline(&self) -> String {
+        let groups: Vec<_> =
+            self.groups.iter().map(|group| format!("{} at {}", group.rule, group.lr)).collect();
+        groups.join(", ")
+    }
+
+    fn factor(&mut self, progress: &Progress) -> f64 {
+        self.forced_factor.unwrap_or_else(|| {
+            let moment = Moment { updates: self.updates, warmup: self.warmup, progress };
+            let ramp =
+                if self.updates < self.warmup { (self.updates + 1) as f64 / self.warmup as f64 } else { 1.0 };
+            self.schedules.iter_mut().fold(ramp, |product, schedule| product * schedule.factor(&moment))
+        })
+    }
+
+    /// The rate of each group for the coming update, main group first, as `lr[/phase][/group]`.
+    pub(crate) fn learning_rates(&mut self, progress: &Progress) -> Vec<(String, f64)> {
+        let factor = self.factor(progress);
+        let (main, others) = self.groups.split_last().expect("there is a main group");
+        let named = |group: &BuiltGroup| {
+            let parts: Vec<_> =
+                ["lr", &self.name, &group.name].into_iter().filter(|part| !part.is_empty()).collect();
+            (parts.join("/"), group.lr * factor)
+        };
+        [main].into_iter().chain(others).map(named).collect()
+    }
+
+    pub(crate) fn force_learning_rate(&mut self, rate: Option<f64>) -> Result<()> {
+        let main = self.groups.last().expect("there is a main group").lr;
+        let factor = rate.map(|rate| not_negative("the learning rate", rate).map(|rate| rate / main));
+        self.forced_factor = factor.transpose().map_err(Error::Config)?;
+        if self.forced_factor.is_some_and(|factor| !factor.is_finite()) {
+            refuse!("the learning rate cannot be set when the optimizer's own is 0; give it one above 0");
+        }
+        Ok(())
+    }
+
+    /// Updates the parameters that have a gradient. The others stay as they are, weight decay or not.
+    pub(crate) fn update(&mut self, model: &mut Model, gradients: Tensors, progress: &Progress) {
+        let factor = self.factor(progress);
+        let Tensors { layout, values: mut gradients } = gradients;
+        let is_due: Vec<_> =
+            gradients.iter().zip(&self.membership).map(|(g, group)| g.is_some() && group.is_some()).collect();
+        model.rewrite(&|index| is_due[index], &mut |index, weight| {
+            let group = &self.groups[self.membership[index].expect("it is due")];
+            let shape = layout.parameters[index].shape();
+            let gradient = unflatten(gradients[index].take().expect("it is due"), shape);
+            let state = self.states[index].take();
+            let (weight, state) =
+                group.optimizer.step_dyn(shape.len(), group.lr * factor, weight, gradient, state);
+            self.states[index] = state;
+            weight
+        });
+        self.updates += 1;
+    }
+
+    pub(crate) fn observe(&mut self, metrics: &Metrics) -> Result<()> {
+        let observe = || self.schedules.iter_mut().try_for_each(|schedule| schedule.observe(metrics));
+        guard_hook(|| "a learning-rate schedule".to_owned(), observe)
+    }
+
+    pub(crate) fn save(&self, layout: &Layout, stash: &mut Stash) -> anyhow::Result<SavedPhase> {
+        let mut optimizers = BTreeMap::new();
+        for ((parameter, state), group) in layout.parameters.iter().zip(&self.states).zip(&self.membership) {
+            let (Some(state), Some(group)) = (state.clone(), group) else { continue };
+            let BuiltGroup { rule, optimizer, .. } = &self.groups[*group];
+            optimizers.insert(parameter.path().to_owned(), (*rule).to_owned());
+            let (optimizer, prefix) = (optimizer.clone(), self.state_prefix(parameter.path()));
+            stash.defer(move |sink: &mut StateSink| optimizer.state_flatten(&prefix, &state, sink));
+        }
+        let mut schedules = Vec::new();
+        for (index, schedule) in self.schedules.iter().enumerate() {
+            schedules.push(schedule.save()?.map(|state| stash.keep(&self.schedule_prefix(index), state)));
+        }
+        Ok(SavedPhase {
+            name: self.name.clone(),
+            updates: self.updates,
+            forced_factor: self.forced_factor,
+            schedules,
+            optimizers,
+        })
+    }
+
+    pub(crate) fn load(
+        &mut self,
+        saved: &SavedPhase,
+        layout: &Layout,
+        archive: &Archive,
+        device: &Device,
+    ) -> anyhow::Result<()> {
+        (self.updates, self.forced_factor) = (saved.updates, saved.forced_factor);
+        for (path, rule) in &saved.optimizers {
+            let index =
+                layout.index_of(path).with_context(|| format!("the model has no parameter `{path}`"))?;
+            let Some(group) = self.membership[index].map(|group| &self.groups[group]) else { continue };
+            ensure!(group.rule == rule, "`{path}` was trained with {rule}, and now has {}", group.rule);
+            let prefix = self.state_prefix(path);
+            let scalars: BTreeMap<String, Scalar> = archive.scalars_under(&prefix);
+            let mut source = StateSource::new(scalars);
+            for (name, tensor) in archive.tensors_under(&prefix) {
+                source.insert_tensor(name.clone(), bridge::to_data(tensor)?);
+            }
+            let rank = layout.parameters[index].shape().len();
+            let state = group.optimizer.state_unflatten(rank, &prefix, &mut source, device);
+            self.states[index] =
+                Some(state.with_context(|| format!("{rule} cannot read its state of `{path}`"))?);
+        }
+        for (index, state) in saved.schedules.iter().enumerate() {
+            let Some(state) = state else { continue };
+            let state = archive.state(&self.schedule_prefix(index), state);
+            let schedule = self.schedules.get_mut(index);
+            schedule
+                .with_context(|| format!("it has the state of a schedule {}, which is gone", index + 1))?
+                .load(&state)?;
+        }
+        Ok(())
+    }
+
+    fn state_prefix(&self, path: &str) -> String {
+        format!("optimizer/{}/{path}/state", self.name)
+    }
+
+    fn schedule_prefix(&self, index: usize) -> String {
+        format!("schedule/{}/{index}/state", self.name)
+    }
+}

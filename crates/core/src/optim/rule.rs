@@ -1,0 +1,111 @@
+//! Update rules: burn's optimizers, with PyTorch's defaults for the common three.
+
+use std::sync::Arc;
+
+use burn::optim::decay::WeightDecayConfig;
+use burn::optim::momentum::MomentumConfig;
+use burn::optim::{AdamConfig, AdamWConfig, DynOptimizer, Optimizer, SgdConfig};
+
+use crate::error::short_type_name;
+
+#[derive(Clone)]
+pub(super) enum Rule {
+    Sgd { momentum: f64, nesterov: bool, decay: f64 },
+    Adam { betas: (f64, f64), epsilon: f64, decay: f64, decoupled: bool },
+    Custom { name: &'static str, optimizer: Arc<dyn DynOptimizer> },
+}
+
+impl Rule {
+    pub(super) fn sgd() -> Self {
+        Self::Sgd { momentum: 0.0, nesterov: false, decay: 0.0 }
+    }
+
+    pub(super) fn adam() -> Self {
+        Self::Adam { betas: (0.9, 0.999), epsilon: 1e-8, decay: 0.0, decoupled: false }
+    }
+
+    pub(super) fn adamw() -> Self {
+        Self::Adam { betas: (0.9, 0.999), epsilon: 1e-8, decay: 0.01, decoupled: true }
+    }
+
+    pub(super) fn custom<O: Optimizer>(optimizer: O) -> Self {
+        Self::Custom { name: short_type_name::<O>(), optimizer: Arc::new(optimizer) }
+    }
+
+    /// The name of burn's type, which checkpoints record.
+    pub(super) fn name(&self) -> &'static str {
+        match self {
+            Self::Sgd { .. } => "Sgd",
+            Self::Adam { decoupled: false, .. } => "Adam",
+            Self::Adam { decoupled: true, .. } => "AdamW",
+            Self::Custom { name, .. } => name,
+        }
+    }
+
+    pub(super) fn set_momentum(&mut self, value: f64, is_nesterov: bool) -> Result<(), String> {
+        let Self::Sgd { momentum, nesterov, .. } = self else { return Err(self.lacks("momentum")) };
+        (*momentum, *nesterov) = (below_one("momentum", value)?, is_nesterov);
+        Ok(())
+    }
+
+    pub(super) fn set_weight_decay(&mut self, value: f64) -> Result<(), String> {
+        let (Self::Sgd { decay, .. } | Self::Adam { decay, .. }) = self else {
+            return Err(self.lacks("weight_decay"));
+        };
+        *decay = not_negative("weight_decay", value)?;
+        Ok(())
+    }
+
+    pub(super) fn set_betas(&mut self, first: f64, second: f64) -> Result<(), String> {
+        let Self::Adam { betas, .. } = self else { return Err(self.lacks("betas")) };
+        *betas = (below_one("beta", first)?, below_one("beta", second)?);
+        Ok(())
+    }
+
+    pub(super) fn set_epsilon(&mut self, value: f64) -> Result<(), String> {
+        let Self::Adam { epsilon, .. } = self else { return Err(self.lacks("epsilon")) };
+        *epsilon = not_negative("epsilon", value)?;
+        Ok(())
+    }
+
+    fn lacks(&self, setting: &str) -> String {
+        match self {
+            Self::Custom { name, .. } => {
+                format!("`{setting}` does not reach {name}; set it in burn's configuration")
+            }
+            _ => format!("{} has no `{setting}`; leave it out", self.name()),
+        }
+    }
+
+    pub(super) fn build(&self) -> Arc<dyn DynOptimizer> {
+        let penalty = |decay: f64| (decay > 0.0).then(|| WeightDecayConfig::new(decay as f32));
+        match *self {
+            Self::Sgd { momentum, nesterov, decay } => {
+                let momentum =
+                    (momentum > 0.0).then_some(MomentumConfig { momentum, dampening: 0.0, nesterov });
+                Arc::new(SgdConfig::new().with_momentum(momentum).with_weight_decay(penalty(decay)).build())
+            }
+            Self::Adam { betas, epsilon, decay, decoupled: false } => {
+                let config = AdamConfig::new().with_beta_1(betas.0 as f32).with_beta_2(betas.1 as f32);
+                Arc::new(config.with_epsilon(epsilon as f32).with_weight_decay(penalty(decay)).build())
+            }
+            Self::Adam { betas, epsilon, decay, decoupled: true } => {
+                let config = AdamWConfig::new().with_beta_1(betas.0 as f32).with_beta_2(betas.1 as f32);
+                Arc::new(config.with_epsilon(epsilon as f32).with_weight_decay(decay as f32).build())
+            }
+            Self::Custom { ref optimizer, .. } => optimizer.clone(),
+        }
+    }
+}
+
+pub(super) fn not_negative(name: &str, value: f64) -> Result<f64, String> {
+    let is_valid = value.is_finite() && value >= 0.0;
+    is_valid.then_some(value).ok_or_else(|| format!("{name} = {value} is out of range; give 0 or more"))
+}
+
+pub(super) fn below_one(name: &str, value: f64) -> Result<f64, String> {
+    let is_valid = (0.0..1.0).contains(&value);
+    is_valid
+        .then_some(value)
+        .ok_or_else(|| format!("{name} = {value} is out of range; give 0 or more, below 1"))
+}

@@ -1,0 +1,100 @@
+//! Refuses options that are out of range or contradict each other.
+
+use super::{Batches, Options, ValInterval};
+use crate::error::{Result, refuse};
+use crate::{Bound, Span};
+
+/// Far beyond any real job, and small enough that products of sizes cannot overflow.
+const MOST_ITEMS: u64 = 1 << 24;
+const MOST_PARTS: u64 = 1 << 16;
+
+impl Options {
+    pub(crate) fn check(&self) -> Result<()> {
+        self.check_ranges()?;
+        self.check_limits()?;
+        self.check_parts()?;
+        if self.checkpoint_every_n_steps.is_some() && !self.enable_checkpointing {
+            refuse!("checkpoint_every_n_steps is set, but enable_checkpointing = false; drop one of them");
+        }
+        Ok(())
+    }
+
+    fn check_ranges(&self) -> Result<()> {
+        for (name, value, most) in [
+            ("num_nodes", Some(self.num_nodes as u64), MOST_PARTS),
+            ("batch_size", self.batch_size.map(|size| size as u64), MOST_ITEMS),
+            ("global_batch_size", self.global_batch_size.map(|size| size as u64), MOST_ITEMS),
+            ("accumulate_grad_batches", Some(self.accumulate_grad_batches as u64), MOST_PARTS),
+            ("check_val_every_n_epoch", Some(self.check_val_every_n_epoch), u64::MAX),
+            ("log_every_n_steps", Some(self.log_every_n_steps), u64::MAX),
+            ("checkpoint_every_n_steps", self.checkpoint_every_n_steps, u64::MAX),
+        ] {
+            match value {
+                Some(0) => refuse!("{name} = 0 is out of range; give at least 1"),
+                Some(value) if value > most => {
+                    refuse!("{name} = {value} is out of range; give at most {most}")
+                }
+                _ => {}
+            }
+        }
+        if i64::try_from(self.seed).is_err() {
+            refuse!("seed = {} does not fit in a configuration file; give at most {}", self.seed, i64::MAX);
+        }
+        if let Some(limit) = self.gradient_clip_val.filter(|limit| !(limit.is_finite() && *limit > 0.0)) {
+            refuse!("gradient_clip_val = {limit} is out of range; give a number above 0, or leave it out");
+        }
+        Ok(())
+    }
+
+    fn check_limits(&self) -> Result<()> {
+        for (unit, least, most) in
+            [("epochs", self.min_epochs, self.epoch_limit()), ("steps", self.min_steps, self.step_limit())]
+        {
+            if Bound::Finite(least) > most {
+                refuse!(
+                    "min_{unit} = {least} is above max_{unit} = {most}; lower the one or raise the other"
+                );
+            }
+        }
+        if let Some(span) = self.max_time.as_ref().filter(|span| !matches!(span, Span::Time(_))) {
+            refuse!("max_time = `{span}` is not a time; write `30min` or `00:12:00:00`, or use stop_after");
+        }
+        Ok(())
+    }
+
+    fn check_parts(&self) -> Result<()> {
+        let interval = match &self.val_check_interval {
+            Some(ValInterval::InEpoch(part)) => Some(*part),
+            Some(ValInterval::Every(span)) if span.is_zero() => Some(Batches::Count(0)),
+            Some(ValInterval::Every(span)) if self.check_val_every_n_epoch != 1 => refuse!(
+                "val_check_interval = `{span}` counts across epochs, which contradicts check_val_every_n_epoch = {}; drop one of them",
+                self.check_val_every_n_epoch
+            ),
+            _ => None,
+        };
+        for (name, part, may_be_zero) in [
+            ("limit_train_batches", self.limit_train_batches, false),
+            ("limit_val_batches", self.limit_val_batches, true),
+            ("limit_test_batches", self.limit_test_batches, true),
+            ("limit_predict_batches", self.limit_predict_batches, true),
+            ("overfit_batches", self.overfit_batches, false),
+            ("val_check_interval", interval, false),
+        ] {
+            match part {
+                Some(Batches::Fraction(fraction)) if !(0.0..=1.0).contains(&fraction) => refuse!(
+                    "{name} = {fraction:?} is out of range; give a fraction up to 1.0, or a whole number of batches"
+                ),
+                Some(part) if part.is_zero() && !may_be_zero => {
+                    refuse!("{name} = {part} leaves no batches; give more than 0, or leave it out")
+                }
+                _ => {}
+            }
+        }
+        if self.overfit_batches.is_some() && self.limit_train_batches.or(self.limit_val_batches).is_some() {
+            refuse!(
+                "overfit_batches already sets limit_train_batches and limit_val_batches; drop one of them"
+            );
+        }
+        Ok(())
+    }
+}

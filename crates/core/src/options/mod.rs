@@ -1,0 +1,194 @@
+//! The trainer's options, as one plain value that a configuration file can hold.
+
+mod check;
+mod values;
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+pub use values::{Batches, ClipAlgorithm, Devices, Precision, Resume, ValInterval};
+
+use crate::{Bound, Span};
+
+/// Everything about a trainer that is data. The names are Lightning's wherever it has the option.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Options {
+    /// The kind of hardware, by name.
+    pub accelerator: String,
+    /// The devices on each node.
+    pub devices: Devices,
+    /// Nodes in the job.
+    pub num_nodes: usize,
+    /// How training is spread over the devices, by name.
+    pub strategy: String,
+    /// The float type of the arithmetic.
+    pub precision: Precision,
+    /// The source of all randomness: initial weights, data order, transforms and dropout.
+    pub seed: u64,
+
+    /// Stops after this many epochs. With no limit of any kind, it is 1000.
+    pub max_epochs: Option<Bound>,
+    /// Stops after this many global batches.
+    pub max_steps: Option<Bound>,
+    /// Stops after this much time in `fit`, summed over resumes.
+    pub max_time: Option<Span>,
+    /// Stops after a budget in any unit, such as `1000000 tokens`.
+    pub stop_after: Option<Span>,
+    /// A hook's request to stop waits until this many epochs have finished.
+    pub min_epochs: u64,
+    /// A hook's request to stop waits until this many steps have finished.
+    pub min_steps: u64,
+
+    /// Items that each process takes at once. It overrides every loader's own batch size.
+    pub batch_size: Option<usize>,
+    /// Items behind one update, whatever the hardware. The batch size then only caps a process's
+    /// share at one time, and a "batch" in the other options means a global batch.
+    pub global_batch_size: Option<usize>,
+    /// Batches behind one update. With `global_batch_size`, the least number of parts to cut it into.
+    pub accumulate_grad_batches: usize,
+    /// The limit on gradients, applied to the global batch's mean.
+    pub gradient_clip_val: Option<f64>,
+    /// What that limit applies to.
+    pub gradient_clip_algorithm: ClipAlgorithm,
+
+    /// The part of each training epoch that runs.
+    pub limit_train_batches: Option<Batches>,
+    /// The part of each validation loader that runs; 0 turns validation off.
+    pub limit_val_batches: Option<Batches>,
+    /// The part of each test loader that runs.
+    pub limit_test_batches: Option<Batches>,
+    /// The part of each prediction loader that runs.
+    pub limit_predict_batches: Option<Batches>,
+    /// When to validate. The default is the end of the epoch.
+    pub val_check_interval: Option<ValInterval>,
+    /// Validates only in every nth epoch.
+    pub check_val_every_n_epoch: u64,
+    /// Validation batches that run before a fresh `fit`, to fail early.
+    pub num_sanity_val_steps: Bound,
+    /// Runs this many batches of each stage and writes nothing; 0 is off.
+    #[serde(deserialize_with = "values::count_or_switch")]
+    pub fast_dev_run: u64,
+    /// Trains and validates on only the first part of each loader, unshuffled and the same every epoch.
+    pub overfit_batches: Option<Batches>,
+    /// Checks the loss, gradients and weights at each step, and names the first that is not finite.
+    pub detect_anomaly: bool,
+    /// Whether `predict` collects its rows. Turn it off when a callback writes more than fits in memory.
+    pub return_predictions: bool,
+
+    /// Steps between two reads of the logged values from the device.
+    pub log_every_n_steps: u64,
+    /// The folder in which each run gets a `version_N` folder of its own.
+    pub default_root_dir: PathBuf,
+    /// The run folder itself, in place of a numbered one.
+    pub run_dir: Option<PathBuf>,
+    /// The checkpoint that `fit` continues from.
+    pub resume: Option<Resume>,
+    /// Also saves `checkpoints/last` at every nth step.
+    pub checkpoint_every_n_steps: Option<u64>,
+    /// Whether checkpoints are written. A run that stops then always leaves `checkpoints/last`.
+    pub enable_checkpointing: bool,
+    /// Whether the loggers run.
+    pub enable_logging: bool,
+    /// Whether the default progress bar is added.
+    pub enable_progress_bar: bool,
+    /// Whether the default model summary is added.
+    pub enable_model_summary: bool,
+    /// Whether SIGTERM, SIGINT and SIGUSR1 make `fit` save and stop at the end of the step.
+    pub enable_signal_handling: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            accelerator: "auto".to_owned(),
+            devices: Devices::Auto,
+            num_nodes: 1,
+            strategy: "auto".to_owned(),
+            precision: Precision::True32,
+            seed: 0,
+            max_epochs: None,
+            max_steps: None,
+            max_time: None,
+            stop_after: None,
+            min_epochs: 0,
+            min_steps: 0,
+            batch_size: None,
+            global_batch_size: None,
+            accumulate_grad_batches: 1,
+            gradient_clip_val: None,
+            gradient_clip_algorithm: ClipAlgorithm::Norm,
+            limit_train_batches: None,
+            limit_val_batches: None,
+            limit_test_batches: None,
+            limit_predict_batches: None,
+            val_check_interval: None,
+            check_val_every_n_epoch: 1,
+            num_sanity_val_steps: Bound::Finite(2),
+            fast_dev_run: 0,
+            overfit_batches: None,
+            detect_anomaly: false,
+            return_predictions: true,
+            log_every_n_steps: 50,
+            default_root_dir: PathBuf::from("runs"),
+            run_dir: None,
+            resume: None,
+            checkpoint_every_n_steps: None,
+            enable_checkpointing: true,
+            enable_logging: true,
+            enable_progress_bar: true,
+            enable_model_summary: true,
+            enable_signal_handling: true,
+        }
+    }
+}
+
+impl Options {
+    /// Spells out the two debugging shorthands in terms of the other options.
+    pub(crate) fn expanded(mut self) -> Self {
+        if let Some(part) = self.overfit_batches {
+            self.limit_train_batches = Some(part);
+            self.limit_val_batches = Some(part);
+        }
+        if self.fast_dev_run == 0 {
+            return self;
+        }
+        let batches = Some(Batches::Count(self.fast_dev_run));
+        Self {
+            max_epochs: Some(Bound::Finite(1)),
+            max_steps: None,
+            max_time: None,
+            stop_after: None,
+            limit_train_batches: batches,
+            limit_val_batches: batches,
+            limit_test_batches: batches,
+            limit_predict_batches: batches,
+            val_check_interval: None,
+            check_val_every_n_epoch: 1,
+            num_sanity_val_steps: Bound::Finite(0),
+            run_dir: None,
+            resume: None,
+            enable_checkpointing: false,
+            enable_logging: false,
+            ..self
+        }
+    }
+
+    pub(crate) fn epoch_limit(&self) -> Bound {
+        let has_other_limit =
+            self.max_steps.is_some() || self.max_time.is_some() || self.stop_after.is_some();
+        self.max_epochs.unwrap_or(if has_other_limit { Bound::Unbounded } else { Bound::Finite(1000) })
+    }
+
+    pub(crate) fn step_limit(&self) -> Bound {
+        self.max_steps.unwrap_or(Bound::Unbounded)
+    }
+
+    /// Every limit on training, in the order that they are reported.
+    pub(crate) fn limits(&self) -> Vec<Span> {
+        let counted =
+            [self.step_limit().finite().map(Span::Steps), self.epoch_limit().finite().map(Span::Epochs)];
+        counted.into_iter().chain([self.stop_after.clone(), self.max_time.clone()]).flatten().collect()
+    }
+}

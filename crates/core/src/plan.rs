@@ -1,0 +1,177 @@
+//! What a `fit` will do, worked out before any device opens.
+
+use std::collections::BTreeMap;
+
+use crate::data::Batching;
+use crate::error::{Result, refuse};
+use crate::options::{Batches, Options, ValInterval};
+use crate::{Bound, Progress, Span, Topology};
+
+/// Batches in a step, from each epoch at which that changes.
+pub(crate) type Accumulation = BTreeMap<u64, usize>;
+
+/// The steps of a `fit`, from the options, the data and the topology. It is exactly what runs, unless
+/// a stream runs dry or something stops the run early.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    topology: Topology,
+    batching: Batching,
+    accumulation: Accumulation,
+    epochs: Bound,
+    steps: Bound,
+    validation: Validation,
+    every_n_epochs: u64,
+}
+
+#[derive(Clone, Debug)]
+enum Validation {
+    AtEpochEnd,
+    EveryBatches(u64),
+    Every(Span),
+}
+
+/// What a callback may change in the plan.
+pub struct Planner<'a> {
+    options: &'a Options,
+    pub(crate) accumulation: Accumulation,
+}
+
+impl<'a> Planner<'a> {
+    pub(crate) fn new(options: &'a Options) -> Self {
+        let factor = if options.global_batch_size.is_some() { 1 } else { options.accumulate_grad_batches };
+        Self { options, accumulation: [(0, factor)].into() }
+    }
+
+    /// The trainer's options.
+    pub fn options(&self) -> &Options {
+        self.options
+    }
+
+    /// Puts `batches` behind each update, from `epoch` on.
+    pub fn accumulate_from(&mut self, epoch: u64, batches: usize) -> Result<()> {
+        if self.options.global_batch_size.is_some() || self.options.accumulate_grad_batches != 1 {
+            refuse!(
+                "an accumulation schedule contradicts accumulate_grad_batches and global_batch_size; use only one"
+            );
+        }
+        if !(1..=1 << 16).contains(&batches) {
+            refuse!("accumulating {batches} batches from epoch {epoch} is out of range; give 1 to 65536");
+        }
+        self.accumulation.insert(epoch, batches);
+        Ok(())
+    }
+}
+
+impl Plan {
+    pub(crate) fn new(
+        options: &Options,
+        topology: Topology,
+        batching: Batching,
+        accumulation: Accumulation,
+    ) -> Result<Self> {
+        let validation = match options.val_check_interval.clone() {
+            None | Some(ValInterval::InEpoch(Batches::Fraction(1.0))) => Validation::AtEpochEnd,
+            Some(ValInterval::Every(span)) => Validation::Every(span),
+            Some(ValInterval::InEpoch(part)) => {
+                Validation::EveryBatches(interval_in_batches(part, batching)?)
+            }
+        };
+        let (mut epochs, mut steps) = (options.epoch_limit(), options.step_limit());
+        match options.stop_after {
+            Some(Span::Epochs(budget)) => epochs = epochs.min(budget.into()),
+            Some(Span::Steps(budget)) => steps = steps.min(budget.into()),
+            _ => {}
+        }
+        let every_n_epochs = options.check_val_every_n_epoch;
+        Ok(Self { topology, batching, accumulation, epochs, steps, validation, every_n_epochs })
+    }
+
+    /// How the job's devices are grouped into processes.
+    pub fn topology(&self) -> Topology {
+        self.topology
+    }
+
+    /// The limit on epochs.
+    pub fn max_epochs(&self) -> Bound {
+        self.epochs
+    }
+
+    /// Batches in an epoch, unless the data is a stream with no limit.
+    pub fn batches_in_epoch(&self) -> Option<u64> {
+        self.batching.batches()
+    }
+
+    /// Items behind one update in `epoch`. The epoch's last may have fewer.
+    pub fn global_batch_size(&self, epoch: u64) -> u64 {
+        self.batching.batch * self.batches_per_step(epoch) as u64
+    }
+
+    /// Optimizer steps in the whole of `epoch`, unless the data is a stream with no limit.
+    pub fn steps_in_epoch(&self, epoch: u64) -> Option<u64> {
+        self.batches_in_epoch().map(|batches| batches.div_ceil(self.batches_per_step(epoch) as u64))
+    }
+
+    /// Optimizer steps in the whole run, under the limits on steps and epochs. It is `None` for a
+    /// stream that only a number of epochs limits.
+    pub fn total_steps(&self) -> Option<Bound> {
+        let Bound::Finite(epochs) = self.epochs else { return Some(self.steps) };
+        if self.batches_in_epoch().is_none() {
+            return self.steps.finite().map(Bound::Finite);
+        }
+        let starts = self.accumulation.keys().map(|&start| start.min(epochs));
+        let mut total: u64 = 0;
+        for (start, end) in starts.clone().zip(starts.skip(1).chain([epochs])) {
+            total = total.saturating_add(self.steps_in_epoch(start)?.saturating_mul(end - start));
+        }
+        Some(self.steps.min(total.into()))
+    }
+
+    /// Lightning's name for [`total_steps`](Self::total_steps), and like Lightning it fails when
+    /// accumulation changes between epochs.
+    pub fn estimated_stepping_batches(&self) -> Result<Bound> {
+        if self.accumulation.values().any(|&batches| batches != self.batches_per_step(0)) {
+            refuse!(
+                "estimated_stepping_batches cannot be computed with different accumulation factors in different \
+                 epochs; use the plan's per-epoch counts, `steps_in_epoch` or `total_steps`, which are exact"
+            );
+        }
+        match self.total_steps() {
+            Some(steps) => Ok(steps),
+            None => refuse!(
+                "estimated_stepping_batches is unknown for a stream; set max_steps or limit_train_batches"
+            ),
+        }
+    }
+
+    pub(crate) fn batches_per_step(&self, epoch: u64) -> usize {
+        *self.accumulation.range(..=epoch).next_back().expect("epoch 0 has a factor").1
+    }
+
+    /// Whether validation follows the step from `before` to `after`, whose epoch has not yet advanced.
+    pub(crate) fn validates(&self, before: &Progress, after: &Progress, ends_epoch: bool) -> bool {
+        let is_chosen_epoch = (before.epoch + 1).is_multiple_of(self.every_n_epochs);
+        let batches = |progress: &Progress| progress.position.div_ceil(self.batching.batch);
+        match &self.validation {
+            Validation::AtEpochEnd => is_chosen_epoch && ends_epoch,
+            Validation::EveryBatches(n) => is_chosen_epoch && batches(after) / n > batches(before) / n,
+            Validation::Every(Span::Epochs(n)) => ends_epoch && (before.epoch + 1).is_multiple_of(*n),
+            Validation::Every(span) => after.crossed(span, before),
+        }
+    }
+
+    /// What all ranks must agree on.
+    pub(crate) fn fingerprint(&self) -> String {
+        format!("{:?}, accumulating {:?}", self.batching, self.accumulation)
+    }
+}
+
+fn interval_in_batches(part: Batches, batching: Batching) -> Result<u64> {
+    match (part, batching.batches()) {
+        (Batches::Fraction(fraction), Some(batches)) => Ok(((batches as f64 * fraction) as u64).max(1)),
+        (Batches::Count(count), Some(batches)) if count > batches => refuse!(
+            "val_check_interval = {count} is more than the {batches} batches of an epoch; \
+             lower it, or write `{count} steps` to count across epochs"
+        ),
+        _ => batching.count("val_check_interval", part),
+    }
+}

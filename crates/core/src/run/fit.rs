@@ -1,0 +1,261 @@
+//! A `fit` from its start to its end, around the loop in `training.rs`.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::marker::PhantomData;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::signals::Signals;
+use super::training::{Flags, Training};
+use super::{Origin, Run, hook, warn_on};
+use crate::checkpoint::{BEST, Checkpoint, LAST, Writer};
+use crate::data::{AnyData, Feed};
+use crate::error::{Error, Result, guard_hook, guard_own, refuse};
+use crate::logger::{Stamp, Status};
+use crate::metrics::{Ledger, Metrics};
+use crate::optim::Phase;
+use crate::task::{AnyTask, Erased};
+use crate::{Bound, Context, Progress, Stage, StopReason, Task, Trainer};
+
+/// A `fit` in progress, for a caller who writes the outer loop. See [`Trainer::start`].
+///
+/// Dropping it before [`finish`](Self::finish) fails the run, so that no other rank waits for it.
+#[must_use]
+pub struct Fit<'t, T> {
+    /// It is gone once the run has ended.
+    training: Option<Training<'t>>,
+    task: PhantomData<T>,
+}
+
+/// The result of a `fit`.
+#[non_exhaustive]
+pub struct Fitted<T: Task> {
+    /// The trained model, in evaluation mode.
+    pub model: T::Model,
+    /// The task, with whatever its hooks have kept.
+    pub task: T,
+    /// Why training stopped. After a [signal](StopReason::Signal) the caller usually exits.
+    pub stop_reason: StopReason,
+    /// Where it stopped.
+    pub progress: Progress,
+    /// The last value of everything logged.
+    pub metrics: Metrics,
+    /// The run folder, unless the run wrote nothing.
+    pub run_dir: Option<PathBuf>,
+    /// The checkpoint with the best monitored score, if one was saved.
+    pub best_checkpoint: Option<PathBuf>,
+    /// The checkpoint of the last step, if checkpoints are on.
+    pub last_checkpoint: Option<PathBuf>,
+}
+
+impl<'t, T: Task> Fit<'t, T> {
+    pub(crate) fn start(trainer: &'t mut Trainer, task: T, data: &dyn AnyData) -> Result<Self> {
+        Ok(Self {
+            training: Some(Training::start(trainer, Box::new(Erased::new(task)), data)?),
+            task: PhantomData,
+        })
+    }
+
+    /// Runs one global batch with any validation, epoch end and checkpoint that follow it. It returns
+    /// `false`, having run nothing, once training has stopped.
+    pub fn step(&mut self) -> Result<bool> {
+        let Some(training) = &mut self.training else { refuse!("this fit has already failed") };
+        let has_stepped = training.stopped.is_none();
+        if has_stepped {
+            training.attempt(Training::step).inspect_err(|_| self.training = None)?;
+        }
+        Ok(has_stepped)
+    }
+
+    /// What a hook would see, between two steps. There is none after an error.
+    pub fn context(&mut self) -> Option<&mut Context> {
+        self.training.as_mut().map(|training| &mut training.run.ctx)
+    }
+
+    /// Ends the run where it stands. Every rank must call it after the same step.
+    pub fn finish(mut self) -> Result<Fitted<T>> {
+        let Some(mut training) = self.training.take() else { refuse!("this fit has already failed") };
+        let stop_reason = training.attempt(Training::finish)?;
+        let Run { task, ctx, .. } = training.run;
+        let saved = |name| ctx.checkpoint_path(name).filter(|path| path.exists());
+        let task: Box<dyn Any> = task;
+        Ok(Fitted {
+            model: ctx.model.for_evaluation().into_module(),
+            task: task.downcast::<Erased<T>>().expect("the task keeps its type").task,
+            stop_reason,
+            best_checkpoint: saved(BEST),
+            last_checkpoint: saved(LAST),
+            progress: ctx.progress,
+            metrics: ctx.metrics,
+            run_dir: ctx.run_dir,
+        })
+    }
+}
+
+impl<T> Drop for Fit<'_, T> {
+    fn drop(&mut self) {
+        if let Some(training) = &mut self.training {
+            training.fail(&Error::Config("the fit was dropped before `finish` was called".to_owned()));
+        }
+    }
+}
+
+impl<'t> Training<'t> {
+    fn start(trainer: &'t mut Trainer, mut task: Box<dyn AnyTask>, data: &dyn AnyData) -> Result<Self> {
+        let signals = trainer.options.enable_signal_handling.then(Signals::listen);
+        let accumulation = trainer.consult_planners(task.hooks())?;
+        let plan = |trainer: &Trainer| {
+            trainer.check_loaders(data, Stage::Validate)?;
+            trainer.plan_with(accumulation.clone(), data).map(Some)
+        };
+        // Data that is already there can be refused before any process is launched.
+        if data.is_built(Stage::Fit) && data.is_built(Stage::Validate) {
+            plan(trainer)?;
+        }
+        let (run, checkpoint) = Run::start(trainer, task, Stage::Fit, data, Origin::Training, plan)?;
+        let (feed, validation_feeds) = guard_own(|| run.training_feeds(data)).inspect_err(|error| {
+            run.ctx.ranks.abort(error);
+            warn_on(run.ctx.ranks.disconnect());
+        })?;
+        run.trainer.latest_run_dir.clone_from(&run.ctx.run_dir);
+        let folder = run.folder.as_ref().filter(|_| run.ctx.options.enable_checkpointing);
+        let mut training = Self {
+            feed,
+            validation_feeds,
+            step_ledger: Ledger::default(),
+            epoch_ledger: Ledger::default(),
+            writer: folder.map(|folder| Writer::new(folder.store())),
+            signals,
+            limits: run.ctx.options.limits(),
+            clock_at_start: (run.trainer.clock)(),
+            elapsed_before: Duration::ZERO,
+            flags: Flags::default(),
+            stop_request: None,
+            stopped: None,
+            run,
+        };
+        training.attempt(|training| training.begin(checkpoint))?;
+        Ok(training)
+    }
+
+    fn begin(&mut self, checkpoint: Option<Checkpoint>) -> Result<()> {
+        // Until the state is whole, an exception hook can save no more than weights.
+        self.flags.is_mid_update = true;
+        self.run.configure_optimizers()?;
+        hook!(self.run, setup)?;
+        let is_resumed = checkpoint.is_some();
+        if let Some(checkpoint) = checkpoint {
+            self.resume(checkpoint)?;
+        }
+        self.run.begin_recording_fit()?;
+        hook!(self.run, on_fit_start)?;
+        let sanity_batches = self.run.ctx.options.num_sanity_val_steps;
+        if !is_resumed && !self.validation_feeds.is_empty() && sanity_batches != Bound::Finite(0) {
+            self.run.evaluate(Stage::SanityCheck, &mut self.validation_feeds, sanity_batches.finite())?;
+        }
+        self.conclude()
+    }
+
+    fn resume(&mut self, mut checkpoint: Checkpoint) -> Result<()> {
+        self.restore(&mut checkpoint)?;
+        let mut is_saved = false;
+        if let (Some(writer), Some(folder)) = (&self.writer, &self.run.folder)
+            && folder.contains(&checkpoint.path)
+        {
+            is_saved = writer.store.repair(&checkpoint)?;
+        }
+        let ctx = &self.run.ctx;
+        self.flags.is_saved = ctx.ranks.broadcast(is_saved)?;
+        if ctx.ranks.is_first() {
+            tracing::info!(
+                "resuming from {} at step {}",
+                checkpoint.path.display(),
+                ctx.progress.global_step
+            );
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<StopReason> {
+        let reason = self
+            .stopped
+            .get_or_insert_with(|| StopReason::Requested("finished by the caller".to_owned()))
+            .clone();
+        self.conclude()?;
+        self.wait_for_writer()?;
+        self.run.ctx.ranks.barrier()?;
+        self.flags.is_mid_update = true;
+        hook!(self.run, on_fit_end)?;
+
+        let progress = &self.run.ctx.progress;
+        let at = Stamp::new(
+            progress.global_step,
+            progress.epoch.saturating_sub(u64::from(progress.step_in_epoch == 0)),
+        );
+        self.run.record(at, &self.run.ctx.metrics.fresh())?;
+        let status =
+            if matches!(reason, StopReason::Signal(_)) { Status::Interrupted } else { Status::Completed };
+        self.run.write_summary(json!(status), Some(reason.to_string()))?;
+        self.run.close_loggers(status)?;
+        hook!(self.run, teardown)?;
+        // A worker may wait in `disconnect` for a long time, and must stay killable there.
+        self.signals = None;
+        self.run.succeed()?;
+        Ok(reason)
+    }
+
+    /// Runs a part of the fit, and ends the run if it fails.
+    fn attempt<R>(&mut self, part: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
+        guard_own(|| part(self)).inspect_err(|error| self.fail(error))
+    }
+
+    fn fail(&mut self, error: &Error) {
+        if self.run.has_ended {
+            return;
+        }
+        self.run.ctx.stage = Stage::Fit;
+        self.run.announce_failure(error);
+        // A run that was refused must leave the folder as it found it.
+        if self.run.is_recording {
+            warn_on(guard_own(|| self.save_after_error()));
+            warn_on(self.run.write_summary(json!(Status::Failed), Some(error.to_string())));
+        }
+        warn_on(self.wait_for_writer());
+        self.signals = None;
+        self.run.end_in_failure();
+    }
+}
+
+impl Run<'_> {
+    fn training_feeds(&self, data: &dyn AnyData) -> Result<(Feed, Vec<Feed>)> {
+        let ctx = &self.ctx;
+        let devices = ctx.lanes.iter().map(|lane| lane.training_device.clone()).collect();
+        let loader = data.loaders(Stage::Fit)?.remove(0);
+        let feed = Feed::new(loader, &ctx.options, Stage::Fit, (ctx.rank(), ctx.world_size()), devices)?;
+        ctx.ranks.require_agreement(|| {
+            let plan = ctx.plan.as_ref().map(|plan| plan.fingerprint()).unwrap_or_default();
+            [("the training data".to_owned(), format!("{} ({plan})", feed.loader.size()))].into()
+        })?;
+        Ok((feed, self.evaluation_feeds(data, Stage::Validate)?))
+    }
+
+    fn configure_optimizers(&mut self) -> Result<()> {
+        let ctx = &mut self.ctx;
+        let plan = ctx.plan.as_ref().expect("a fit has a plan");
+        let optimization = guard_hook(
+            || "configure_optimizers".to_owned(),
+            || self.task.optimization(ctx.model.module(), plan),
+        )?;
+        ctx.phases = Phase::all(optimization, ctx.model.layout())?;
+        ctx.ranks.require_agreement(|| {
+            let optimizers: Vec<_> = ctx.phases.iter().map(Phase::outline).collect();
+            BTreeMap::from([
+                ("the optimizers".to_owned(), optimizers.join("; ")),
+                ("what is frozen".to_owned(), format!("{:?}", ctx.model.layout().frozen_paths())),
+            ])
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! One call of `fit`, `validate`, `test` or `predict`. The loop itself is in `training.rs`.
+
+mod evaluation;
+mod fit;
+mod folder;
+mod gradients;
+mod lanes;
+mod ranks;
+mod recording;
+mod saving;
+mod signals;
+mod start;
+mod training;
+
+pub(crate) use evaluation::evaluate_alone;
+pub use fit::{Fit, Fitted};
+use folder::RunFolder;
+use lanes::Draws;
+pub(crate) use lanes::Lane;
+pub(crate) use ranks::Ranks;
+pub(crate) use recording::Media;
+pub(crate) use start::Origin;
+
+use crate::error::{Error, Result, guard};
+use crate::logger::Status;
+use crate::task::AnyTask;
+use crate::{Activity, Callback, Context, Trainer};
+
+/// What every stage has: the task, the hooks, their context and the folder.
+pub(crate) struct Run<'t> {
+    trainer: &'t mut Trainer,
+    task: Box<dyn AnyTask>,
+    ctx: Context,
+    /// Only rank 0 has it.
+    folder: Option<RunFolder>,
+    /// The loggers are open and the folder's files are this run's to write.
+    is_recording: bool,
+    has_ended: bool,
+    /// Whether steps draw random numbers: in training, and in evaluation.
+    draws: [Draws; 2],
+}
+
+/// The task's hooks, then the callbacks.
+pub(crate) fn listeners<'a>(
+    task: Option<&'a mut dyn Callback>,
+    callbacks: &'a mut [Box<dyn Callback>],
+) -> impl Iterator<Item = &'a mut dyn Callback> {
+    task.into_iter().chain(callbacks.iter_mut().map(|callback| callback.as_mut()))
+}
+
+pub(crate) fn call_hook<T>(
+    callback: &mut dyn Callback,
+    hook: &str,
+    call: impl FnOnce(&mut dyn Callback) -> anyhow::Result<T>,
+) -> Result<T> {
+    guard(|| call(&mut *callback)).map_err(|cause| {
+        Error::unwrap_or(cause, |cause| Error::Hook { hook: format!("{}::{hook}", callback.name()), cause })
+    })
+}
+
+/// Calls a hook on every listener of a [`Run`]: `hook!(run, on_step_end, &report)`.
+macro_rules! hook {
+    ($run:expr, $hook:ident $(, $argument:expr)*) => {
+        $run.each_listener(stringify!($hook), |callback, ctx| callback.$hook(ctx $(, $argument)*))
+    };
+}
+use hook;
+
+impl Run<'_> {
+    fn each_listener(
+        &mut self,
+        hook: &str,
+        mut call: impl FnMut(&mut dyn Callback, &mut Context) -> anyhow::Result<()>,
+    ) -> Result<()> {
+        for callback in listeners(self.task.hooks(), &mut self.trainer.callbacks) {
+            call_hook(callback, hook, |callback| call(callback, &mut self.ctx))?;
+        }
+        self.ctx.timeline.lap(Activity::Hooks);
+        Ok(())
+    }
+
+    /// The same on the way out of a failed run, where one error must not silence the other listeners.
+    fn each_listener_regardless(
+        &mut self,
+        hook: &str,
+        mut call: impl FnMut(&mut dyn Callback, &mut Context) -> anyhow::Result<()>,
+    ) {
+        for callback in listeners(self.task.hooks(), &mut self.trainer.callbacks) {
+            warn_on(call_hook(callback, hook, |callback| call(callback, &mut self.ctx)));
+        }
+    }
+
+    /// Ends a run whose files are complete. The barrier lets any rank read them straight away.
+    fn succeed(&mut self) -> Result<()> {
+        self.folder = None;
+        self.is_recording = false;
+        self.ctx.ranks.barrier()?;
+        self.has_ended = true;
+        self.ctx.ranks.disconnect()
+    }
+
+    /// The first half of a failure: the other ranks hear of it before any hook can delay them.
+    fn announce_failure(&mut self, error: &Error) {
+        self.ctx.ranks.abort(error);
+        self.ctx.requests = Default::default();
+        self.each_listener_regardless("on_exception", |callback, ctx| callback.on_exception(ctx, error));
+    }
+
+    fn end_in_failure(&mut self) {
+        self.each_listener_regardless("teardown", |callback, ctx| callback.teardown(ctx));
+        warn_on(self.close_loggers(Status::Failed));
+        self.folder = None;
+        self.has_ended = true;
+        warn_on(self.ctx.ranks.disconnect());
+    }
+}
+
+/// Reports an error that came after the one that is ending the run.
+fn warn_on(result: Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!("while ending a failed run: {error}");
+    }
+}

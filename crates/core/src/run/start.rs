@@ -1,0 +1,202 @@
+//! From a trainer to a run: ranks, data, the folder, a checkpoint, devices and the model, in that order.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::folder::RunFolder;
+use super::{Lane, Ranks, Run};
+use crate::checkpoint::{self, BEST, Checkpoint, LAST, Store};
+use crate::context::Context;
+use crate::data::AnyData;
+use crate::error::{Error, Result, guard, guard_hook, guard_own, refuse};
+use crate::model::{AnyModule, Model};
+use crate::options::Resume;
+use crate::seed::{self, Purpose};
+use crate::task::AnyTask;
+use crate::{Companions, Plan, Seat, Stage, Trainer};
+
+/// Where a run's weights come from.
+pub(crate) enum Origin {
+    /// `configure_model`, or the checkpoint that the `resume` option finds.
+    Training,
+    Model(Box<dyn AnyModule>),
+    Checkpoint(PathBuf),
+}
+
+impl<'t> Run<'t> {
+    /// `plan` is called once the data is prepared, and before any device opens.
+    pub(super) fn start(
+        trainer: &'t mut Trainer,
+        task: Box<dyn AnyTask>,
+        stage: Stage,
+        data: &dyn AnyData,
+        origin: Origin,
+        plan: impl FnOnce(&Trainer) -> Result<Option<Plan>>,
+    ) -> Result<(Self, Option<Checkpoint>)> {
+        let ranks = Ranks::connect(trainer.strategy.clone(), &trainer.topology)?;
+        let started = guard_own(|| {
+            ranks.require_agreement(|| shared_options(trainer, stage))?;
+            if ranks.place.local_rank == 0 {
+                data.prepare()?;
+            }
+            ranks.barrier()?;
+            let plan = plan(trainer)?;
+
+            let (folder, checkpoint) =
+                if ranks.is_first() { locate(trainer, &origin)? } else { (None, None) };
+            let run_dir = ranks.broadcast(folder.as_ref().map(|folder| folder.dir.clone()))?;
+            let mut checkpoint = Checkpoint::share(checkpoint, &ranks)?;
+
+            let lanes = open_lanes(trainer, task.as_ref(), &ranks)?;
+            let model = build_model(task.as_ref(), origin, &lanes[0], trainer.options.seed)?;
+            let model = agree_on_weights(model, checkpoint.as_mut(), &ranks)?;
+            let ctx = Context {
+                options: trainer.options.clone(),
+                stage,
+                plan,
+                run_dir,
+                ranks: ranks.clone(),
+                lanes,
+                model,
+                evaluation_weights: None,
+                phases: Vec::new(),
+                phase: 0,
+                progress: checkpoint
+                    .as_ref()
+                    .map(|checkpoint| checkpoint.progress().clone())
+                    .unwrap_or_default(),
+                metrics: Default::default(),
+                is_log_step: false,
+                media: Vec::new(),
+                requests: Default::default(),
+                timeline: Default::default(),
+            };
+            Ok((ctx, folder, checkpoint))
+        });
+        let (ctx, folder, checkpoint) = started.inspect_err(|error| {
+            ranks.abort(error);
+            let _ = ranks.disconnect();
+        })?;
+        Ok((
+            Self {
+                trainer,
+                task,
+                ctx,
+                folder,
+                is_recording: false,
+                has_ended: false,
+                draws: Default::default(),
+            },
+            checkpoint,
+        ))
+    }
+}
+
+fn shared_options(trainer: &Trainer, stage: Stage) -> BTreeMap<String, String> {
+    const MAY_DIFFER: [&str; 4] =
+        ["default_root_dir", "devices", "enable_progress_bar", "enable_model_summary"];
+    let options = trainer.option_table.iter().filter(|(name, _)| !MAY_DIFFER.contains(&name.as_str()));
+    let facts = options.map(|(name, value)| (format!("the option `{name}`"), value.to_string()));
+    facts.chain([("the stage".to_owned(), stage.to_string())]).collect()
+}
+
+/// Claims the run folder and opens the checkpoint, changing nothing that an earlier run left.
+fn locate(trainer: &Trainer, origin: &Origin) -> Result<(Option<RunFolder>, Option<Checkpoint>)> {
+    let options = &trainer.options;
+    let is_fit = matches!(origin, Origin::Training);
+    let wanted = match (origin, &options.resume) {
+        (Origin::Training, Some(Resume::From(path))) | (Origin::Checkpoint(path), _) => Some(path.as_path()),
+        _ => None,
+    };
+    let is_auto = is_fit && options.resume == Some(Resume::Auto);
+    let by_name = wanted.and_then(Path::to_str).filter(|name| [BEST, LAST].contains(name));
+
+    let earlier = trainer.latest_run_dir.clone().filter(|_| !is_fit);
+    let latest =
+        || (is_auto || by_name.is_some()).then(|| RunFolder::latest_fit(&options.default_root_dir))?;
+    let dir = options.run_dir.clone().or(earlier).or_else(latest);
+    let mut checkpoint = match (by_name, &dir) {
+        (Some(name), Some(dir)) => Some(Checkpoint::open(Store::of_run(dir).path(name))?),
+        (Some(name), None) => {
+            refuse!(
+                "no run under {} has a `{name}` checkpoint; set run_dir, or give a path",
+                options.default_root_dir.display()
+            )
+        }
+        (None, _) => wanted.map(Checkpoint::open).transpose()?,
+    };
+
+    let writes = !trainer.loggers.is_empty() || (is_fit && options.enable_checkpointing);
+    let folder = match dir {
+        _ if options.fast_dev_run > 0 => return Ok((None, checkpoint)),
+        Some(dir) => RunFolder::claim(&dir)?,
+        None if writes => RunFolder::claim_next(&options.default_root_dir)?,
+        None => return Ok((None, checkpoint)),
+    };
+    if is_auto {
+        checkpoint = folder.store().newest()?;
+    } else if is_fit
+        && folder.holds_a_run()
+        && !checkpoint.as_ref().is_some_and(|own| folder.contains(&own.path))
+    {
+        refuse!(
+            "{} holds an earlier run; continue it with resume = auto, or choose another run_dir",
+            folder.dir.display()
+        );
+    }
+    Ok((Some(folder), checkpoint))
+}
+
+fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Vec<Lane>> {
+    let count = trainer.topology.devices_per_process;
+    let open = |&index: &usize| {
+        let seat = Seat { index, among: ranks.place.processes_on_host * count };
+        let processor = guard(|| trainer.accelerator.open(seat))
+            .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
+        let mut lane = Lane::new(processor);
+        let mut companions = Companions::default();
+        let seed = seed::derive(trainer.options.seed, Purpose::Companions, &[]);
+        let configure = || lane.seeded(seed, || task.companions(&lane.device, &mut companions));
+        guard_hook(|| "configure_companions".to_owned(), configure)?;
+        lane.companions = companions;
+        Ok(lane)
+    };
+    trainer.devices.iter().skip(ranks.place.local_rank * count).take(count).map(open).collect()
+}
+
+fn build_model(task: &dyn AnyTask, origin: Origin, lane: &Lane, seed: u64) -> Result<Model> {
+    let build = move || match origin {
+        Origin::Model(module) => Ok(Model::new(module.as_ref()).on(&lane.training_device)),
+        _ => Ok(Model::new(task.model(&lane.training_device)?.as_ref())),
+    };
+    guard_hook(
+        || "configure_model".to_owned(),
+        || lane.seeded(seed::derive(seed, Purpose::Initialization, &[]), build),
+    )
+}
+
+/// Gives every rank the checkpoint's weights, or else rank 0's.
+fn agree_on_weights(mut model: Model, checkpoint: Option<&mut Checkpoint>, ranks: &Ranks) -> Result<Model> {
+    ranks.require_agreement(|| {
+        let outline = model.layout().outline().into_iter().enumerate();
+        outline
+            .map(|(index, (path, shape))| {
+                (format!("the model's tensor {index}"), format!("`{path}` {shape:?}"))
+            })
+            .collect()
+    })?;
+    if let Some(checkpoint) = checkpoint {
+        model
+            .load(checkpoint.take_weights()?)
+            .map_err(|reason| Error::checkpoint(&checkpoint.model_file(), reason))?;
+    } else if ranks.size > 1 {
+        let mut bytes = Vec::new();
+        if ranks.is_first() {
+            checkpoint::encode(model.saved_tensors(), &mut bytes)
+                .map_err(|cause| Error::Internal(cause.into()))?;
+        }
+        ranks.broadcast_bytes(&mut bytes)?;
+        model.load(checkpoint::decode(bytes).map_err(Error::Internal)?).map_err(Error::Config)?;
+    }
+    Ok(model)
+}

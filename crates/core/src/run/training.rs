@@ -1,0 +1,259 @@
+//! The training loop. Every strategy and accelerator runs this one.
+
+use std::time::Duration;
+
+use super::gradients::{Outcome, Tally};
+use super::signals::Signals;
+use super::{Run, hook};
+use crate::checkpoint::{LAST, Writer};
+use crate::context::Requests;
+use crate::data::{Draw, Feed};
+use crate::error::{Error, Result, refuse};
+use crate::logger::Stamp;
+use crate::metrics::Ledger;
+use crate::options::ValInterval;
+use crate::{Activity, Plan, Span, Stage, StepReport, StopReason, Tensors, optim, suggest};
+
+pub(super) struct Training<'t> {
+    pub(super) run: Run<'t>,
+    pub(super) feed: Feed,
+    pub(super) validation_feeds: Vec<Feed>,
+    pub(super) step_ledger: Ledger,
+    pub(super) epoch_ledger: Ledger,
+    pub(super) writer: Option<Writer>,
+    pub(super) signals: Option<Signals>,
+    pub(super) limits: Vec<Span>,
+    pub(super) clock_at_start: Duration,
+    pub(super) elapsed_before: Duration,
+    pub(super) flags: Flags,
+    /// A hook's request, which waits for `min_epochs` and `min_steps`.
+    pub(super) stop_request: Option<String>,
+    pub(super) stopped: Option<StopReason>,
+}
+
+#[derive(Default)]
+pub(super) struct Flags {
+    /// `on_train_epoch_start` has run for this epoch, perhaps before a resume.
+    pub(super) epoch_has_started: bool,
+    pub(super) feed_is_open: bool,
+    pub(super) has_validated: bool,
+    /// The step has changed the run's state and has not finished.
+    pub(super) is_mid_update: bool,
+    /// `checkpoints/last` holds the run as it stands.
+    pub(super) is_saved: bool,
+}
+
+impl Training<'_> {
+    /// Runs one global batch, and everything that falls due after it.
+    pub(super) fn step(&mut self) -> Result<()> {
+        let Some(mut draw) = self.next_draw()? else { return self.conclude() };
+        let ctx = &mut self.run.ctx;
+        let mut report = StepReport { before: ctx.progress.clone(), ..StepReport::default() };
+        ctx.is_log_step = (ctx.progress.global_step + 1).is_multiple_of(ctx.options.log_every_n_steps);
+        self.step_ledger.clear();
+        hook!(self.run, on_train_batch_start)?;
+
+        let mut tally = Tally::default();
+        for phase in 0..self.run.ctx.phases.len() {
+            self.run.ctx.phase = phase;
+            let Outcome { gradients, tally: latest, losses } = self.compute_gradients(&mut draw)?;
+            if phase == 0 {
+                report.losses = losses;
+            }
+            if let Some(gradients) = gradients {
+                self.update(gradients, &report)?;
+                report.updated = true;
+            }
+            tally = latest.after(tally);
+        }
+
+        self.count(&draw, tally, &mut report)?;
+        self.read_logged_values(&report)?;
+        hook!(self.run, on_train_batch_end, &report)?;
+        if report.validates {
+            self.run.evaluate(Stage::Validate, &mut self.validation_feeds, None)?;
+            self.flags.has_validated = true;
+        }
+        if report.ends_epoch {
+            self.end_epoch()?;
+        }
+        self.judge_scores(&report)?;
+
+        let at = Stamp::new(self.run.ctx.progress.global_step, report.before.epoch);
+        self.run.record(at, &self.run.ctx.metrics.fresh())?;
+        self.conclude()
+    }
+
+    pub(super) fn plan(&self) -> &Plan {
+        self.run.ctx.plan.as_ref().expect("a fit has a plan")
+    }
+
+    /// There is no draw if a resumed run's options have moved the epoch's end to before its position.
+    fn next_draw(&mut self) -> Result<Option<Draw>> {
+        if !self.flags.epoch_has_started {
+            hook!(self.run, on_train_epoch_start)?;
+            self.flags.epoch_has_started = true;
+        }
+        let (epoch, position) = (self.run.ctx.progress.epoch, self.run.ctx.progress.position);
+        let is_opening = !std::mem::replace(&mut self.flags.feed_is_open, true);
+        if is_opening {
+            self.feed.open(epoch, position, self.plan().batches_per_step(epoch), None)?;
+        }
+        let draw = self.feed.next()?;
+        self.run.ctx.timeline.lap(Activity::Data);
+        if is_opening && !self.run.ctx.ranks.any(draw.has_more || draw.items() > 0)? {
+            if position == 0 {
+                refuse!(
+                    "the training stream has no batch in epoch {epoch}; give it items, from its start in every epoch"
+                );
+            }
+            return self.end_epoch().map(|()| None);
+        }
+        Ok(Some(draw))
+    }
+
+    fn update(&mut self, mut gradients: Tensors, report: &StepReport) -> Result<()> {
+        self.detect_anomaly(Some(&gradients), report)?;
+        hook!(self.run, on_before_optimizer_step, &mut gradients)?;
+        self.flags.is_mid_update = true;
+        let ctx = &mut self.run.ctx;
+        let (phase, model, options, progress) =
+            (&mut ctx.phases[ctx.phase], &mut ctx.model, &ctx.options, &ctx.progress);
+        ctx.lanes[0].run(|| {
+            if let Some(limit) = options.gradient_clip_val {
+                optim::clip(&mut gradients, options.gradient_clip_algorithm, limit);
+            }
+            phase.update(model, gradients, progress);
+        });
+        ctx.timeline.lap(Activity::Optimizer);
+        self.detect_anomaly(None, report)?;
+        hook!(self.run, on_after_optimizer_step)
+    }
+
+    /// Checks the gradients and the loss before an update, and the weights before and after it.
+    fn detect_anomaly(&self, gradients: Option<&Tensors>, report: &StepReport) -> Result<()> {
+        let ctx = &self.run.ctx;
+        if !ctx.options.detect_anomaly {
+            return Ok(());
+        }
+        let loss = report.read_loss().filter(|loss| !loss.is_finite());
+        let what =
+            match (ctx.weights().first_non_finite(), gradients.and_then(Tensors::first_non_finite), loss) {
+                (Some(path), ..) => format!("the value of `{path}`"),
+                (_, Some(path), Some(loss)) => format!("the gradient of `{path}`, from a loss of {loss},"),
+                (_, Some(path), None) => format!("the gradient of `{path}`"),
+                (_, _, Some(loss)) => format!("the loss, {loss},"),
+                _ => return Ok(()),
+            };
+        Err(Error::Anomaly { step: ctx.progress.global_step + 1, what })
+    }
+
+    /// Moves the progress past the step, and works out what falls due.
+    fn count(&mut self, draw: &Draw, tally: Tally, report: &mut StepReport) -> Result<()> {
+        (self.flags.is_mid_update, self.flags.is_saved) = (true, false);
+        let ctx = &mut self.run.ctx;
+        ctx.lanes.iter().try_for_each(|lane| lane.processor.end_step()).map_err(Error::Device)?;
+        ctx.is_log_step |= tally.wants_log;
+        let progress = &mut ctx.progress;
+        progress.global_step += 1;
+        progress.step_in_epoch += 1;
+        progress.position = draw.positions.end;
+        progress.items += tally.items;
+        progress.elapsed = tally.elapsed;
+        for (name, amount) in tally.counts {
+            let total = progress.counters.entry(name).or_default();
+            *total = total.saturating_add(amount);
+        }
+        report.ends_epoch = !tally.has_more;
+        report.validates = !self.validation_feeds.is_empty()
+            && self.plan().validates(&report.before, &self.run.ctx.progress, report.ends_epoch);
+        if report.updated { self.require_counters() } else { Ok(()) }
+    }
+
+    /// A budget in a counter that no step keeps would never be reached.
+    fn require_counters(&self) -> Result<()> {
+        let ctx = &self.run.ctx;
+        let interval = match &ctx.options.val_check_interval {
+            Some(ValInterval::Every(span)) => Some(span),
+            _ => None,
+        };
+        for span in self.limits.iter().chain(interval) {
+            if let Span::Counted(_, name) = span
+                && ctx.progress.counter(name).is_none()
+            {
+                let known = ctx.progress.counters().map(|(name, _)| name).chain(["steps", "epochs", "items"]);
+                refuse!(
+                    "`{span}` is in a unit that the training step does not count; {}",
+                    suggest(name, known)
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The only place where training waits for the device.
+    fn read_logged_values(&mut self, report: &StepReport) -> Result<()> {
+        let ctx = &mut self.run.ctx;
+        ctx.is_log_step |= report.validates
+            || report.ends_epoch
+            || self.limits.iter().any(|span| ctx.progress.reached(span));
+        if ctx.is_log_step {
+            self.epoch_ledger.read()?;
+            self.step_ledger
+                .settle(&ctx.ranks)?
+                .iter()
+                .for_each(|(name, &value)| ctx.metrics.set(name, value));
+        } else {
+            self.epoch_ledger.read_if_full()?;
+        }
+        ctx.timeline.lap(Activity::Logging);
+        Ok(())
+    }
+
+    fn end_epoch(&mut self) -> Result<()> {
+        let ctx = &mut self.run.ctx;
+        self.epoch_ledger.settle(&ctx.ranks)?.iter().for_each(|(name, &value)| ctx.metrics.set(name, value));
+        hook!(self.run, on_train_epoch_end)?;
+        let progress = &mut self.run.ctx.progress;
+        (progress.epoch, progress.step_in_epoch, progress.position) = (progress.epoch + 1, 0, 0);
+        (self.flags.epoch_has_started, self.flags.feed_is_open, self.flags.is_saved) = (false, false, false);
+        Ok(())
+    }
+
+    fn judge_scores(&mut self, report: &StepReport) -> Result<()> {
+        let ctx = &mut self.run.ctx;
+        if ctx.is_log_step
+            && (self.flags.has_validated || (self.validation_feeds.is_empty() && report.updated))
+        {
+            ctx.metrics.close_names(self.epoch_ledger.names());
+        }
+        if report.validates || report.ends_epoch {
+            ctx.phases.iter_mut().try_for_each(|phase| phase.observe(&ctx.metrics))?;
+        }
+        hook!(self.run, on_step_end, report)
+    }
+
+    /// The boundary between two steps: the ranks agree on whether to stop and what to save.
+    pub(super) fn conclude(&mut self) -> Result<()> {
+        self.flags.is_mid_update = false;
+        let ctx = &mut self.run.ctx;
+        ctx.requests.signal = self.signals.as_ref().and_then(Signals::received);
+        let mut requests = ctx.ranks.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
+        self.stop_request = self.stop_request.take().or(requests.stop.take());
+
+        let (options, progress) = (&ctx.options, &ctx.progress);
+        let may_stop = progress.epoch >= options.min_epochs && progress.global_step >= options.min_steps;
+        let limit = self.limits.iter().find(|span| progress.reached(span)).cloned().map(StopReason::Limit);
+        let requested = self.stop_request.clone().filter(|_| may_stop).map(StopReason::Requested);
+        self.stopped =
+            self.stopped.take().or(limit).or(requested).or(requests.signal.map(StopReason::Signal));
+
+        let is_due = options
+            .checkpoint_every_n_steps
+            .is_some_and(|n| progress.global_step > 0 && progress.global_step.is_multiple_of(n));
+        if (is_due || self.stopped.is_some()) && !self.flags.is_saved {
+            requests.checkpoints.insert(LAST.to_owned());
+        }
+        self.save(requests)
+    }
+}

@@ -1,0 +1,200 @@
+//! What a step is told about its slice, and what it reports back.
+
+use anyhow::{Context, Result};
+use burn::module::Module;
+use burn::tensor::{Device, FloatDType, Tensor};
+
+use crate::metrics::{Entry, Metric, Reading};
+use crate::seed::{self, HostRng, Purpose};
+use crate::{Companions, Progress, Stage, suggest};
+
+/// A slice's mean loss, and how much it counts.
+///
+/// The update follows the weighted mean over all slices of the global batch, so it does not depend on
+/// how the batch was cut. `tensor.into()` weighs a slice by its number of items.
+#[must_use]
+pub struct Loss {
+    pub(crate) mean: Option<Tensor<1>>,
+    pub(crate) count: Option<usize>,
+}
+
+impl Loss {
+    /// A loss that is the mean over `count` things, such as the slice's unpadded tokens.
+    pub fn mean_over(mean: Tensor<1>, count: usize) -> Self {
+        Self { mean: (count > 0).then_some(mean), count: Some(count) }
+    }
+
+    /// Leaves this slice out of the update. When every slice is skipped there is no update.
+    pub fn skip() -> Self {
+        Self { mean: None, count: None }
+    }
+}
+
+impl From<Tensor<1>> for Loss {
+    fn from(mean: Tensor<1>) -> Self {
+        Self { mean: Some(mean), count: None }
+    }
+}
+
+/// A value to log: a number, or a tensor, which stays on its device until a logger needs it. A tensor
+/// of several elements logs their mean.
+pub struct Value(pub(crate) Reading);
+
+impl From<f64> for Value {
+    fn from(number: f64) -> Self {
+        Self(Reading::Host(number))
+    }
+}
+
+impl From<f32> for Value {
+    fn from(number: f32) -> Self {
+        f64::from(number).into()
+    }
+}
+
+impl From<Tensor<1>> for Value {
+    fn from(tensor: Tensor<1>) -> Self {
+        let tensor = tensor.without_autodiff();
+        Self(Reading::Device(if tensor.dims() == [1] { tensor } else { tensor.mean() }))
+    }
+}
+
+impl From<&Tensor<1>> for Value {
+    fn from(tensor: &Tensor<1>) -> Self {
+        tensor.clone().into()
+    }
+}
+
+/// A value that was just logged, whose averaging can still be adjusted.
+pub struct Logged<'a>(&'a mut Entry);
+
+impl Logged<'_> {
+    /// Sets its weight in the mean. The default is the weight of the slice's loss, or its items.
+    pub fn weight(self, weight: f64) -> Self {
+        self.0.weight = Some(weight);
+        self
+    }
+
+    /// In training, reports the mean over the epoch at its end, in place of a value at each log step.
+    pub fn per_epoch(self) -> Self {
+        self.0.per_epoch = true;
+        self
+    }
+}
+
+/// What all slices of one global batch have in common.
+#[derive(Clone, Copy)]
+pub(crate) struct Setting<'a> {
+    pub(crate) stage: Stage,
+    pub(crate) progress: &'a Progress,
+    pub(crate) phase: &'a str,
+    pub(crate) loader: &'a str,
+    pub(crate) rank: usize,
+    pub(crate) world_size: usize,
+}
+
+/// What a step leaves behind.
+#[derive(Default)]
+pub(crate) struct Notes {
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) counts: Vec<(String, u64)>,
+}
+
+/// The surroundings of one call of a task's step.
+pub struct Step<'a> {
+    pub(crate) setting: Setting<'a>,
+    pub(crate) device: &'a Device,
+    pub(crate) companions: &'a Companions,
+    pub(crate) items: usize,
+    pub(crate) seed: u64,
+    pub(crate) rng: Option<HostRng>,
+    pub(crate) notes: Notes,
+}
+
+impl<'a> Step<'a> {
+    /// The device that holds this slice and its replica of the model.
+    pub fn device(&self) -> &'a Device {
+        self.device
+    }
+
+    /// The float type that the model computes in.
+    pub fn dtype(&self) -> FloatDType {
+        FloatDType::F32
+    }
+
+    /// What the trainer is doing.
+    pub fn stage(&self) -> Stage {
+        self.setting.stage
+    }
+
+    /// Where training stands. A training step does not count itself.
+    pub fn progress(&self) -> &'a Progress {
+        self.setting.progress
+    }
+
+    /// The running [phase](crate::Optimization::phases). It is empty with one optimizer.
+    pub fn phase(&self) -> &'a str {
+        self.setting.phase
+    }
+
+    /// The name of the loader that this slice came from.
+    pub fn loader(&self) -> &'a str {
+        self.setting.loader
+    }
+
+    /// Items in this slice; never 0.
+    pub fn items(&self) -> usize {
+        self.items
+    }
+
+    /// This process's rank. Collectives are for hooks: a rank with an empty slice runs no step.
+    pub fn rank(&self) -> usize {
+        self.setting.rank
+    }
+
+    /// Processes in the job.
+    pub fn world_size(&self) -> usize {
+        self.setting.world_size
+    }
+
+    /// A host generator derived from the seed, the step, the phase and the slice.
+    pub fn rng(&mut self) -> &mut HostRng {
+        self.rng.get_or_insert_with(|| seed::host_rng(seed::derive(self.seed, Purpose::Host, &[])))
+    }
+
+    /// A module from [`Task::configure_companions`](crate::Task::configure_companions).
+    pub fn companion<M: Module + 'static>(&self, name: &str) -> Result<&'a M> {
+        let all = &self.companions.0;
+        let known = || suggest(name, all.keys().map(String::as_str));
+        let companion =
+            all.get(name).with_context(|| format!("no companion is called `{name}`; {}", known()))?;
+        companion
+            .downcast_ref()
+            .with_context(|| format!("the companion `{name}` is not a {}", std::any::type_name::<M>()))
+    }
+
+    /// Logs a value under `name`. Its weighted mean over all slices and ranks is reported: in training
+    /// for the global batch at each log step, and in evaluation for the whole pass.
+    pub fn log(&mut self, name: &str, value: impl Into<Value>) -> Logged<'_> {
+        let entry = Entry { name: name.to_owned(), reading: value.into().0, weight: None, per_epoch: false };
+        Logged(self.notes.entries.push_mut(entry))
+    }
+
+    /// Feeds `input` to the metric called `name`, which starts as `empty`. It is computed over all
+    /// slices and ranks at the end of the training epoch or of the evaluation pass.
+    pub fn track<M: Metric>(&mut self, name: &str, empty: M, input: M::Input) {
+        let reading = Reading::tracked(empty, input);
+        self.notes.entries.push(Entry { name: name.to_owned(), reading, weight: None, per_epoch: true });
+    }
+
+    /// Adds to a saved counter, such as `tokens`. Only training counts.
+    pub fn count(&mut self, name: &str, amount: u64) {
+        self.notes.counts.push((name.to_owned(), amount));
+    }
+
+    pub(crate) fn rename_prefix(&mut self, from: &str, to: &str) {
+        for entry in self.notes.entries.iter_mut().filter(|entry| entry.name.starts_with(from)) {
+            entry.name.replace_range(..from.len(), to);
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The contract that decides where slices run and how their sums meet.
+
+use anyhow::Result;
+use burn::tensor::Tensor;
+
+/// A piece of work that may be moved to another thread for the length of a call.
+pub type Work<'a> = &'a mut (dyn FnMut() + Send);
+
+/// The operations of one way to spread training over devices. A strategy never has a loop of its own.
+///
+/// The defaults describe a job of one process. With several, the trainer calls each collective on
+/// all ranks in the same order, and a failed or dead rank must end the others' calls with an error.
+pub trait Strategy: Send + Sync {
+    /// The name that the `strategy` option uses.
+    fn name(&self) -> &str;
+
+    /// Arranges `devices` on each of `nodes` into processes, or says why it cannot.
+    fn topology(&self, devices: usize, nodes: usize) -> Result<Topology>;
+
+    /// Starts or joins the job's processes, at the start of each `fit`, `validate`, `test` or `predict`.
+    fn connect(&self, _topology: &Topology) -> Result<Place> {
+        Ok(Place::default())
+    }
+
+    /// Runs one piece of work for each of this process's devices, and returns when all have finished.
+    fn run_replicas(&self, replicas: &mut [Work<'_>]) {
+        replicas.iter_mut().for_each(|work| work());
+    }
+
+    /// Replaces each tensor by its sum over the processes, with the same bits on all of them.
+    fn all_reduce(&self, _tensors: &mut Vec<Tensor<1>>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Every process's bytes, in rank order.
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![bytes.to_vec()])
+    }
+
+    /// Replaces `bytes` by rank 0's.
+    fn broadcast(&self, _bytes: &mut Vec<u8>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Tells the other processes that this one has failed. It must not block.
+    fn abort(&self, _cause: &str) {}
+
+    /// The last thing that a run does, after [`abort`](Self::abort) if it failed.
+    fn disconnect(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// How a job's devices are grouped into processes. `batch_size` counts per process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Topology {
+    /// Nodes in the job.
+    pub nodes: usize,
+    /// Processes on each node.
+    pub processes_per_node: usize,
+    /// Devices that each process drives, with a replica of the model on each.
+    pub devices_per_process: usize,
+}
+
+impl Topology {
+    /// A topology of `nodes × processes_per_node × devices_per_process` devices.
+    pub fn new(nodes: usize, processes_per_node: usize, devices_per_process: usize) -> Self {
+        Self { nodes, processes_per_node, devices_per_process }
+    }
+
+    /// Processes in the job.
+    pub fn world_size(&self) -> usize {
+        self.nodes * self.processes_per_node
+    }
+}
+
+/// One process's place in its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Place {
+    /// Its rank in the job.
+    pub rank: usize,
+    /// Its rank on its node.
+    pub local_rank: usize,
+    /// The job's processes on this machine, which may hold several nodes.
+    pub processes_on_host: usize,
+}
+
+impl Place {
+    /// The place of `rank`.
+    pub fn new(rank: usize, local_rank: usize, processes_on_host: usize) -> Self {
+        Self { rank, local_rank, processes_on_host }
+    }
+}
+
+impl Default for Place {
+    fn default() -> Self {
+        Self::new(0, 0, 1)
+    }
+}
+
+/// One device in one process.
+pub(crate) struct Single;
+
+impl Strategy for Single {
+    fn name(&self) -> &str {
+        "single"
+    }
+
+    fn topology(&self, devices: usize, nodes: usize) -> Result<Topology> {
+        anyhow::ensure!(
+            devices == 1 && nodes == 1,
+            "it runs on one device, but devices = {devices} and num_nodes = {nodes}; choose `ddp`, or one device"
+        );
+        Ok(Topology::new(1, 1, 1))
+    }
+}

@@ -1,0 +1,189 @@
+//! What a user writes: how to build the model, and what one step computes.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+use burn::module::Module;
+use burn::tensor::Device;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::data::AnyBatch;
+use crate::model::AnyModule;
+use crate::{Callback, Loss, Optimization, Plan, Stage, Step, codec};
+
+/// A training recipe. The model stays a plain burn module that knows nothing of Fulmen.
+///
+/// A step sees one *slice* of a global batch, and several slices may run at once on different
+/// devices, so steps take `&self` and report through their [`Step`].
+#[allow(unused_variables)]
+pub trait Task: Send + Sync + 'static {
+    /// The model that is trained and saved.
+    type Model: Module + 'static;
+    /// What a loader collates a slice's items into.
+    type Batch: Send + 'static;
+
+    /// Builds the model. The device is seeded, so the initial weights follow from the `seed` option.
+    fn configure_model(&self, device: &Device) -> Result<Self::Model>;
+
+    /// Builds frozen modules that steps need, such as a teacher. It is called for each device, and
+    /// the modules are never trained or saved.
+    fn configure_companions(&self, device: &Device, companions: &mut Companions) -> Result<()> {
+        Ok(())
+    }
+
+    /// Chooses the optimizer, its parameter groups and its schedules.
+    fn configure_optimizers(&self, model: &Self::Model, plan: &Plan) -> Result<Optimization>;
+
+    /// Computes the mean loss of one slice.
+    fn training_step(&self, model: &Self::Model, batch: Self::Batch, step: &mut Step) -> Result<Loss>;
+
+    /// Logs one slice's validation metrics, with dropout and autodiff off.
+    fn validation_step(&self, model: &Self::Model, batch: Self::Batch, step: &mut Step) -> Result<()> {
+        bail!("the task does not implement `validation_step`; implement it, or give no {} data", step.stage())
+    }
+
+    /// Logs one slice's test metrics. The default runs `validation_step` and renames its `val_*`
+    /// metrics to `test_*`.
+    fn test_step(&self, model: &Self::Model, batch: Self::Batch, step: &mut Step) -> Result<()> {
+        self.validation_step(model, batch, step)?;
+        step.rename_prefix("val_", "test_");
+        Ok(())
+    }
+
+    /// The task's own hooks and saved state: implement [`Callback`] and return `Some(self)`. They run
+    /// before the trainer's callbacks.
+    fn as_callback(&mut self) -> Option<&mut dyn Callback> {
+        None
+    }
+}
+
+/// A task that can [`predict`](crate::Trainer::predict).
+pub trait Predict: Task {
+    /// One row of output. It is serialized to reach other ranks and prediction writers.
+    type Output: Serialize + DeserializeOwned + Send + 'static;
+
+    /// Computes one slice's rows, usually one for each item.
+    fn predict_step(
+        &self,
+        model: &Self::Model,
+        batch: Self::Batch,
+        step: &mut Step,
+    ) -> Result<Vec<Self::Output>>;
+}
+
+/// The frozen modules on one device. Steps reach them with [`Step::companion`].
+#[derive(Default)]
+pub struct Companions(pub(crate) BTreeMap<String, Box<dyn Any + Send + Sync>>);
+
+impl Companions {
+    /// Adds `module` in evaluation mode.
+    pub fn insert<M: Module + Sync + 'static>(&mut self, name: &str, module: M) {
+        self.0.insert(name.to_owned(), Box::new(module.valid()));
+    }
+}
+
+/// A predicted row of any type.
+pub(crate) trait Row: Any + Send {
+    fn to_json(&self) -> Result<String>;
+    fn to_bytes(&self) -> Result<Vec<u8>>;
+}
+
+impl<T: Serialize + Send + 'static> Row for T {
+    fn to_json(&self) -> Result<String> {
+        Ok(serde_json::to_string(self)?)
+    }
+
+    fn to_bytes(&self) -> Result<Vec<u8>> {
+        codec::to_bytes(self)
+    }
+}
+
+pub(crate) type Rows = Vec<Box<dyn Row>>;
+
+/// A task without its types, so that the loop is compiled once and not for every user's model.
+pub(crate) trait AnyTask: Any + Send + Sync {
+    fn model(&self, device: &Device) -> Result<Box<dyn AnyModule>>;
+    fn companions(&self, device: &Device, companions: &mut Companions) -> Result<()>;
+    fn optimization(&self, model: &dyn AnyModule, plan: &Plan) -> Result<Optimization>;
+    fn train(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Loss>;
+    fn evaluate(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Rows>;
+    fn decode_row(&self, bytes: &[u8]) -> Result<Box<dyn Row>>;
+    fn hooks(&mut self) -> Option<&mut dyn Callback>;
+}
+
+type Predictor<T> = fn(&T, &<T as Task>::Model, <T as Task>::Batch, &mut Step) -> Result<Rows>;
+
+pub(crate) struct Erased<T: Task> {
+    pub(crate) task: T,
+    predict: Predictor<T>,
+    decode: fn(&[u8]) -> Result<Box<dyn Row>>,
+}
+
+impl<T: Task> Erased<T> {
+    pub(crate) fn new(task: T) -> Self {
+        Self {
+            task,
+            predict: |_, _, _, _| bail!("the task does not predict"),
+            decode: |_| bail!("the task has no rows"),
+        }
+    }
+
+    pub(crate) fn predicting(task: T) -> Self
+    where
+        T: Predict,
+    {
+        Self {
+            task,
+            predict: |task, model, batch, step| {
+                Ok(task.predict_step(model, batch, step)?.into_iter().map(|row| Box::new(row) as _).collect())
+            },
+            decode: |bytes| Ok(Box::new(codec::from_bytes::<T::Output>(bytes)?)),
+        }
+    }
+
+    fn typed(model: &dyn AnyModule) -> &T::Model {
+        (model as &dyn Any).downcast_ref().expect("the model keeps the task's type")
+    }
+
+    fn unbox(batch: AnyBatch) -> T::Batch {
+        *batch.downcast().expect("the trainer only accepts loaders of the task's batch type")
+    }
+}
+
+impl<T: Task> AnyTask for Erased<T> {
+    fn model(&self, device: &Device) -> Result<Box<dyn AnyModule>> {
+        Ok(Box::new(self.task.configure_model(device)?))
+    }
+
+    fn companions(&self, device: &Device, companions: &mut Companions) -> Result<()> {
+        self.task.configure_companions(device, companions)
+    }
+
+    fn optimization(&self, model: &dyn AnyModule, plan: &Plan) -> Result<Optimization> {
+        self.task.configure_optimizers(Self::typed(model), plan)
+    }
+
+    fn train(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Loss> {
+        self.task.training_step(Self::typed(model), Self::unbox(batch), step)
+    }
+
+    fn evaluate(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Rows> {
+        let (model, batch) = (Self::typed(model), Self::unbox(batch));
+        match step.stage() {
+            Stage::Predict => return (self.predict)(&self.task, model, batch, step),
+            Stage::Test => self.task.test_step(model, batch, step)?,
+            _ => self.task.validation_step(model, batch, step)?,
+        }
+        Ok(Rows::new())
+    }
+
+    fn decode_row(&self, bytes: &[u8]) -> Result<Box<dyn Row>> {
+        (self.decode)(bytes)
+    }
+
+    fn hooks(&mut self) -> Option<&mut dyn Callback> {
+        self.task.as_callback()
+    }
+}

@@ -1,0 +1,54 @@
+//! How names in the options become accelerators and strategies.
+
+use std::sync::Arc;
+
+use crate::error::{Result, refuse};
+use crate::options::Options;
+use crate::strategy::Single;
+use crate::{Accelerator, Callback, Logger, Strategy};
+
+/// What a program has compiled in, and what it wants by default. The `fulmen` crate has the standard
+/// one; a test can describe hardware that it does not have with another.
+#[allow(unused_variables)]
+pub trait Catalog: Send + Sync {
+    /// Fills in options from the surroundings, such as the size of a job that a launcher started.
+    fn adapt(&self, options: &mut Options) -> Result<()> {
+        Ok(())
+    }
+
+    /// The accelerator called `name`, which may be `auto`.
+    fn accelerator(&self, name: &str) -> Result<Arc<dyn Accelerator>>;
+
+    /// The strategy called `name`, which may be `auto`, for a job of `devices` in all. `single` is
+    /// built in and never asked for.
+    fn strategy(
+        &self,
+        name: &str,
+        accelerator: &dyn Accelerator,
+        devices: usize,
+    ) -> Result<Arc<dyn Strategy>> {
+        if name != "auto" {
+            refuse!("the strategy `{name}` is not compiled in; build the trainer through the `fulmen` crate");
+        }
+        Ok(Arc::new(Single))
+    }
+
+    /// The callbacks to add after the `given` ones.
+    fn default_callbacks(&self, options: &Options, given: &[Box<dyn Callback>]) -> Vec<Box<dyn Callback>> {
+        Vec::new()
+    }
+
+    /// The loggers to add before the `given` ones.
+    fn default_loggers(&self, options: &Options, given: &[Box<dyn Logger>]) -> Vec<Box<dyn Logger>> {
+        Vec::new()
+    }
+}
+
+/// Knows no names.
+pub(super) struct Bare;
+
+impl Catalog for Bare {
+    fn accelerator(&self, name: &str) -> Result<Arc<dyn Accelerator>> {
+        refuse!("the accelerator `{name}` is not compiled in; build the trainer through the `fulmen` crate")
+    }
+}

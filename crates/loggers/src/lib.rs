@@ -1,0 +1,1 @@
+//! CSV, JSON Lines, TensorBoard and MLflow loggers for Fulmen.

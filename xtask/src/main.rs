@@ -1,0 +1,2 @@
+//! Fulmen's development commands.
+fn main() {}
