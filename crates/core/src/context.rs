@@ -20,7 +20,7 @@ use crate::options::Options;
 use crate::run::{Lane, Media, Ranks};
 use crate::seed::{self, Purpose};
 use crate::timeline::Timeline;
-use crate::{Parameter, Plan, Progress, Stage, Tensors, Timing};
+use crate::{Parameter, Plan, Progress, Stage, StopReason, Tensors, Timing};
 
 /// A hook's view of the run. Requests to stop or save take effect at the end of the step, on all
 /// ranks, whichever rank made them. Changes to the model or the learning rate must be made on all.
@@ -36,6 +36,7 @@ pub struct Context {
     pub(crate) phases: Vec<Phase>,
     pub(crate) phase: usize,
     pub(crate) progress: Progress,
+    pub(crate) stopped: Option<StopReason>,
     pub(crate) metrics: Metrics,
     pub(crate) is_log_step: bool,
     pub(crate) media: Vec<(String, Media)>,
@@ -92,6 +93,11 @@ impl Context {
     /// Stops `fit` at the end of this step, or once `min_epochs` and `min_steps` are reached.
     pub fn request_stop(&mut self, reason: impl Into<String>) {
         self.requests.stop.get_or_insert_with(|| reason.into());
+    }
+
+    /// Why `fit` has stopped, from its last `on_save_checkpoint` on.
+    pub fn stop_reason(&self) -> Option<&StopReason> {
+        self.stopped.as_ref()
     }
 
     /// Where the time has gone since the previous call. The first call starts the recording.

@@ -46,7 +46,7 @@ pub use seed::HostRng;
 pub use span::{Bound, Span};
 pub use state::State;
 pub use step::{Logged, Loss, Step, Value};
-pub use strategy::{Place, Strategy, Topology, Work};
+pub use strategy::{Place, Single, Strategy, Topology, Work};
 pub use task::{Companions, Predict, Task};
 pub use timeline::{Activity, Timing};
 pub use trainer::{Catalog, Trainer, TrainerBuilder, Weights};

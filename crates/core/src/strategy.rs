@@ -83,7 +83,7 @@ pub struct Place {
     pub rank: usize,
     /// Its rank on its node.
     pub local_rank: usize,
-    /// The job's processes on this machine, which may hold several nodes.
+    /// The job's processes that share this one's cores, itself included.
     pub processes_on_host: usize,
 }
 
@@ -101,7 +101,8 @@ impl Default for Place {
 }
 
 /// One device in one process.
-pub(crate) struct Single;
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Single;
 
 impl Strategy for Single {
     fn name(&self) -> &str {

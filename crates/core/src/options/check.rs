@@ -59,6 +59,10 @@ impl Options {
         if let Some(span) = self.max_time.as_ref().filter(|span| !matches!(span, Span::Time(_))) {
             refuse!("max_time = `{span}` is not a time; write `30min` or `00:12:00:00`, or use stop_after");
         }
+        let is_no_time = |span: &&Span| span.is_zero() || !matches!(span, Span::Time(_));
+        if let Some(span) = self.collective_timeout.as_ref().filter(is_no_time) {
+            refuse!("collective_timeout = `{span}` is not a time above 0; write `90s` or `30min`");
+        }
         Ok(())
     }
 

@@ -23,6 +23,8 @@ pub struct Options {
     pub num_nodes: usize,
     /// How training is spread over the devices, by name.
     pub strategy: String,
+    /// How long a rank waits for the others before the job fails. The default is 30 minutes.
+    pub collective_timeout: Option<Span>,
     /// The float type of the arithmetic.
     pub precision: Precision,
     /// The source of all randomness: initial weights, data order, transforms and dropout.
@@ -106,6 +108,7 @@ impl Default for Options {
             devices: Devices::Auto,
             num_nodes: 1,
             strategy: "auto".to_owned(),
+            collective_timeout: None,
             precision: Precision::True32,
             seed: 0,
             max_epochs: None,

@@ -63,7 +63,7 @@ impl<'t, T: Task> Fit<'t, T> {
     /// `false`, having run nothing, once training has stopped.
     pub fn step(&mut self) -> Result<bool> {
         let Some(training) = &mut self.training else { refuse!("this fit has already failed") };
-        let has_stepped = training.stopped.is_none();
+        let has_stepped = training.run.ctx.stopped.is_none();
         if has_stepped {
             training.attempt(Training::step).inspect_err(|_| self.training = None)?;
         }
@@ -134,7 +134,6 @@ impl<'t> Training<'t> {
             elapsed_before: Duration::ZERO,
             flags: Flags::default(),
             stop_request: None,
-            stopped: None,
             run,
         };
         training.attempt(|training| training.begin(checkpoint))?;
@@ -181,6 +180,8 @@ impl<'t> Training<'t> {
 
     fn finish(&mut self) -> Result<StopReason> {
         let reason = self
+            .run
+            .ctx
             .stopped
             .get_or_insert_with(|| StopReason::Requested("finished by the caller".to_owned()))
             .clone();

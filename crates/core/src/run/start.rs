@@ -65,6 +65,7 @@ impl<'t> Run<'t> {
                     .as_ref()
                     .map(|checkpoint| checkpoint.progress().clone())
                     .unwrap_or_default(),
+                stopped: None,
                 metrics: Default::default(),
                 is_log_step: false,
                 media: Vec::new(),

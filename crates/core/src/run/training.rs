@@ -28,7 +28,6 @@ pub(super) struct Training<'t> {
     pub(super) flags: Flags,
     /// A hook's request, which waits for `min_epochs` and `min_steps`.
     pub(super) stop_request: Option<String>,
-    pub(super) stopped: Option<StopReason>,
 }
 
 #[derive(Default)]
@@ -245,13 +244,12 @@ impl Training<'_> {
         let may_stop = progress.epoch >= options.min_epochs && progress.global_step >= options.min_steps;
         let limit = self.limits.iter().find(|span| progress.reached(span)).cloned().map(StopReason::Limit);
         let requested = self.stop_request.clone().filter(|_| may_stop).map(StopReason::Requested);
-        self.stopped =
-            self.stopped.take().or(limit).or(requested).or(requests.signal.map(StopReason::Signal));
+        ctx.stopped = ctx.stopped.take().or(limit).or(requested).or(requests.signal.map(StopReason::Signal));
 
         let is_due = options
             .checkpoint_every_n_steps
             .is_some_and(|n| progress.global_step > 0 && progress.global_step.is_multiple_of(n));
-        if (is_due || self.stopped.is_some()) && !self.flags.is_saved {
+        if (is_due || ctx.stopped.is_some()) && !self.flags.is_saved {
             requests.checkpoints.insert(LAST.to_owned());
         }
         self.save(requests)

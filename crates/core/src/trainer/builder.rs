@@ -61,6 +61,7 @@ impl TrainerBuilder {
         devices: impl Into<Devices> => Into::into,
         num_nodes: usize => usize::from,
         strategy: &str => str::to_owned,
+        collective_timeout: Duration => some,
         precision: Precision => Precision::from,
         seed: u64 => u64::from,
         max_epochs: impl Into<Bound> => some,
@@ -152,11 +153,7 @@ impl TrainerBuilder {
         let strategy = match strategy {
             Some(custom) => custom,
             None if options.strategy == "single" => Arc::new(Single),
-            None => catalog.strategy(
-                &options.strategy,
-                accelerator.as_ref(),
-                devices.len() * options.num_nodes,
-            )?,
+            None => catalog.strategy(&options, accelerator.as_ref(), devices.len() * options.num_nodes)?,
         };
         require_name("strategy", &options.strategy, strategy.name(), &["auto"])?;
         let topology = strategy.topology(devices.len(), options.num_nodes);

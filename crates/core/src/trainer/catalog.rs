@@ -19,14 +19,15 @@ pub trait Catalog: Send + Sync {
     /// The accelerator called `name`, which may be `auto`.
     fn accelerator(&self, name: &str) -> Result<Arc<dyn Accelerator>>;
 
-    /// The strategy called `name`, which may be `auto`, for a job of `devices` in all. `single` is
-    /// built in and never asked for.
+    /// The strategy that `options` name, which may be `auto`, for a job of `devices` in all. `single`
+    /// is built in and never asked for.
     fn strategy(
         &self,
-        name: &str,
+        options: &Options,
         accelerator: &dyn Accelerator,
         devices: usize,
     ) -> Result<Arc<dyn Strategy>> {
+        let name = &options.strategy;
         if name != "auto" {
             refuse!("the strategy `{name}` is not compiled in; build the trainer through the `fulmen` crate");
         }

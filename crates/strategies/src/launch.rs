@@ -1,0 +1,55 @@
+//! Fits a trainer's options to the job that an outside launcher started.
+
+use std::env;
+
+use fulmen_collectives::Cluster;
+use fulmen_core::Error;
+use fulmen_core::options::{Devices, Options, Resume};
+
+use crate::membership::classify;
+
+/// Fills in what the surroundings know and `options` leave open.
+///
+/// Under `torchrun`, `mpirun`, `srun` or Kubeflow, `devices = "auto"` and `num_nodes = 1` become the
+/// launched job's counts, unless the strategy is one of a single process. In a SLURM job that has been
+/// requeued, `resume` becomes `auto`.
+pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
+    let restarts = env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse::<u64>().ok());
+    if restarts > Some(0) && options.enable_checkpointing {
+        options.resume.get_or_insert(Resume::Auto);
+    }
+    if ["single", "dp"].contains(&options.strategy.as_str()) {
+        return Ok(());
+    }
+    let Some(cluster) = outside_launcher()? else { return Ok(()) };
+    let is_one_process_a_node = options.strategy == "ddp2";
+    if options.num_nodes == 1 {
+        options.num_nodes =
+            cluster.world_size().filter(|_| is_one_process_a_node).or(cluster.nodes()).unwrap_or(1);
+    }
+    if let (Devices::Auto, Some(processes), false) =
+        (&options.devices, cluster.world_size(), is_one_process_a_node)
+    {
+        options.devices = Devices::Count(processes.div_ceil(options.num_nodes.max(1)));
+    }
+    Ok(())
+}
+
+/// Refuses to train alone in one of several launched processes, which would each do all the work.
+pub(crate) fn require_no_siblings() -> Result<(), Error> {
+    let Some(cluster) = outside_launcher()? else { return Ok(()) };
+    match cluster.world_size() {
+        Some(size @ 2..) => Err(Error::Config(format!(
+            "{} started {size} processes, but devices and num_nodes ask for 1; leave them out, or make them match",
+            cluster.launcher()
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// A rank that Fulmen spawned must see what its parent saw, so its invitation is left out.
+fn outside_launcher() -> Result<Option<Cluster>, Error> {
+    let lookup = |name: &str| env::var_os(name).filter(|_| !name.starts_with("FULMEN_"));
+    Cluster::from_vars(|name| lookup(name).map(|value| value.to_string_lossy().into_owned()))
+        .map_err(classify)
+}

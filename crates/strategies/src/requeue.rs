@@ -1,0 +1,27 @@
+//! Puts a pre-empted SLURM job back in the queue.
+
+use anyhow::Result;
+use fulmen_collectives::SlurmJob;
+use fulmen_core::{Callback, Context, StopReason};
+
+/// Requeues the SLURM job once SIGUSR1 has stopped `fit` and its checkpoint is on disk. Ask SLURM for
+/// the signal with `#SBATCH --signal=USR1@90`. SIGTERM never requeues, because `scancel` sends it.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct SlurmRequeue;
+
+impl Callback for SlurmRequeue {
+    fn teardown(&mut self, ctx: &mut Context) -> Result<()> {
+        let is_preempted = ctx.stop_reason() == Some(&StopReason::Signal(libc::SIGUSR1));
+        let has_saved = ctx.checkpoint_path("last").is_some_and(|last| last.exists());
+        if is_preempted && has_saved && ctx.is_global_zero() {
+            // The run itself is safe, so it still ends as interrupted and not as failed.
+            match SlurmJob::detect().and_then(|job| job.map(|job| job.requeue().map(|()| job)).transpose()) {
+                Ok(Some(job)) => tracing::info!("requeued SLURM job {}", job.id()),
+                Ok(None) => {}
+                Err(error) => tracing::warn!("{error}; submit the job again to resume it"),
+            }
+        }
+        Ok(())
+    }
+}
