@@ -1,7 +1,7 @@
 //! What a hook may see and ask for.
 
 use std::any::Any;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -41,6 +41,7 @@ pub struct Context {
     pub(crate) is_log_step: bool,
     pub(crate) media: Vec<(String, Media)>,
     pub(crate) requests: Requests,
+    pub(crate) claims: BTreeMap<String, usize>,
     pub(crate) timeline: Timeline,
 }
 
@@ -98,6 +99,12 @@ impl Context {
     /// Why `fit` has stopped, from its last `on_save_checkpoint` on.
     pub fn stop_reason(&self) -> Option<&StopReason> {
         self.stopped.as_ref()
+    }
+
+    /// How many times `name` has been claimed before in this run. Callbacks of one kind use it in
+    /// `setup` to share out names, such as `best`.
+    pub fn claim(&mut self, name: &str) -> usize {
+        *self.claims.entry(name.to_owned()).and_modify(|claims| *claims += 1).or_default()
     }
 
     /// Where the time has gone since the previous call. The first call starts the recording.
@@ -233,7 +240,7 @@ impl Context {
         Ok(())
     }
 
-    /// The same with only the weights, which cannot be resumed.
+    /// The same with only the weights, as evaluation sees them. It cannot be resumed.
     pub fn save_weights(&mut self, name: &str) -> Result<()> {
         check_name(name)?;
         if name == LAST {

@@ -172,6 +172,10 @@ impl Phase {
     }
 
     pub(crate) fn observe(&mut self, metrics: &Metrics) -> Result<()> {
+        // Scores earned at a forced rate say nothing about the schedules' rate.
+        if self.forced_factor.is_some() {
+            return Ok(());
+        }
         let observe = || self.schedules.iter_mut().try_for_each(|schedule| schedule.observe(metrics));
         guard_hook(|| "a learning-rate schedule".to_owned(), observe)
     }

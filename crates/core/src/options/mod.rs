@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 pub use values::{Batches, ClipAlgorithm, Devices, Precision, Resume, ValInterval};
 
+use crate::run::RunFolder;
 use crate::{Bound, Span};
 
 /// Everything about a trainer that is data. The names are Lightning's wherever it has the option.
@@ -148,6 +149,12 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The folder that `resume = "auto"` continues: `run_dir`, or else the newest `fit` under
+    /// `default_root_dir`.
+    pub fn existing_run_dir(&self) -> Option<PathBuf> {
+        self.run_dir.clone().or_else(|| RunFolder::latest_fit(&self.default_root_dir))
+    }
+
     /// Spells out the two debugging shorthands in terms of the other options.
     pub(crate) fn expanded(mut self) -> Self {
         if let Some(part) = self.overfit_batches {

@@ -15,7 +15,7 @@ const SUMMARY_FILE: &str = "summary.json";
 const LOCK_FILE: &str = ".lock";
 
 /// A folder that this run alone may write to. The lock dies with the process, however that ends.
-pub(super) struct RunFolder {
+pub(crate) struct RunFolder {
     pub(super) dir: PathBuf,
     lock: File,
     is_new: bool,
@@ -54,7 +54,7 @@ impl RunFolder {
     }
 
     /// The highest `version_N` under `root` in which a `fit` has run.
-    pub(super) fn latest_fit(root: &Path) -> Option<PathBuf> {
+    pub(crate) fn latest_fit(root: &Path) -> Option<PathBuf> {
         versions(root).filter(|(_, dir)| dir.join(CONFIG_FILE).exists()).max().map(|(_, dir)| dir)
     }
 

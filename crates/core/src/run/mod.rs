@@ -14,7 +14,7 @@ mod training;
 
 pub(crate) use evaluation::evaluate_alone;
 pub use fit::{Fit, Fitted};
-use folder::RunFolder;
+pub(crate) use folder::RunFolder;
 use lanes::Draws;
 pub(crate) use lanes::Lane;
 pub(crate) use ranks::Ranks;

@@ -79,6 +79,7 @@ impl Training<'_> {
         is_exact: bool,
     ) -> Snapshot {
         let ctx = &self.run.ctx;
+        let model = if run.is_some() { ctx.model.for_evaluation() } else { ctx.model_to_evaluate() };
         let record = Record {
             sequence: 0,
             names: names.into_iter().collect(),
@@ -88,7 +89,7 @@ impl Training<'_> {
             run,
             scalars: BTreeMap::new(),
         };
-        Snapshot { record, weights: ctx.model.saved_tensors(), stash }
+        Snapshot { record, weights: model.saved_tensors(), stash }
     }
 
     fn capture(&mut self, epoch_sums: Parts, stash: &mut Stash) -> Result<RunState> {

@@ -13,7 +13,7 @@ use crate::model::{AnyModule, Model};
 use crate::options::Resume;
 use crate::seed::{self, Purpose};
 use crate::task::AnyTask;
-use crate::{Companions, Plan, Seat, Stage, Trainer};
+use crate::{Companions, Inventory, Plan, Seat, Stage, Trainer};
 
 /// Where a run's weights come from.
 pub(crate) enum Origin {
@@ -70,6 +70,7 @@ impl<'t> Run<'t> {
                 is_log_step: false,
                 media: Vec::new(),
                 requests: Default::default(),
+                claims: BTreeMap::new(),
                 timeline: Default::default(),
             };
             Ok((ctx, folder, checkpoint))
@@ -113,8 +114,7 @@ fn locate(trainer: &Trainer, origin: &Origin) -> Result<(Option<RunFolder>, Opti
     let by_name = wanted.and_then(Path::to_str).filter(|name| [BEST, LAST].contains(name));
 
     let earlier = trainer.latest_run_dir.clone().filter(|_| !is_fit);
-    let latest =
-        || (is_auto || by_name.is_some()).then(|| RunFolder::latest_fit(&options.default_root_dir))?;
+    let latest = || (is_auto || by_name.is_some()).then(|| options.existing_run_dir())?;
     let dir = options.run_dir.clone().or(earlier).or_else(latest);
     let mut checkpoint = match (by_name, &dir) {
         (Some(name), Some(dir)) => Some(Checkpoint::open(Store::of_run(dir).path(name))?),
@@ -150,8 +150,15 @@ fn locate(trainer: &Trainer, origin: &Origin) -> Result<(Option<RunFolder>, Opti
 
 fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Vec<Lane>> {
     let count = trainer.topology.devices_per_process;
+    let among = ranks.place.processes_on_host * count;
+    if let Inventory::Cores(cores) = trainer.accelerator.inventory()
+        && among > cores
+        && ranks.is_first()
+    {
+        tracing::warn!("{among} devices share {cores} cores, which works but is slower than {cores} devices");
+    }
     let open = |&index: &usize| {
-        let seat = Seat { index, among: ranks.place.processes_on_host * count };
+        let seat = Seat { index, among };
         let processor = guard(|| trainer.accelerator.open(seat))
             .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
         let mut lane = Lane::new(processor);
