@@ -1,1 +1,40 @@
-//! CSV, JSON Lines, TensorBoard and MLflow loggers for Fulmen.
+//! Loggers for Fulmen. Each continues its own record when a run resumes.
+//!
+//! | Logger | Writes |
+//! |---|---|
+//! | [`CsvLogger`] | `metrics.csv` |
+//! | [`JsonLinesLogger`] | `metrics.jsonl` |
+//! | [`TensorBoardLogger`] | `tensorboard/` |
+//! | [`CurvesLogger`] | `curves.svg` |
+//! | `MlflowLogger`, with the feature `mlflow` | to a tracking server |
+//!
+//! A trainer calls its loggers, but they work alone too:
+//!
+//! ```
+//! use fulmen_core::logger::{Logger, RunInfo, Stamp, Status};
+//! use fulmen_loggers::CsvLogger;
+//!
+//! let dir = tempfile::tempdir()?;
+//! let mut logger = CsvLogger::new();
+//! logger.open(&RunInfo::new(dir.path()))?;
+//! logger.log_scalars(Stamp::new(1, 0), &[("loss".into(), 0.5)])?;
+//! logger.close(Status::Completed)?;
+//! assert_eq!(std::fs::read_to_string(dir.path().join("metrics.csv"))?, "step,epoch,loss\n1,0,0.5\n");
+//! # anyhow::Ok(())
+//! ```
+
+mod appender;
+mod curves;
+mod encode;
+mod files;
+mod rows;
+mod tensorboard;
+
+pub use curves::CurvesLogger;
+pub use rows::{CsvLogger, JsonLinesLogger};
+pub use tensorboard::TensorBoardLogger;
+
+/// A logger's state between `open` and `close`.
+fn opened<T>(state: &mut Option<T>) -> anyhow::Result<&mut T> {
+    state.as_mut().ok_or_else(|| anyhow::anyhow!("the logger has no run; call `open` first"))
+}

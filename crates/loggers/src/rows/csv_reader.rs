@@ -1,0 +1,119 @@
+//! Reads `metrics.csv` back, also after a kill or a spreadsheet has been at it.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use csv::{ByteRecord, ReaderBuilder, Trim};
+use fulmen_core::logger::Stamp;
+
+use super::{Row, refusal};
+use crate::files::cannot;
+
+pub(super) struct Reader {
+    path: PathBuf,
+    records: csv::Reader<BufReader<File>>,
+    delimiter: u8,
+    /// The file's length, if its last line has no ending.
+    open_end: Option<u64>,
+    /// The key of each column after `step` and `epoch`.
+    keys: Vec<usize>,
+}
+
+impl Reader {
+    /// Reads the header, and asks `key_of` about each metric's title.
+    pub(super) fn new(mut file: File, path: &Path, mut key_of: impl FnMut(&str) -> usize) -> Result<Self> {
+        let open_end = open_end(&mut file).map_err(cannot("read", path))?;
+        let mut file = BufReader::new(file);
+        let start = file.fill_buf().map_err(cannot("read", path))?;
+        let delimiter = start.iter().copied().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+        let mut builder = ReaderBuilder::new();
+        builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
+        let records = builder.from_reader(file);
+        let mut reader = Self { path: path.to_owned(), records, delimiter, open_end, keys: Vec::new() };
+
+        let Some((line, header)) = reader.next_record()? else { return Ok(reader) };
+        let refuse = |cause: &str| refusal(path, line, cause);
+        let titles: Result<Vec<_>, _> = header.iter().map(str::from_utf8).collect();
+        let titles = titles.ok().filter(|_| !header.as_slice().contains(&0));
+        let mut titles = titles.ok_or_else(|| refuse("the header is not UTF-8 text"))?;
+        while titles.pop_if(|title| title.is_empty()).is_some() {}
+        let ["step", "epoch", metrics @ ..] = titles.as_slice() else {
+            return Err(refuse("the header must come first, and start with `step` and `epoch`"));
+        };
+        for title in metrics {
+            if title.is_empty() {
+                return Err(refuse("a column has no title"));
+            }
+            let key = key_of(title);
+            if reader.keys.contains(&key) {
+                return Err(refuse(&format!("two columns have the title {title:?}")));
+            }
+            reader.keys.push(key);
+        }
+        Ok(reader)
+    }
+
+    /// The next record that is not blank, and its line.
+    fn next_record(&mut self) -> Result<Option<(u64, ByteRecord)>> {
+        let mut record = ByteRecord::new();
+        while self.records.read_byte_record(&mut record).map_err(|e| cannot("read", &self.path)(e.into()))? {
+            if !record.as_slice().is_empty() {
+                return Ok(Some((record.position().map_or(1, csv::Position::line), record)));
+            }
+        }
+        Ok(None)
+    }
+
+    fn next_row(&mut self) -> Result<Option<(u64, Row<usize>)>> {
+        let Some((line, record)) = self.next_record()? else { return Ok(None) };
+        let row = self.parse(&record);
+        // Some programs save without a last line ending, so a whole row stays. If a kill cut only its
+        // last digits, it is newer than every checkpoint and the rewind drops it.
+        let is_unended = self.open_end == Some(self.records.position().byte());
+        if is_unended && (row.is_err() || record.len() < self.keys.len() + 2) {
+            tracing::warn!("{}: dropping line {line}, which is cut short", self.path.display());
+            return Ok(None);
+        }
+        row.map(|row| Some((line, row))).map_err(|cause| refusal(&self.path, line, cause))
+    }
+
+    fn parse(&self, record: &ByteRecord) -> Result<Row<usize>, String> {
+        let count = |column: usize, what: &str| {
+            let cell = String::from_utf8_lossy(record.get(column).unwrap_or_default());
+            let whole = cell.strip_suffix(".0").unwrap_or(&cell);
+            whole.parse().map_err(|_| format!("the {what} {cell:.40?} is not a whole number"))
+        };
+        let at = Stamp::new(count(0, "step")?, count(1, "epoch")?);
+        let mut values = Vec::new();
+        for (index, cell) in record.iter().skip(2).enumerate().filter(|(_, cell)| !cell.is_empty()) {
+            let cell = String::from_utf8_lossy(cell);
+            let fault = |what| format!("{cell:.40?} in column {} {what}", index + 3);
+            let key = self.keys.get(index).ok_or_else(|| fault("has no title above it"))?;
+            // Spreadsheets separate with semicolons where the decimal mark is a comma.
+            let value = if self.delimiter == b';' { cell.replace(',', ".").parse() } else { cell.parse() };
+            values.push((*key, value.map_err(|_| fault("is not a plain number"))?));
+        }
+        Ok(Row { at, values })
+    }
+}
+
+impl Iterator for Reader {
+    type Item = Result<(u64, Row<usize>)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.next_row().transpose()
+    }
+}
+
+fn open_end(file: &mut File) -> io::Result<Option<u64>> {
+    let length = file.metadata()?.len();
+    let mut last = [b'\n'];
+    if length > 0 {
+        file.seek(SeekFrom::End(-1))?;
+        file.read_exact(&mut last)?;
+        file.rewind()?;
+    }
+    Ok((!b"\r\n".contains(&last[0])).then_some(length))
+}

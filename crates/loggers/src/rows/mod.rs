@@ -1,0 +1,140 @@
+//! Files with one row for each step: CSV and JSON Lines.
+
+mod csv;
+mod csv_reader;
+mod json_lines;
+
+use std::fmt::Display;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use fulmen_core::logger::Stamp;
+
+pub use self::csv::CsvLogger;
+pub use self::json_lines::JsonLinesLogger;
+use crate::appender::Appender;
+use crate::files::{Replacement, open_if_present};
+
+#[derive(Clone, Debug)]
+struct Row<K> {
+    at: Stamp,
+    values: Vec<(K, f64)>,
+}
+
+impl<K: PartialEq> Row<K> {
+    fn absorb(&mut self, newer: Self) {
+        self.values.retain(|(key, _)| newer.values.iter().all(|(other, _)| other != key));
+        self.values.extend(newer.values);
+    }
+}
+
+/// A file's rows, each with its line number.
+type Rows<K> = Box<dyn Iterator<Item = Result<(u64, Row<K>)>>>;
+
+/// How rows are spelt in a file.
+trait Format: Default {
+    /// What identifies a metric in a row.
+    type Key: Clone + PartialEq;
+
+    /// Reads a file of any length lazily, less a last line that a kill cut short.
+    fn read(&mut self, file: File, path: &Path) -> Result<Rows<Self::Key>>;
+
+    fn header(&self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    fn line(&self, row: &Row<Self::Key>) -> Result<Vec<u8>>;
+}
+
+/// Refuses a file that someone changed, since continuing it would lose what it holds.
+fn refusal(path: &Path, line: u64, cause: impl Display) -> anyhow::Error {
+    let fix = "correct the file, or move it away to begin a new one";
+    fulmen_core::Error::Config(format!("{}, line {line}: {cause}; {fix}", path.display())).into()
+}
+
+/// A file whose rows have increasing steps. It changes only by appending and by atomic replacement,
+/// so a kill can do no worse than cut its last line short.
+#[derive(Debug)]
+struct RowFile<F: Format> {
+    path: PathBuf,
+    format: F,
+    out: Appender,
+    last: Option<Row<F::Key>>,
+}
+
+impl<F: Format> RowFile<F> {
+    /// Checks an existing file, and brings it into the form that new rows will have.
+    fn open(path: PathBuf) -> Result<Self> {
+        let mut format = F::default();
+        let last = rewrite(&path, &mut format, u64::MAX, None)?;
+        Ok(Self { out: Appender::open(&path)?, path, format, last })
+    }
+
+    fn add(&mut self, mut row: Row<F::Key>) -> Result<()> {
+        match &mut self.last {
+            _ if row.values.is_empty() => Ok(()),
+            Some(last) if row.at.step < last.at.step => self.rewrite(u64::MAX, Some(row)),
+            Some(last) if row.at.step == last.at.step => {
+                last.absorb(row);
+                if self.out.amend(&self.format.line(last)?) {
+                    return Ok(());
+                }
+                row = last.clone();
+                self.rewrite(u64::MAX, Some(row))
+            }
+            last => self.out.append(&self.format.line(last.insert(row))?),
+        }
+    }
+
+    fn rewind(&mut self, step: u64) -> Result<()> {
+        if self.last.as_ref().is_some_and(|last| last.at.step > step) {
+            self.rewrite(step, None)?;
+        }
+        Ok(())
+    }
+
+    fn rewrite(&mut self, last_step: u64, addition: Option<Row<F::Key>>) -> Result<()> {
+        self.out.flush()?;
+        self.last = rewrite(&self.path, &mut self.format, last_step, addition)?;
+        self.out = Appender::open(&self.path)?;
+        Ok(())
+    }
+}
+
+/// Replaces the file by its rows up to `last_step` with `addition` merged in, and returns the last row.
+fn rewrite<F: Format>(
+    path: &Path,
+    format: &mut F,
+    last_step: u64,
+    mut addition: Option<Row<F::Key>>,
+) -> Result<Option<Row<F::Key>>> {
+    let rows = open_if_present(path)?.map(|file| format.read(file, path)).transpose()?;
+    let mut out = Replacement::of(path)?;
+    out.write(&format.header()?)?;
+    let (mut previous, mut last) = (None, None);
+    let mut keep = |row| out.write(&format.line(last.insert(row))?);
+    for row in rows.into_iter().flatten() {
+        let (line, mut row) = row?;
+        let step = row.at.step;
+        if let Some(previous) = previous.replace(step).filter(|&previous| previous >= step) {
+            let cause = format!("step {step} follows step {previous}, but rows must be sorted by step");
+            return Err(refusal(path, line, cause));
+        }
+        match addition.take_if(|addition| addition.at.step <= step) {
+            Some(addition) if addition.at.step == step => row.absorb(addition),
+            Some(addition) => keep(addition)?,
+            None => {}
+        }
+        if step <= last_step {
+            keep(row)?;
+        }
+    }
+    addition.map_or(Ok(()), keep)?;
+    // Without this, a power cut could leave an empty file in place of the old rows.
+    if previous.is_some() {
+        out.sync()?;
+    }
+    out.commit()?;
+    Ok(last)
+}

@@ -1,0 +1,41 @@
+//! TFRecord framing: a length, its checksum, the data, and the data's checksum.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
+const FRAME_BYTES: u64 = 16;
+
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+pub(super) fn frame(data: &[u8]) -> Vec<u8> {
+    let length = (data.len() as u64).to_le_bytes();
+    [&length[..], &checksum(&length), data, &checksum(data)].concat()
+}
+
+/// Cuts the file before its first record that is torn or that `is_unwanted`, judging by its first bytes.
+pub(super) fn truncate_at(path: &Path, is_unwanted: impl Fn(&[u8]) -> bool) -> io::Result<()> {
+    let file = File::options().read(true).write(true).open(path)?;
+    let size = file.metadata()?.len();
+    let mut reader = BufReader::new(&file);
+    let mut kept = 0;
+    while let Some(room) = (size - kept).checked_sub(FRAME_BYTES) {
+        let (mut length, mut sum, mut start) = ([0; 8], [0; 4], [0; 32]);
+        reader.read_exact(&mut length)?;
+        reader.read_exact(&mut sum)?;
+        let (is_sound, length) = (sum == checksum(&length), u64::from_le_bytes(length));
+        if !is_sound || length > room {
+            break;
+        }
+        let start = &mut start[..length.min(32) as usize];
+        reader.read_exact(start)?;
+        if is_unwanted(start) {
+            break;
+        }
+        reader.seek_relative((length - start.len() as u64 + 4) as i64)?;
+        kept += FRAME_BYTES + length;
+    }
+    if kept < size { file.set_len(kept) } else { Ok(()) }
+}
