@@ -1,0 +1,331 @@
+//! Decides which checkpoints to save and to remove. The trainer writes them.
+
+mod shelf;
+mod template;
+
+use anyhow::Result;
+use fulmen_core::checkpoint::Checkpoint;
+use fulmen_core::metrics::Monitor;
+use fulmen_core::{Bound, Callback, Context, Error, Planner, Span, Stage, State, StepReport};
+pub use shelf::KeptCheckpoint;
+use shelf::Shelf;
+use template::{Template, label};
+
+use crate::watch::{agreed_score, check_interval, ends_interval, is_milestone};
+
+const LAST: &str = "last";
+const BEST: &str = "best";
+const AFTER_ERROR: &str = "error";
+const DEFAULT_METRIC: &str = "val_loss";
+const DEFAULT_FILENAME: &str = "{epoch}-{step}";
+
+/// Saves `last`, `best` and the top k checkpoints in the run folder's `checkpoints`.
+///
+/// It saves after each step that validates or ends an epoch, unless [`every`](Self::every) says
+/// otherwise. With `enable_checkpointing = false` it does nothing.
+///
+/// A trainer may have several. `best` goes to the first with a monitor, and a later one saves
+/// `best-METRIC`. Where filenames would clash, the second one's end in `-2`, and so on.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use fulmen_callbacks::ModelCheckpoint;
+/// let top_three = ModelCheckpoint::max("val_acc").save_top_k(3).filename("{epoch}-{val_acc:.3}");
+/// let hourly = ModelCheckpoint::new().every(Duration::from_secs(3600)).save_top_k(2);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ModelCheckpoint {
+    monitor: Option<Monitor>,
+    top_k: Option<Bound>,
+    save_last: bool,
+    every: Option<Span>,
+    filename: Option<String>,
+    weights_only: bool,
+    on_error: bool,
+    names: Names,
+    shelf: Shelf,
+    /// The step at which an interval ended whose score has not come yet.
+    due_since: Option<u64>,
+}
+
+/// The names that this callback has to itself in the running `fit`.
+#[derive(Clone, Debug, Default)]
+struct Names {
+    best: Option<String>,
+    template: Template,
+    suffix: String,
+}
+
+impl Default for ModelCheckpoint {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl ModelCheckpoint {
+    /// Saves `last`, and `best` for the lowest `val_loss` if the task logs one. It has no monitor, so
+    /// [`save_top_k`](Self::save_top_k) keeps the newest.
+    pub fn new() -> Self {
+        Self {
+            monitor: None,
+            top_k: None,
+            save_last: true,
+            every: None,
+            filename: None,
+            weights_only: false,
+            on_error: false,
+            names: Names::default(),
+            shelf: Shelf::default(),
+            due_since: None,
+        }
+    }
+
+    /// Ranks checkpoints by a metric that should fall. It is an error if nothing logs it.
+    pub fn min(name: &str) -> Self {
+        Self { monitor: Some(Monitor::min(name)), ..Self::new() }
+    }
+
+    /// Ranks checkpoints by a metric that should rise. It is an error if nothing logs it.
+    pub fn max(name: &str) -> Self {
+        Self { monitor: Some(Monitor::max(name)), ..Self::new() }
+    }
+
+    /// Keeps this many checkpoints under names of their own: the best, or with no monitor the newest.
+    /// The default is 1 with a monitor or a filename, and otherwise 0.
+    pub fn save_top_k(self, count: impl Into<Bound>) -> Self {
+        Self { top_k: Some(count.into()), ..self }
+    }
+
+    /// Whether it also saves `last`, which is the default. A run that stops leaves `last` regardless.
+    pub fn save_last(self, save_last: bool) -> Self {
+        Self { save_last, ..self }
+    }
+
+    /// Saves after each such interval instead. A checkpoint is only ever ranked by its own step's
+    /// score, so with a monitor the ranked one waits for the next step that reports it.
+    pub fn every(self, interval: impl Into<Span>) -> Self {
+        Self { every: Some(interval.into()), ..self }
+    }
+
+    /// Names the top k. The default, `{epoch}-{step}`, gives `epoch=3-step=40`.
+    ///
+    /// A field is `epoch` (from 0), `step` or a metric, and is written after its name unless it follows
+    /// a `=`. `{step:06}` pads with zeros, and `{val_loss:.3}` sets the decimals.
+    pub fn filename(self, template: &str) -> Self {
+        Self { filename: Some(template.to_owned()), ..self }
+    }
+
+    /// Whether `best` and the top k hold only the weights, which cannot be resumed. `last` stays whole.
+    pub fn save_weights_only(self, weights_only: bool) -> Self {
+        Self { weights_only, ..self }
+    }
+
+    /// Whether a `fit` that fails saves the checkpoint `error`.
+    pub fn save_on_error(self, on_error: bool) -> Self {
+        Self { on_error, ..self }
+    }
+
+    /// The top k of the latest `fit`, oldest first.
+    pub fn kept(&self) -> &[KeptCheckpoint] {
+        &self.shelf.kept
+    }
+
+    /// Its checkpoint with the best score.
+    pub fn best(&self) -> Option<&KeptCheckpoint> {
+        self.shelf.best.as_ref()
+    }
+
+    fn capacity(&self) -> Bound {
+        self.top_k.unwrap_or(u64::from(self.monitor.is_some() || self.filename.is_some()).into())
+    }
+
+    fn template(&self) -> Result<Template> {
+        Template::parse(self.filename.as_deref().unwrap_or(DEFAULT_FILENAME))
+    }
+
+    /// Whether the step after `steps_done` must read its training metrics for this callback. Steps
+    /// can be foreseen; a counter or a time is only noticed a step late.
+    fn wants_score(&self, steps_done: u64) -> bool {
+        match self.every {
+            Some(Span::Steps(steps)) => (steps_done + 1).is_multiple_of(steps),
+            Some(Span::Epochs(_)) | None => false,
+            Some(_) => self.due_since == Some(steps_done),
+        }
+    }
+
+    fn save(&self, ctx: &mut Context, name: &str) -> Result<()> {
+        Ok(if self.weights_only { ctx.save_weights(name) } else { ctx.save_checkpoint(name) }?)
+    }
+
+    fn offer_as_best(
+        &mut self,
+        ctx: &mut Context,
+        monitor: &Monitor,
+        report: &StepReport,
+        score: f64,
+    ) -> Result<()> {
+        let is_best = self.best().and_then(|best| best.score).is_none_or(|best| monitor.prefers(score, best));
+        if let Some(name) = self.names.best.clone().filter(|_| is_best) {
+            self.save(ctx, &name)?;
+            self.shelf.best = Some(entry(name, report, Some(score)));
+        }
+        Ok(())
+    }
+
+    fn offer_to_top_k(&mut self, ctx: &mut Context, report: &StepReport, score: Option<f64>) -> Result<()> {
+        let (capacity, monitor) = (self.capacity(), self.monitor.as_ref());
+        if !self.shelf.admits(score, capacity, monitor) {
+            return Ok(());
+        }
+        while let Some(evicted) = self.shelf.evict(capacity, monitor) {
+            ctx.remove_checkpoint(&evicted.name)?;
+        }
+        let name = self.shelf.free_name(&self.agreed_name(ctx, report)?);
+        self.save(ctx, &name)?;
+        self.shelf.kept.push(entry(name, report, score));
+        Ok(())
+    }
+
+    fn agreed_name(&self, ctx: &Context, report: &StepReport) -> Result<String> {
+        let Names { template, suffix, .. } = &self.names;
+        for metric in template.metrics() {
+            // Only for its error, which lists the known names.
+            agreed_score(ctx, &Monitor::min(metric))?;
+        }
+        let latest = |metric: &str| ctx.metrics().get(metric).unwrap_or(f64::NAN);
+        let name = template.render(report.before().epoch(), ctx.progress().global_step(), latest);
+        Ok(ctx.broadcast(name + suffix)?)
+    }
+
+    /// Forgets what this run folder does not hold, as after a resume from another one. A later save may
+    /// also have replaced `best`, if the run has gone back to an earlier checkpoint.
+    fn take_stock(&mut self, ctx: &Context) -> Result<()> {
+        let mut shelf = std::mem::take(&mut self.shelf);
+        if ctx.is_global_zero() {
+            shelf.kept.retain(|kept| ctx.checkpoint_path(&kept.name).is_some_and(|path| path.exists()));
+            shelf.best = shelf.best.filter(|best| {
+                let saved = ctx.checkpoint_path(&best.name).and_then(|path| Checkpoint::open(path).ok());
+                saved.is_some_and(|saved| saved.progress().global_step() == best.step)
+            });
+        }
+        self.shelf = ctx.broadcast(shelf)?;
+        Ok(())
+    }
+}
+
+fn entry(name: String, report: &StepReport, score: Option<f64>) -> KeptCheckpoint {
+    KeptCheckpoint { name, epoch: report.before().epoch(), step: report.before().global_step() + 1, score }
+}
+
+/// Nothing for the first callback to claim `name`, `-2` for the second, and so on.
+fn suffix_for(ctx: &mut Context, name: &str) -> String {
+    match ctx.claim(&format!("checkpoints/{name}")) {
+        0 => String::new(),
+        earlier => format!("-{}", earlier + 1),
+    }
+}
+
+fn claim_best(ctx: &mut Context) -> Option<String> {
+    suffix_for(ctx, BEST).is_empty().then(|| BEST.to_owned())
+}
+
+impl Callback for ModelCheckpoint {
+    /// It names the monitor, so that a resumed run never compares scores of different metrics.
+    fn name(&self) -> String {
+        match &self.monitor {
+            Some(monitor) => format!("ModelCheckpoint({:?} {})", monitor.mode(), monitor.name()),
+            None => "ModelCheckpoint".to_owned(),
+        }
+    }
+
+    fn on_plan(&mut self, _: &mut Planner) -> Result<()> {
+        check_interval("ModelCheckpoint", self.every.as_ref())?;
+        self.template().map(drop)
+    }
+
+    fn setup(&mut self, ctx: &mut Context) -> Result<()> {
+        if ctx.stage() != Stage::Fit {
+            return Ok(());
+        }
+        (self.shelf, self.due_since) = (Shelf::default(), None);
+        self.names = Names { template: self.template()?, ..Names::default() };
+        if self.capacity() != Bound::Finite(0) {
+            self.names.suffix = suffix_for(ctx, &self.names.template.outline());
+        }
+        if let Some(monitor) = &self.monitor {
+            let own = format!("{BEST}-{}", label(monitor.name()));
+            self.names.best = claim_best(ctx).or_else(|| Some(format!("{own}{}", suffix_for(ctx, &own))));
+        }
+        Ok(())
+    }
+
+    fn on_load_checkpoint(&mut self, _: &mut Context, state: &State) -> Result<()> {
+        (self.shelf, self.due_since) = state.read(1)?;
+        Ok(())
+    }
+
+    fn on_fit_start(&mut self, ctx: &mut Context) -> Result<()> {
+        // Only now, so that `best` goes to a monitor that the user chose, wherever it is in the list.
+        if self.monitor.is_none() {
+            self.names.best = claim_best(ctx);
+        }
+        self.take_stock(ctx)
+    }
+
+    fn on_train_batch_start(&mut self, ctx: &mut Context) -> Result<()> {
+        let reads_metrics = self.monitor.is_some() || self.names.template.metrics().next().is_some();
+        if reads_metrics && self.wants_score(ctx.progress().global_step()) {
+            ctx.request_log_step();
+        }
+        Ok(())
+    }
+
+    fn on_step_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
+        if !ctx.options().enable_checkpointing {
+            return Ok(());
+        }
+        let has_scores = is_milestone(report) || self.wants_score(report.before().global_step());
+        let is_due = match &self.every {
+            Some(interval) => ends_interval(ctx, report, interval)?,
+            None => is_milestone(report),
+        };
+        if is_due && self.save_last {
+            ctx.save_checkpoint(LAST)?;
+        }
+
+        if self.monitor.is_none() {
+            if is_due {
+                self.offer_to_top_k(ctx, report, None)?;
+            }
+            if is_milestone(report) && ctx.broadcast(ctx.metrics().get(DEFAULT_METRIC).is_some())? {
+                let monitor = Monitor::min(DEFAULT_METRIC);
+                if let Some(score) = agreed_score(ctx, &monitor)? {
+                    self.offer_as_best(ctx, &monitor, report, score)?;
+                }
+            }
+            return Ok(());
+        }
+
+        if is_due {
+            self.due_since = Some(ctx.progress().global_step());
+        }
+        if has_scores
+            && let Some(monitor) = self.monitor.clone()
+            && let Some(score) = agreed_score(ctx, &monitor)?
+            && self.due_since.take().is_some()
+        {
+            self.offer_to_top_k(ctx, report, Some(score))?;
+            self.offer_as_best(ctx, &monitor, report, score)?;
+        }
+        Ok(())
+    }
+
+    fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {
+        State::new(1, &(&self.shelf, self.due_since)).map(Some)
+    }
+
+    fn on_exception(&mut self, ctx: &mut Context, _: &Error) -> Result<()> {
+        if self.on_error && ctx.plan().is_some() { self.save(ctx, AFTER_ERROR) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,163 @@
+//! Keeps a running average of the weights.
+
+use anyhow::Result;
+use fulmen_core::{Callback, Context, Planner, Span, Stage, State, StepReport, Tensors};
+
+use crate::error::refuse;
+use crate::watch::{check_interval, ends_interval, require_counter};
+
+/// Averages the weights as they train. Validation sees the average, `fit` returns it, and `validate`,
+/// `test` and `predict` take it from a checkpoint if their trainer has this callback. Training itself
+/// goes on with the plain weights, which a resumable checkpoint's `model.safetensors` holds.
+///
+/// Batch-norm statistics are averaged like weights, unless
+/// [`average_buffers`](Self::average_buffers) is off. They are never measured anew on the data.
+///
+/// ```
+/// # use fulmen_callbacks::WeightAveraging;
+/// # use fulmen_core::Span;
+/// let ema = WeightAveraging::ema(0.999);
+/// let swa = WeightAveraging::swa().start_after(Span::Epochs(75));
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct WeightAveraging {
+    /// Without one, all samples weigh the same.
+    decay: Option<f64>,
+    every: Option<Span>,
+    start_after: Span,
+    average_buffers: bool,
+    average: Option<Tensors>,
+    samples: u64,
+}
+
+impl WeightAveraging {
+    /// An exponential moving average. It starts as a copy of the weights, and after each update becomes
+    /// `decay * average + (1 - decay) * weights`.
+    pub fn ema(decay: f64) -> Self {
+        Self { decay: Some(decay), every: None, ..Self::swa() }
+    }
+
+    /// Stochastic weight averaging: the plain mean of the weights at the end of each epoch. It leaves
+    /// the learning rate alone.
+    pub fn swa() -> Self {
+        Self {
+            decay: None,
+            every: Some(Span::Epochs(1)),
+            start_after: Span::Steps(0),
+            average_buffers: true,
+            average: None,
+            samples: 0,
+        }
+    }
+
+    /// Takes a sample after each such interval instead.
+    pub fn every(self, interval: impl Into<Span>) -> Self {
+        Self { every: Some(interval.into()), ..self }
+    }
+
+    /// Takes no sample during this much training. Until the first, evaluation sees the plain weights.
+    pub fn start_after(self, span: impl Into<Span>) -> Self {
+        Self { start_after: span.into(), ..self }
+    }
+
+    /// Whether buffers are averaged, which is the default, or copied from the latest sample.
+    pub fn average_buffers(self, average_buffers: bool) -> Self {
+        Self { average_buffers, ..self }
+    }
+
+    /// How many samples the average holds.
+    pub fn samples(&self) -> u64 {
+        self.samples
+    }
+
+    fn take_sample(&mut self, ctx: &mut Context) {
+        self.samples += 1;
+        let share = self.decay.map_or(1.0 / self.samples as f64, |decay| 1.0 - decay);
+        let mut blend = ctx.weights();
+        if let Some(average) = self.average.take() {
+            blend.update(|parameter, sample| match average.get(parameter.path()) {
+                // In this form a weight that never changes keeps its exact value.
+                Some(old) if self.average_buffers || !parameter.is_buffer() => {
+                    (sample - old.clone()).mul_scalar(share) + old.clone()
+                }
+                _ => sample,
+            });
+        }
+        self.adopt(ctx, blend);
+    }
+
+    fn adopt(&mut self, ctx: &mut Context, average: Tensors) {
+        ctx.evaluate_with(Some(average.clone()));
+        self.average = Some(average);
+    }
+}
+
+impl Callback for WeightAveraging {
+    fn on_plan(&mut self, _: &mut Planner) -> Result<()> {
+        if let Some(decay) = self.decay.filter(|decay| !(0.0..1.0).contains(decay)) {
+            refuse!("WeightAveraging: the decay is {decay}; give at least 0 and less than 1, such as 0.999");
+        }
+        check_interval("WeightAveraging", self.every.as_ref())
+    }
+
+    fn setup(&mut self, ctx: &mut Context) -> Result<()> {
+        // An earlier run's average must not stand in for the model that this one was given.
+        self.average = None;
+        if ctx.stage() == Stage::Fit {
+            self.samples = 0;
+        }
+        Ok(())
+    }
+
+    fn loads_for_evaluation(&self) -> bool {
+        true
+    }
+
+    fn on_load_checkpoint(&mut self, ctx: &mut Context, state: &State) -> Result<()> {
+        let samples = state.read(1)?;
+        if samples > 0 {
+            let weights = ctx.weights();
+            let mut average = weights.clone();
+            for (parameter, _) in weights.iter() {
+                average.set(parameter.path(), state.tensor(parameter.path(), ctx.device())?)?;
+            }
+            self.adopt(ctx, average);
+        }
+        if ctx.stage() == Stage::Fit {
+            self.samples = samples;
+        }
+        Ok(())
+    }
+
+    fn on_train_batch_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
+        require_counter(ctx, report, &self.start_after)?;
+        let is_due = match &self.every {
+            Some(interval) => ends_interval(ctx, report, interval)?,
+            None => report.updated(),
+        };
+        if is_due && report.before().reached(&self.start_after) {
+            self.take_sample(ctx);
+        }
+        Ok(())
+    }
+
+    fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {
+        let mut state = State::new(1, &self.samples)?;
+        for (parameter, tensor) in self.average.iter().flat_map(Tensors::iter) {
+            state.insert_tensor(parameter.path(), tensor);
+        }
+        Ok(Some(state))
+    }
+
+    fn on_fit_end(&mut self, ctx: &mut Context) -> Result<()> {
+        match self.average.take() {
+            Some(average) => ctx.set_weights(&average),
+            None if ctx.is_global_zero() => {
+                tracing::warn!("WeightAveraging took no sample, so `fit` returns the plain weights");
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
