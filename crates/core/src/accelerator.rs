@@ -1,9 +1,13 @@
 //! The contract between the trainer and a kind of hardware.
 
+use std::sync::Arc;
+
 use anyhow::Result;
+use burn::optim::DynOptimizer;
 use burn::tensor::Device;
 
 use crate::Work;
+use crate::optim::AdamSettings;
 
 /// A kind of hardware. Planning only asks for its inventory; devices open when a run starts.
 pub trait Accelerator: Send + Sync {
@@ -51,6 +55,12 @@ pub trait Processor: Send + Sync {
     /// Whether operations finish before they return, so that reading a tensor waits for nothing.
     fn is_synchronous(&self) -> bool {
         false
+    }
+
+    /// A faster Adam or AdamW for f32 weights. Its state must flatten to the same names as burn's, so
+    /// that checkpoints move between accelerators.
+    fn fused_adam(&self, _settings: &AdamSettings) -> Option<Arc<dyn DynOptimizer>> {
+        None
     }
 
     /// Marks the end of a step. A device that records operations executes them here.

@@ -1,13 +1,15 @@
 //! The standard catalog: every accelerator and strategy that is compiled in, and the default callbacks.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::sync::Arc;
 
+use fulmen_callbacks::{ModelCheckpoint, ModelSummary, ProgressBar};
 use fulmen_core::options::Options;
 use fulmen_core::{
-    Accelerator, Callback, Catalog, Error, Single, Span, Strategy, Trainer, TrainerBuilder, suggest,
+    Accelerator, Callback, Catalog, Error, Logger, Single, Span, Strategy, Trainer, TrainerBuilder, suggest,
 };
 use fulmen_cpu::Cpu;
+use fulmen_loggers::{CsvLogger, CurvesLogger};
 use fulmen_strategies::{DataParallel, SlurmRequeue, adapt_to_launcher};
 
 /// Gives [`Trainer`] its usual entry point. It is in the prelude.
@@ -59,16 +61,28 @@ impl Catalog for Standard {
     }
 
     fn default_callbacks(&self, options: &Options, given: &[Box<dyn Callback>]) -> Vec<Box<dyn Callback>> {
-        let defaults: [(bool, Box<dyn Callback>); _] =
-            [(options.enable_checkpointing, Box::new(SlurmRequeue::default()))];
-        let kind = |callback: &dyn Callback| (callback as &dyn Any).type_id();
-        let is_given = |default: &dyn Callback| given.iter().any(|own| kind(own.as_ref()) == kind(default));
-        defaults
-            .into_iter()
-            .filter(|(is_on, default)| *is_on && !is_given(default.as_ref()))
-            .map(|(_, default)| default)
-            .collect()
+        let defaults: [(bool, Box<dyn Callback>); _] = [
+            (options.enable_model_summary, Box::new(ModelSummary::new())),
+            (options.enable_progress_bar, Box::new(ProgressBar::new())),
+            (options.enable_checkpointing, Box::new(ModelCheckpoint::new())),
+            (options.enable_checkpointing, Box::new(SlurmRequeue::default())),
+        ];
+        let wanted = defaults.into_iter().filter_map(|(is_on, default)| is_on.then_some(default));
+        not_given(wanted, given, |callback| (callback as &dyn Any).type_id())
     }
+
+    fn default_loggers(&self, _: &Options, given: &[Box<dyn Logger>]) -> Vec<Box<dyn Logger>> {
+        let defaults: [Box<dyn Logger>; _] = [Box::new(CsvLogger::new()), Box::new(CurvesLogger::new())];
+        not_given(defaults, given, |logger| (logger as &dyn Any).type_id())
+    }
+}
+
+fn not_given<T: ?Sized>(
+    defaults: impl IntoIterator<Item = Box<T>>,
+    given: &[Box<T>],
+    kind: fn(&T) -> TypeId,
+) -> Vec<Box<T>> {
+    defaults.into_iter().filter(|default| given.iter().all(|own| kind(own) != kind(default))).collect()
 }
 
 fn unknown<'a>(option: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {

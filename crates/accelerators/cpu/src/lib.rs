@@ -5,12 +5,15 @@
 //! # Ok::<(), fulmen_core::Error>(())
 //! ```
 
+mod adam;
 mod stats;
 
 use std::num::NonZero;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
+use burn::optim::DynOptimizer;
 use burn::tensor::Device;
+use fulmen_core::optim::AdamSettings;
 use fulmen_core::{Accelerator, Inventory, Processor, Seat, Work};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -69,6 +72,10 @@ impl Processor for Share {
 
     fn is_synchronous(&self) -> bool {
         true
+    }
+
+    fn fused_adam(&self, settings: &AdamSettings) -> Option<Arc<dyn DynOptimizer>> {
+        Some(Arc::new(adam::FusedAdam(*settings)))
     }
 
     fn stats(&self) -> Vec<(String, f64)> {

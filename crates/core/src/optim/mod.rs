@@ -29,6 +29,7 @@ use burn::optim::Optimizer;
 pub(crate) use clip::clip;
 pub(crate) use phase::{Phase, SavedPhase};
 pub use plateau::Plateau;
+pub use rule::AdamSettings;
 use rule::Rule;
 use schedule::{Cosine, FromBurn, OneCycle, StepDecay};
 pub use schedule::{Moment, Schedule};

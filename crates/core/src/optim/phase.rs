@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use burn::optim::{DynOptimizer, DynState, StateSink, StateSource};
 use burn::store::bridge;
 use burn::store::burn_pack::Scalar;
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 use serde::{Deserialize, Serialize};
 
 use super::rule::{Rule, not_negative};
@@ -16,7 +16,7 @@ use crate::checkpoint::{Archive, SavedState, Stash};
 use crate::error::{Error, Result, guard_hook, refuse};
 use crate::metrics::Metrics;
 use crate::model::{Layout, Model, matches, unflatten};
-use crate::{Progress, Tensors, suggest};
+use crate::{Processor, Progress, Tensors, suggest};
 
 pub(crate) struct Phase {
     pub(crate) name: String,
@@ -40,9 +40,9 @@ struct BuiltGroup {
 }
 
 impl BuiltGroup {
-    fn new(name: String, rule: &Rule, lr: f64) -> Result<Self> {
+    fn new(name: String, rule: &Rule, lr: f64, fuser: Option<&dyn Processor>) -> Result<Self> {
         let lr = not_negative("lr", lr).map_err(Error::Config)?;
-        Ok(Self { name, rule: rule.name(), optimizer: rule.build(), lr })
+        Ok(Self { name, rule: rule.name(), optimizer: rule.build(fuser), lr })
     }
 }
 
@@ -57,14 +57,20 @@ pub(crate) struct SavedPhase {
 }
 
 impl Phase {
-    pub(crate) fn all(optimization: Optimization, layout: &Layout) -> Result<Vec<Self>> {
+    pub(crate) fn all(
+        optimization: Optimization,
+        layout: &Layout,
+        processor: &dyn Processor,
+    ) -> Result<Vec<Self>> {
         if let Some(mistake) = optimization.mistake {
             refuse!("configure_optimizers: {mistake}");
         }
-        optimization.phases.into_iter().map(|spec| Self::new(spec, layout)).collect()
+        let fuser =
+            layout.parameters.iter().all(|parameter| parameter.dtype == DType::F32).then_some(processor);
+        optimization.phases.into_iter().map(|spec| Self::new(spec, layout, fuser)).collect()
     }
 
-    fn new(spec: PhaseSpec, layout: &Layout) -> Result<Self> {
+    fn new(spec: PhaseSpec, layout: &Layout, fuser: Option<&dyn Processor>) -> Result<Self> {
         let select = |patterns: &[String]| -> Result<Vec<bool>> {
             let hits = |pattern: &String, index: usize| {
                 let parameter = &layout.parameters[index];
@@ -102,9 +108,9 @@ impl Phase {
             }
             let mut rule = group.rule.unwrap_or_else(|| spec.rule.clone());
             group.weight_decay.map_or(Ok(()), |decay| rule.set_weight_decay(decay)).map_err(Error::Config)?;
-            groups.push(BuiltGroup::new(name, &rule, group.lr.unwrap_or(spec.lr))?);
+            groups.push(BuiltGroup::new(name, &rule, group.lr.unwrap_or(spec.lr), fuser)?);
         }
-        groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr)?);
+        groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr, fuser)?);
         let PhaseSpec { name, warmup, schedules, .. } = spec;
         let states = vec![None; membership.len()];
         Ok(Self { name, groups, membership, states, warmup, schedules, updates: 0, forced_factor: None })

@@ -6,12 +6,33 @@ use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, AdamWConfig, DynOptimizer, Optimizer, SgdConfig};
 
+use crate::Processor;
 use crate::error::short_type_name;
+
+/// The settings of Adam or AdamW, for an accelerator with a fused update. The defaults are PyTorch's Adam.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct AdamSettings {
+    /// The decay rates of the two moments.
+    pub betas: (f64, f64),
+    /// The term that keeps the denominator above 0.
+    pub epsilon: f64,
+    /// The weight decay.
+    pub weight_decay: f64,
+    /// Whether the decay shrinks the weight (AdamW) or is added to the gradient (Adam).
+    pub is_decoupled: bool,
+}
+
+impl Default for AdamSettings {
+    fn default() -> Self {
+        Self { betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.0, is_decoupled: false }
+    }
+}
 
 #[derive(Clone)]
 pub(super) enum Rule {
     Sgd { momentum: f64, nesterov: bool, decay: f64 },
-    Adam { betas: (f64, f64), epsilon: f64, decay: f64, decoupled: bool },
+    Adam(AdamSettings),
     Custom { name: &'static str, optimizer: Arc<dyn DynOptimizer> },
 }
 
@@ -21,11 +42,11 @@ impl Rule {
     }
 
     pub(super) fn adam() -> Self {
-        Self::Adam { betas: (0.9, 0.999), epsilon: 1e-8, decay: 0.0, decoupled: false }
+        Self::Adam(AdamSettings::default())
     }
 
     pub(super) fn adamw() -> Self {
-        Self::Adam { betas: (0.9, 0.999), epsilon: 1e-8, decay: 0.01, decoupled: true }
+        Self::Adam(AdamSettings { weight_decay: 0.01, is_decoupled: true, ..AdamSettings::default() })
     }
 
     pub(super) fn custom<O: Optimizer>(optimizer: O) -> Self {
@@ -36,8 +57,8 @@ impl Rule {
     pub(super) fn name(&self) -> &'static str {
         match self {
             Self::Sgd { .. } => "Sgd",
-            Self::Adam { decoupled: false, .. } => "Adam",
-            Self::Adam { decoupled: true, .. } => "AdamW",
+            Self::Adam(AdamSettings { is_decoupled: false, .. }) => "Adam",
+            Self::Adam(AdamSettings { is_decoupled: true, .. }) => "AdamW",
             Self::Custom { name, .. } => name,
         }
     }
@@ -49,7 +70,7 @@ impl Rule {
     }
 
     pub(super) fn set_weight_decay(&mut self, value: f64) -> Result<(), String> {
-        let (Self::Sgd { decay, .. } | Self::Adam { decay, .. }) = self else {
+        let (Self::Sgd { decay, .. } | Self::Adam(AdamSettings { weight_decay: decay, .. })) = self else {
             return Err(self.lacks("weight_decay"));
         };
         *decay = not_negative("weight_decay", value)?;
@@ -57,13 +78,13 @@ impl Rule {
     }
 
     pub(super) fn set_betas(&mut self, first: f64, second: f64) -> Result<(), String> {
-        let Self::Adam { betas, .. } = self else { return Err(self.lacks("betas")) };
+        let Self::Adam(AdamSettings { betas, .. }) = self else { return Err(self.lacks("betas")) };
         *betas = (below_one("beta", first)?, below_one("beta", second)?);
         Ok(())
     }
 
     pub(super) fn set_epsilon(&mut self, value: f64) -> Result<(), String> {
-        let Self::Adam { epsilon, .. } = self else { return Err(self.lacks("epsilon")) };
+        let Self::Adam(AdamSettings { epsilon, .. }) = self else { return Err(self.lacks("epsilon")) };
         *epsilon = not_negative("epsilon", value)?;
         Ok(())
     }
@@ -77,7 +98,12 @@ impl Rule {
         }
     }
 
-    pub(super) fn build(&self) -> Arc<dyn DynOptimizer> {
+    pub(super) fn build(&self, fuser: Option<&dyn Processor>) -> Arc<dyn DynOptimizer> {
+        if let (Self::Adam(settings), Some(processor)) = (self, fuser)
+            && let Some(fused) = processor.fused_adam(settings)
+        {
+            return fused;
+        }
         let penalty = |decay: f64| (decay > 0.0).then(|| WeightDecayConfig::new(decay as f32));
         match *self {
             Self::Sgd { momentum, nesterov, decay } => {
@@ -85,11 +111,11 @@ impl Rule {
                     (momentum > 0.0).then_some(MomentumConfig { momentum, dampening: 0.0, nesterov });
                 Arc::new(SgdConfig::new().with_momentum(momentum).with_weight_decay(penalty(decay)).build())
             }
-            Self::Adam { betas, epsilon, decay, decoupled: false } => {
+            Self::Adam(AdamSettings { betas, epsilon, weight_decay: decay, is_decoupled: false }) => {
                 let config = AdamConfig::new().with_beta_1(betas.0 as f32).with_beta_2(betas.1 as f32);
                 Arc::new(config.with_epsilon(epsilon as f32).with_weight_decay(penalty(decay)).build())
             }
-            Self::Adam { betas, epsilon, decay, decoupled: true } => {
+            Self::Adam(AdamSettings { betas, epsilon, weight_decay: decay, is_decoupled: true }) => {
                 let config = AdamWConfig::new().with_beta_1(betas.0 as f32).with_beta_2(betas.1 as f32);
                 Arc::new(config.with_epsilon(epsilon as f32).with_weight_decay(decay as f32).build())
             }

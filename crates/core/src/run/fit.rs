@@ -250,7 +250,7 @@ impl Run<'_> {
             || "configure_optimizers".to_owned(),
             || self.task.optimization(ctx.model.module(), plan),
         )?;
-        ctx.phases = Phase::all(optimization, ctx.model.layout())?;
+        ctx.phases = Phase::all(optimization, ctx.model.layout(), ctx.lanes[0].processor.as_ref())?;
         ctx.ranks.require_agreement(|| {
             let optimizers: Vec<_> = ctx.phases.iter().map(Phase::outline).collect();
             BTreeMap::from([
