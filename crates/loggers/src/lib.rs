@@ -27,10 +27,14 @@ mod appender;
 mod curves;
 mod encode;
 mod files;
+#[cfg(feature = "mlflow")]
+mod mlflow;
 mod rows;
 mod tensorboard;
 
 pub use curves::CurvesLogger;
+#[cfg(feature = "mlflow")]
+pub use mlflow::MlflowLogger;
 pub use rows::{CsvLogger, JsonLinesLogger};
 pub use tensorboard::TensorBoardLogger;
 

@@ -48,13 +48,15 @@ impl Axis {
         let gap = [1.0, 2.0, 5.0].into_iter().find(|factor| factor * unit >= rough).unwrap_or(10.0) * unit;
         let indices = (self.low / gap).ceil() as i64..=(self.high / gap).floor() as i64;
         let ticks = indices.map(move |index| index as f64 * gap);
-        ticks.map(|tick| if self.is_logarithmic { 10f64.powf(tick) } else { tick })
+        let power = |exponent| Some(10f64.powf(exponent)).filter(|power| power.is_normal());
+        ticks.filter_map(move |tick| if self.is_logarithmic { power(tick) } else { Some(tick) })
     }
 }
 
 /// `value` in at most `digits` significant digits.
 pub(super) fn label(value: f64, digits: usize) -> String {
-    let rounded: f64 = format!("{value:.*e}", digits - 1).parse().unwrap_or(value);
+    let rounded = format!("{value:.*e}", digits - 1).parse::<f64>().ok();
+    let rounded = rounded.filter(|rounded| rounded.is_finite()).unwrap_or(value);
     if rounded == 0.0 || (1e-3..1e7).contains(&rounded.abs()) {
         format!("{rounded}")
     } else {

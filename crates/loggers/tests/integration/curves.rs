@@ -1,0 +1,72 @@
+use std::fs;
+
+use fulmen_core::logger::{Logger, Status};
+use fulmen_loggers::CurvesLogger;
+use tempfile::tempdir;
+
+use crate::harness::{awkward_values, log, open, read, resume, train};
+
+const FILE: &str = "curves.svg";
+
+/// The number of points in each line.
+fn lines(svg: &str) -> Vec<usize> {
+    let points = svg.split("<polyline points=\"").skip(1).map(|rest| rest.split_once('"').unwrap().0);
+    points.map(|points| points.split(' ').count()).collect()
+}
+
+#[test]
+fn a_resumed_run_draws_what_an_unbroken_one_does() {
+    let (unbroken, resumed) = (tempdir().unwrap(), tempdir().unwrap());
+    let mut logger = resume(CurvesLogger::new(), unbroken.path(), 0);
+    train(&mut logger, 1..=10, 0.0);
+    logger.close(Status::Completed).unwrap();
+
+    let mut logger = resume(logger, resumed.path(), 0);
+    train(&mut logger, 1..=5, 0.0);
+    log(&mut logger, 7, &[("loss", 99.0), ("forgotten", 1.0)]);
+    logger.flush().unwrap();
+    let mut logger = resume(CurvesLogger::new(), resumed.path(), 5);
+    train(&mut logger, 6..=10, 0.0);
+    logger.close(Status::Completed).unwrap();
+
+    assert_eq!(lines(&read(resumed.path(), FILE)), [10]);
+    assert_eq!(read(resumed.path(), FILE), read(unbroken.path(), FILE));
+}
+
+#[test]
+fn a_long_run_keeps_few_points_and_still_shows_a_spike() {
+    let dir = tempdir().unwrap();
+    let mut logger = open(CurvesLogger::new(), dir.path());
+    (1..=100_000).for_each(|step| log(&mut logger, step, &[("loss", if step == 777 { 50.0 } else { 1.0 })]));
+    logger.close(Status::Completed).unwrap();
+    let svg = read(dir.path(), FILE);
+    assert_eq!(lines(&svg), [100_000_usize.div_ceil(256)]);
+    assert!(svg.contains("<polygon") && svg.contains(">50</text>"));
+}
+
+#[test]
+fn stages_share_a_chart_and_a_line_breaks_at_nan() {
+    let dir = tempdir().unwrap();
+    let mut logger = open(CurvesLogger::new(), dir.path());
+    for (step, loss) in (1..).zip([3.0, 2.0, f64::NAN, 1.0]) {
+        log(&mut logger, step, &[("train_loss", loss), ("val_loss", 2.5)]);
+    }
+    logger.close(Status::Failed).unwrap();
+    let svg = read(dir.path(), FILE);
+    assert_eq!((svg.matches("translate").count(), lines(&svg)), (1, vec![2, 1, 4]));
+    assert!(svg.contains("NaN or infinite") && svg.contains("val 2.5"));
+}
+
+#[test]
+fn names_stay_text_and_extreme_values_stay_on_the_page() {
+    let dir = tempdir().unwrap();
+    fs::write(dir.path().join(".curves.json"), "{").unwrap();
+    let mut logger = open(CurvesLogger::new(), dir.path());
+    log(&mut logger, 1, &awkward_values());
+    log(&mut logger, 2, &[("wide", f64::MAX), ("steep", 5e-324), ("tiny", 5e-324), ("flat", -f64::MAX)]);
+    log(&mut logger, 3, &[("wide", f64::MIN), ("steep", f64::MAX), ("tiny", 0.0), ("flat", -f64::MAX)]);
+    logger.close(Status::Completed).unwrap();
+    let svg = read(dir.path(), FILE);
+    assert!(svg.contains(">&lt;&amp;&gt; <") && !svg.contains('\0'));
+    assert!(!svg.contains("NaN") && !svg.contains("inf"), "{svg}");
+}
