@@ -166,7 +166,8 @@ impl Context {
 
     /// Goes on with another model of the same type, paths and shapes. Optimizer state is kept.
     pub fn replace_model<M: Module + 'static>(&mut self, model: M) -> Result<()> {
-        self.model.replace(&model)
+        let settled = self.seeded(|| Model::new(&model));
+        self.model.replace(settled)
     }
 
     /// The model's weights and buffers, each once.

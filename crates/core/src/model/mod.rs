@@ -77,9 +77,8 @@ impl Model {
         }))
     }
 
-    /// Takes another module's weights and frozen parts, if it has the same parameters.
-    pub(crate) fn replace(&mut self, module: &dyn AnyModule) -> Result<()> {
-        let other = Self::new(module);
+    /// Takes another model's weights and frozen parts, if it has the same parameters.
+    pub(crate) fn replace(&mut self, other: Self) -> Result<()> {
         let is_same_type = (other.module() as &dyn Any).type_id() == (self.module() as &dyn Any).type_id();
         if !is_same_type || other.layout.outline() != self.layout.outline() {
             refuse!(

@@ -18,7 +18,7 @@ use crate::logger::{Stamp, Status};
 use crate::metrics::{Ledger, Metrics};
 use crate::optim::Phase;
 use crate::task::{AnyTask, Erased};
-use crate::{Bound, Context, Progress, Stage, StopReason, Task, Trainer};
+use crate::{Activity, Bound, Context, Progress, Stage, StopReason, Task, Trainer};
 
 /// A `fit` in progress, for a caller who writes the outer loop. See [`Trainer::start`].
 ///
@@ -150,6 +150,7 @@ impl<'t> Training<'t> {
             self.resume(checkpoint)?;
         }
         self.run.begin_recording_fit()?;
+        self.run.ctx.timeline.lap(Activity::Logging);
         hook!(self.run, on_fit_start)?;
         let sanity_batches = self.run.ctx.options.num_sanity_val_steps;
         if !is_resumed && !self.validation_feeds.is_empty() && sanity_batches != Bound::Finite(0) {
@@ -188,6 +189,7 @@ impl<'t> Training<'t> {
         self.conclude()?;
         self.wait_for_writer()?;
         self.run.ctx.ranks.barrier()?;
+        self.run.ctx.timeline.lap(Activity::Checkpoint);
         self.flags.is_mid_update = true;
         hook!(self.run, on_fit_end)?;
 

@@ -1,0 +1,14 @@
+//! The trainer's behaviour, through the public API and with real threads, processes and files.
+
+mod checkpoints;
+mod data;
+mod failures;
+mod hooks;
+mod memory;
+mod metrics;
+mod optimization;
+mod options;
+mod planning;
+mod ranks;
+mod resume;
+mod support;
