@@ -1,6 +1,8 @@
 //! A training framework for burn.
 
+pub mod cli;
 mod defaults;
+pub mod files;
 
 pub use defaults::{Standard, TrainerDefaults};
 pub use fulmen_callbacks as callbacks;

@@ -1,0 +1,61 @@
+//! A causal language model in four parts: embedding, positions, encoder and output.
+
+use burn::module::Param;
+use burn::nn::activation::ActivationConfig;
+use burn::nn::attention::generate_autoregressive_mask;
+use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::{Embedding, EmbeddingConfig, Initializer, Linear, LinearConfig, generate_sinusoids};
+use burn::prelude::*;
+
+#[derive(Module, Debug)]
+pub(crate) struct LanguageModel {
+    embedding: Embedding,
+    positions: Embedding,
+    encoder: TransformerEncoder,
+    output: Linear,
+    embedding_scale: f64,
+}
+
+impl LanguageModel {
+    /// Four pre-norm layers of width 256, with learned positions.
+    pub(crate) fn gpt(vocabulary: usize, context: usize, device: &Device) -> Self {
+        const WIDTH: usize = 256;
+        let encoder = TransformerEncoderConfig::new(WIDTH, 4 * WIDTH, 4, 4).with_norm_first(true);
+        Self {
+            embedding: EmbeddingConfig::new(vocabulary, WIDTH).init(device),
+            positions: EmbeddingConfig::new(context, WIDTH).init(device),
+            encoder: encoder.with_dropout(0.0).init(device),
+            output: LinearConfig::new(WIDTH, vocabulary).init(device),
+            embedding_scale: 1.0,
+        }
+    }
+
+    /// The model of fairscale's 2020 benchmark: one post-norm layer of width 50, with fixed sinusoids.
+    pub(crate) fn fairscale(vocabulary: usize, context: usize, device: &Device) -> Self {
+        const WIDTH: usize = 50;
+        let small = Initializer::Uniform { min: -0.1, max: 0.1 };
+        let sinusoids = Param::from_tensor(generate_sinusoids(context, WIDTH, 10_000, device));
+        let encoder =
+            TransformerEncoderConfig::new(WIDTH, WIDTH, 2, 1).with_activation(ActivationConfig::Relu);
+        Self {
+            embedding: EmbeddingConfig::new(vocabulary, WIDTH).with_initializer(small.clone()).init(device),
+            positions: Embedding { weight: sinusoids }.freeze(),
+            encoder: encoder.with_dropout(0.0).init(device),
+            output: Linear {
+                weight: small.init([WIDTH, vocabulary], device),
+                bias: Some(Initializer::Zeros.init([vocabulary], device)),
+            },
+            embedding_scale: (WIDTH as f64).sqrt(),
+        }
+    }
+
+    /// From `[windows, context]` tokens to `[windows × context, vocabulary]` logits of each one's successor.
+    pub(crate) fn forward(&self, tokens: Tensor<2, Int>) -> Tensor<2> {
+        let [windows, context] = tokens.dims();
+        let future = generate_autoregressive_mask(windows, context, &tokens.device());
+        let x =
+            self.embedding.forward(tokens) * self.embedding_scale + self.positions.weight.val().unsqueeze();
+        let x = self.encoder.forward(TransformerEncoderInput::new(x).mask_attn(future));
+        self.output.forward(x.flatten(0, 1))
+    }
+}

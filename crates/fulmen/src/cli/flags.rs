@@ -1,0 +1,142 @@
+//! A flag for each of the trainer's options. A flag's text becomes a TOML value, so both are read alike.
+
+use clap::{Arg, ArgMatches};
+use toml::Value;
+
+use crate::options::Options;
+
+/// How a flag's text is read, with the placeholder that the help shows.
+#[derive(Clone, Copy)]
+enum Form {
+    /// As it is, even if it looks like a number.
+    Text(&'static str),
+    /// As a number, a boolean or a list if it is one.
+    Typed(&'static str),
+    /// The same, and `true` when the flag stands alone.
+    Switch(&'static str),
+}
+
+use Form::{Switch, Text, Typed};
+
+type Flag = (&'static str, Form, &'static str);
+
+#[rustfmt::skip]
+const SECTIONS: [(&str, &[Flag]); 5] = [
+    ("Run", &[
+        ("run_dir", Text("DIR"), "The run folder, in place of a numbered one"),
+        ("default_root_dir", Text("DIR"), "Where numbered run folders go"),
+        ("resume", Text("auto|best|last|PATH"), "The checkpoint to continue from, or to evaluate"),
+        ("seed", Typed("N"), "The source of all randomness"),
+        ("log_every_n_steps", Typed("N"), "Steps between two logged rows"),
+        ("checkpoint_every_n_steps", Typed("N"), "Also save checkpoints/last at every nth step"),
+        ("enable_checkpointing", Switch("BOOL"), "Write checkpoints"),
+        ("enable_logging", Switch("BOOL"), "Run the loggers"),
+        ("enable_progress_bar", Switch("BOOL"), "Show progress"),
+        ("enable_model_summary", Switch("BOOL"), "Show the model's parts and sizes"),
+        ("enable_signal_handling", Switch("BOOL"), "Save and stop on SIGTERM, SIGINT and SIGUSR1"),
+        ("return_predictions", Switch("BOOL"), "Collect and print the rows of predict"),
+    ]),
+    ("Length", &[
+        ("max_epochs", Typed("N"), "Stop after this many epochs, or `unlimited`"),
+        ("max_steps", Typed("N"), "Stop after this many steps, or `unlimited`"),
+        ("max_time", Text("TIME"), "Stop after this much training, such as `30min`"),
+        ("stop_after", Text("SPAN"), "Stop after a budget, such as `1000000 tokens`"),
+        ("min_epochs", Typed("N"), "Hold back early stopping for this many epochs"),
+        ("min_steps", Typed("N"), "Hold back early stopping for this many steps"),
+    ]),
+    ("Batches", &[
+        ("batch_size", Typed("N"), "Items that each process takes at once"),
+        ("global_batch_size", Typed("N"), "Items behind one update, on any hardware"),
+        ("accumulate_grad_batches", Typed("N"), "Batches behind one update"),
+        ("gradient_clip_val", Typed("X"), "The limit on gradients"),
+        ("gradient_clip_algorithm", Text("norm|value"), "What that limit applies to"),
+    ]),
+    ("Hardware", &[
+        ("accelerator", Text("NAME"), "The kind of device"),
+        ("devices", Typed("N|LIST"), "Devices on each node: a count, or indices such as `0,2`"),
+        ("num_nodes", Typed("N"), "Nodes in the job"),
+        ("strategy", Text("NAME"), "How training is spread over the devices"),
+        ("collective_timeout", Text("TIME"), "How long a rank waits for the others"),
+        ("precision", Text("NAME"), "The float type of the arithmetic"),
+    ]),
+    ("Validation and debugging", &[
+        ("val_check_interval", Typed("N|FRACTION|SPAN"), "When to validate, if not at the end of an epoch"),
+        ("check_val_every_n_epoch", Typed("N"), "Validate only in every nth epoch"),
+        ("num_sanity_val_steps", Typed("N"), "Validation batches before training"),
+        ("limit_train_batches", Typed("N|FRACTION"), "The part of each training epoch that runs"),
+        ("limit_val_batches", Typed("N|FRACTION"), "The part of validation that runs"),
+        ("limit_test_batches", Typed("N|FRACTION"), "The part of test that runs"),
+        ("limit_predict_batches", Typed("N|FRACTION"), "The part of predict that runs"),
+        ("fast_dev_run", Switch("N"), "Run one or N batches of each stage and write nothing"),
+        ("overfit_batches", Typed("N|FRACTION"), "Train and validate on the same few batches"),
+        ("detect_anomaly", Switch("BOOL"), "Name the first value that is not finite"),
+    ]),
+];
+
+fn all() -> impl Iterator<Item = Flag> {
+    SECTIONS.into_iter().flat_map(|(_, flags)| flags).copied()
+}
+
+/// The names of the trainer's options.
+pub(super) fn keys<'a>() -> impl Iterator<Item = &'a str> {
+    all().map(|(key, ..)| key)
+}
+
+pub(super) fn long_name(key: &str) -> String {
+    key.replace('_', "-")
+}
+
+/// The flags, whose help shows `defaults`.
+pub(super) fn arguments(defaults: &Options) -> Vec<Arg> {
+    let defaults = toml::Table::try_from(defaults).unwrap_or_default();
+    let argument = |heading: &'static str, &(key, form, help): &Flag| {
+        let default = defaults.get(key).map(|value| format!(" [default: {}]", plain(value)));
+        let flag = Arg::new(key).long(long_name(key)).help_heading(heading).allow_negative_numbers(true);
+        let flag = flag.help(format!("{help}{}", default.unwrap_or_default()));
+        match form {
+            Text(name) if key == "resume" => flag.value_name(name).visible_alias("checkpoint"),
+            Text(name) | Typed(name) => flag.value_name(name),
+            Switch(name) => flag.value_name(name).num_args(0..=1).default_missing_value("true"),
+        }
+    };
+    SECTIONS.iter().flat_map(|(heading, flags)| flags.iter().map(|flag| argument(heading, flag))).collect()
+}
+
+/// The options that the command line sets.
+pub(super) fn given(matches: &ArgMatches) -> toml::Table {
+    let value = |(key, form, _): Flag| {
+        let text: &String = matches.get_one(key)?;
+        let value = match form {
+            Text(_) => None,
+            Typed(_) | Switch(_) => typed(text),
+        };
+        Some((key.to_owned(), value.unwrap_or_else(|| text.as_str().into())))
+    };
+    all().filter_map(value).collect()
+}
+
+fn typed(text: &str) -> Option<Value> {
+    let number = text.parse().map(Value::Integer).or_else(|_| text.parse().map(Value::Float));
+    number.ok().or_else(|| text.to_lowercase().parse().ok().filter(|value: &Value| !value.is_datetime()))
+}
+
+/// A value as it is typed on a command line.
+pub(super) fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn every_option_has_one_flag() {
+        // JSON keeps the fields that are `None`.
+        let fields = serde_json::to_value(Options::default()).unwrap();
+        let fields: BTreeSet<_> = fields.as_object().unwrap().keys().map(String::as_str).collect();
+        assert_eq!(keys().collect::<BTreeSet<_>>(), fields);
+        assert_eq!(keys().count(), fields.len());
+    }
+}

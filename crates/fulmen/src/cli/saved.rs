@@ -1,0 +1,46 @@
+//! The checkpoint that `validate`, `test` and `predict` use, and the run that it came from.
+
+use std::path::{Path, PathBuf};
+
+use super::layer::Layer;
+use crate::Error;
+use crate::options::{Options, Resume};
+
+const CHECKPOINTS: &str = "checkpoints";
+
+#[derive(Default)]
+pub(super) struct Saved {
+    /// `best`, `last` or a folder, as the trainer takes them.
+    pub(super) checkpoint: PathBuf,
+    /// The run's `config.toml`, or nothing for a checkpoint that has left its run folder.
+    pub(super) config: Layer,
+}
+
+impl Saved {
+    pub(super) fn find(options: &Options) -> Result<Self, Error> {
+        let (checkpoint, run) = match &options.resume {
+            Some(Resume::From(name)) if name == "best" || name == "last" => {
+                (name.clone(), options.existing_run_dir())
+            }
+            Some(Resume::From(run)) if run.join(CHECKPOINTS).is_dir() => {
+                (run.join(CHECKPOINTS).join(best_or_last(run)), Some(run.clone()))
+            }
+            Some(Resume::From(path)) => (path.clone(), run_around(path).or(options.run_dir.clone())),
+            _ => {
+                let run = options.existing_run_dir();
+                (run.as_deref().map_or("last", best_or_last).into(), run)
+            }
+        };
+        let config = run.map(|run| run.join("config.toml")).filter(|path| path.is_file());
+        Ok(Self { checkpoint, config: config.as_deref().map(Layer::read).transpose()?.unwrap_or_default() })
+    }
+}
+
+fn best_or_last(run: &Path) -> &'static str {
+    if run.join(CHECKPOINTS).join("best").exists() { "best" } else { "last" }
+}
+
+fn run_around(checkpoint: &Path) -> Option<PathBuf> {
+    let checkpoint = checkpoint.canonicalize().ok()?;
+    Some(checkpoint.parent().filter(|parent| parent.ends_with(CHECKPOINTS))?.parent()?.to_owned())
+}

@@ -1,0 +1,21 @@
+//! Readers for data files as people save them: text, labelled CSV tables and IDX arrays.
+//!
+//! Each takes a file gzipped or not, has a size limit that also holds after decompression, and fails
+//! with one message that names the file, the place and the cause.
+
+mod bytes;
+mod cells;
+mod idx;
+mod table;
+mod text;
+
+pub use idx::Idx;
+pub use table::Table;
+pub use text::read_text;
+pub(crate) use text::read_text_within;
+
+use crate::Error;
+
+fn in_file(name: impl std::fmt::Display) -> impl FnOnce(anyhow::Error) -> Error {
+    move |cause| Error::Data { at: name.to_string(), cause }
+}

@@ -1,0 +1,12 @@
+//! The examples and their command line, run as real processes, and the file readers behind them.
+//!
+//! `cargo test` builds the examples, unless `--test` narrows it; then run `cargo build --examples` first.
+#![cfg(unix)]
+
+mod bad_data;
+mod command_line;
+mod interruption;
+mod learning;
+mod process;
+mod readers;
+mod weights;

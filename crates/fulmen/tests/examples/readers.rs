@@ -1,0 +1,104 @@
+//! `fulmen::files` on files as people save them, and on broken ones.
+
+use std::fs::File;
+
+use fulmen::files::{Idx, Table, read_text};
+
+use crate::process::{Scratch, gzip, idx, utf16};
+
+fn table(file: impl AsRef<[u8]>, label_column: Option<&str>) -> Result<Table, String> {
+    Table::parse("a.csv", file.as_ref(), label_column).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_table_reads_the_same_however_it_was_saved() {
+    let text = "1.5,-2,né\n3,0.25,cat\n";
+    let clean = table(text, None).unwrap();
+    assert_eq!(clean.classes(), ["cat", "né"]);
+    assert_eq!(clean.rows().collect::<Vec<_>>(), [(&[1.5, -2.0][..], 1), (&[3.0, 0.25][..], 0)]);
+    for saved in [
+        "\u{feff}1.5,-2,né\r\n\r\n3,0.25,cat",
+        "a,b,kind\r1.5,-2,né\r3,0.25,cat\r",
+        "sep=;\nWeights;;\n;;\na;b;kind\n1,5;-2;né\n3;0,25;cat\n;;\n",
+        "1,5\t−2\tné\n3\t0,25\tcat\n",
+        "Label, a, b,\nné, 1.5, -2,\ncat, 3, 2.5e-1,\n",
+        "\"\",\"a\",\"b\",\"kind\"\n\"1\",\"1,5\",\"-2\",\"né\"\n\"2\",\"3\",\"0,25\",\"cat\"\n",
+        "2023,2024,class\n1.5,-2,né\n3,0.25,cat\n",
+    ] {
+        assert_eq!(table(saved, None).as_ref(), Ok(&clean), "{saved:?}");
+    }
+    for saved in [utf16(text), gzip(text.as_bytes()), b"1.5,-2,n\xe9\n3,0.25,cat\n".to_vec()] {
+        assert_eq!(table(&saved, None).as_ref(), Ok(&clean), "{saved:?}");
+    }
+    assert_eq!(table("né,1.5,-2\ncat,3,0.25\n", Some("1")).as_ref(), Ok(&clean));
+    assert_eq!(table("a,Kind,b\n1.5,né,-2\n3,cat,0.25\n", Some("kind")).as_ref(), Ok(&clean));
+}
+
+#[test]
+fn numeric_labels_sort_by_value_and_a_counting_header_is_no_row() {
+    let read =
+        table("0,1,2,3,4,5,6,7\n1,1,1,1,1,1,1,10\n1,1,1,1,1,1,1,9.0\n1,1,1,1,1,1,1,9\n", None).unwrap();
+    assert_eq!(read.classes(), ["9", "10"]);
+    assert_eq!(read.rows().map(|(_, class)| class).collect::<Vec<_>>(), [1, 0, 0]);
+}
+
+#[test]
+fn a_broken_table_is_refused_with_its_line() {
+    for (text, message) in [
+        ("1,2,a\r\n\r\n\r\n3,b\r\n", "a.csv: line 4 has 2 cells, but line 1 has 3"),
+        ("x,y,label\n1,2,a\n3,oops,b\n", "line 3, column 2 (`y`): expected a finite number, found `oops`"),
+        ("1,oops,a\n3,4,b\n", "line 1, column 2: expected a finite number"),
+        ("1,2,a\n,4,b\n", "line 2, column 1: expected a finite number, found nothing"),
+        ("1,2,a\n3,NaN,b\n", "found `NaN`"),
+        ("1,2,a\n3,1e60,b\n", "found `1e60`"),
+        ("1,2,a\n3,4,NA\n", "line 2, column 3: expected a label"),
+        ("1,2,a\n3,4,\"b\n5,6,a\n", "close its quote"),
+        ("1,2,0.5\n", "`0.5` is a fraction"),
+        ("1,2,0\n3,4,0\n", "the same label in column 3"),
+        ("1.234;a\n1,5;b\n", "`1,5` on line 2 has a comma, but `1.234` on line 1 has a point"),
+        ("1,234\ta\n5\tb\n", "decimals or thousands"),
+        ("x,label\n", "a header and no rows"),
+        ("1\n2\n", "no rows of numbers and a label"),
+        ("PK\u{3}\u{4}", "workbook"),
+    ] {
+        let error = table(text, None).unwrap_err();
+        assert!(error.contains(message), "{text:?}: {error}");
+    }
+    assert!(table("x,kind\n1,a\n", Some("kinds")).unwrap_err().contains("did you mean `kind`?"));
+}
+
+#[test]
+fn a_broken_idx_file_is_refused_with_its_cause() {
+    let (scratch, whole) = (Scratch::new(), idx(&[2, 3], &[1, 2, 3, 4, 5, 6]));
+    let read = |bytes: &[u8]| Idx::read(scratch.write("a.idx", bytes));
+    let array = read(&gzip(&whole)).unwrap();
+    assert_eq!((array.shape(), array.values()), (&[2, 3][..], &[1, 2, 3, 4, 5, 6][..]));
+    for file in [gzip(&whole), whole.clone()] {
+        for length in 0..file.len() {
+            let error = read(&file[..length]).unwrap_err().to_string();
+            assert!(error.contains("a.idx: it is truncated"), "{length} bytes: {error}");
+        }
+    }
+    for (file, message) in [
+        (idx(&[u32::MAX; 3], &[0]), "more than the limit of 1024 MiB"),
+        (idx(&[1 << 30], &[0]), "holds 1 of the 1073741824 values"),
+        (gzip(&idx(&[2], &[0; 1 << 20])), "more than the 2 values"),
+        (idx(&[0, 28, 28], &[]), "it is empty"),
+        (vec![0, 0, 0x0d, 1], "type 0x0d"),
+        (b"<html>".to_vec(), "not an IDX file"),
+    ] {
+        let error = read(&file).unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[test]
+fn text_past_the_limit_is_refused_packed_or_not() {
+    let scratch = Scratch::new();
+    let bomb = scratch.write("bomb.gz", gzip(&[b'a'; 1 << 20]).repeat(512));
+    let sparse = scratch.path("sparse.txt");
+    File::create(&sparse).unwrap().set_len((256 << 20) + 1).unwrap();
+    for path in [bomb, sparse] {
+        assert!(read_text(path).unwrap_err().to_string().contains("limit of 256 MiB"));
+    }
+}
