@@ -1,0 +1,49 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: ${{ github.event_name == 'pull_request' }}
+
+env:
+  CARGO_INCREMENTAL: 0
+  CARGO_TERM_COLOR: always
+
+jobs:
+  cpu:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - name: Cache crates and builds
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cargo/registry
+            target/debug
+          key: cpu-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
+          restore-keys: cpu-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-
+      - name: Cache tools
+        uses: actions/cache@v4
+        with:
+          path: ~/.cache/fulmen
+          key: tools-${{ runner.os }}-${{ hashFiles('.ci/requirements.txt', 'xtask/src/setup.rs') }}
+      - run: cargo xtask setup
+      - run: cargo xtask ci
+      - name: Keep the test reports
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: junit-cpu
+          path: target/nextest/*/junit.xml

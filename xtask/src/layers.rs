@@ -1,0 +1,136 @@
+//! The direction of dependencies between the workspace's crates. Dev-dependencies are free.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use crate::shell::Shell;
+
+const CORE: &str = "fulmen-core";
+
+/// The Fulmen crates that the crates under each folder may depend on; `None` allows all.
+const LAYERS: &[(&str, Option<&[&str]>)] = &[
+    ("crates/core", Some(&[])),
+    ("crates/collectives", Some(&[])),
+    ("crates/accelerators", Some(&[CORE])),
+    ("crates/callbacks", Some(&[CORE])),
+    ("crates/loggers", Some(&[CORE])),
+    ("crates/strategies", Some(&[CORE, "fulmen-collectives"])),
+    ("crates/fulmen", None),
+    ("benches", None),
+    ("xtask", Some(&[])),
+];
+
+/// burn's backends, as they are spelt in its features and after `burn-` in its crates.
+const BACKENDS: &[&str] = &[
+    "cpu", "cubecl", "cuda", "flex", "metal", "ndarray", "remote", "rocm", "tch", "vulkan", "webgpu", "wgpu",
+];
+
+#[derive(Deserialize)]
+struct Metadata {
+    workspace_root: PathBuf,
+    packages: Vec<Package>,
+}
+
+#[derive(Deserialize)]
+struct Package {
+    name: String,
+    manifest_path: PathBuf,
+    dependencies: Vec<Dependency>,
+    features: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Dependency {
+    name: String,
+    kind: Option<String>,
+    features: Vec<String>,
+}
+
+pub(crate) fn check(shell: &Shell) -> Result<()> {
+    let metadata = shell.read(&["cargo", "metadata", "--no-deps", "--format-version=1"])?;
+    let Metadata { workspace_root, packages } = serde_json::from_str(&metadata)?;
+    let faults: Vec<_> = packages.iter().flat_map(|package| package.faults(&workspace_root)).collect();
+    ensure!(faults.is_empty(), "{}", faults.join("\n"));
+    println!("{} crates keep to their layers", packages.len());
+    Ok(())
+}
+
+impl Package {
+    fn faults(&self, root: &Path) -> Vec<String> {
+        let name = &self.name;
+        let layer = LAYERS.iter().find(|(folder, _)| self.manifest_path.starts_with(root.join(folder)));
+        let Some((_, allowed)) = layer else {
+            return vec![format!("{name} is in no layer; add its folder to {}", file!())];
+        };
+        let is_forbidden =
+            |other: &&str| other.starts_with("fulmen") && allowed.is_some_and(|all| !all.contains(other));
+        let forbidden = self.shipped().map(|dependency| dependency.name.as_str()).filter(is_forbidden);
+        let backends = self.backends().filter(|_| name == CORE);
+        forbidden
+            .map(|other| format!("{name} must not depend on {other}"))
+            .chain(backends.map(|backend| format!("{name} must not name the backend {backend}")))
+            .collect()
+    }
+
+    fn shipped(&self) -> impl Iterator<Item = &Dependency> {
+        self.dependencies.iter().filter(|dependency| dependency.kind.as_deref() != Some("dev"))
+    }
+
+    fn backends(&self) -> impl Iterator<Item = &str> {
+        let of_burn = self.shipped().filter(|dependency| dependency.name.starts_with("burn"));
+        let direct = of_burn
+            .flat_map(|burn| burn.features.iter().map(String::as_str).chain(burn.name.strip_prefix("burn-")));
+        let forwarded = self.features.values().flatten().filter(|feature| feature.starts_with("burn"));
+        let forwarded = forwarded.filter_map(|feature| Some(feature.split_once('/')?.1));
+        direct.chain(forwarded).filter(|name| BACKENDS.contains(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn on(name: &str, kind: Option<&str>, features: &[&str]) -> Value {
+        json!({ "name": name, "kind": kind, "features": features })
+    }
+
+    fn faults(folder: &str, dependencies: &[Value], features: Value) -> Vec<String> {
+        let package = json!({
+            "name": format!("fulmen-{folder}"),
+            "manifest_path": format!("/repo/crates/{folder}/Cargo.toml"),
+            "dependencies": dependencies,
+            "features": features,
+        });
+        serde_json::from_value::<Package>(package).unwrap().faults(Path::new("/repo"))
+    }
+
+    #[test]
+    fn a_dependency_across_layers_fails_unless_it_is_for_tests() {
+        let dependencies =
+            [on(CORE, None, &[]), on("fulmen-callbacks", None, &[]), on("fulmen-cpu", Some("dev"), &[])];
+        let found = faults("strategies", &dependencies, json!({}));
+        assert_eq!(found, ["fulmen-strategies must not depend on fulmen-callbacks"]);
+    }
+
+    #[test]
+    fn a_backend_in_core_fails_however_it_is_named() {
+        let dependencies = [
+            on("burn", None, &["std", "cuda"]),
+            on("burn-tch", None, &[]),
+            on("burn", Some("dev"), &["flex"]),
+        ];
+        let found = faults("core", &dependencies, json!({ "gpu": ["burn/wgpu"] }));
+        let expected = ["cuda", "tch", "wgpu"].map(|name| format!("{CORE} must not name the backend {name}"));
+        assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn a_new_crate_must_be_given_a_layer() {
+        assert!(faults("plugins", &[], json!({}))[0].starts_with("fulmen-plugins is in no layer"));
+    }
+}

@@ -1,0 +1,83 @@
+//! The checks that need more than a Rust toolchain.
+
+pub(crate) struct Optional {
+    pub(crate) name: &'static str,
+    /// A command that succeeds when the tools are present. Its first line goes into the report.
+    pub(crate) probe: &'static [&'static str],
+    pub(crate) action: Action,
+}
+
+pub(crate) enum Action {
+    /// Runs these commands.
+    Commands(&'static [&'static [&'static str]]),
+    /// Runs the ignored tests that have one of these in their full name.
+    Tests(&'static [&'static str]),
+    /// Changes how other checks run.
+    Assists,
+}
+
+/// Prints the versions of the Python packages that follow it, without the seconds that imports take.
+const VERSIONS: &str =
+    "import sys, importlib.metadata as m; print(*(f'{name} {m.version(name)}' for name in sys.argv[1:]))";
+const RESNET_18: &str = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/config.json";
+
+pub(crate) const JUNIT: &str = "junit";
+pub(crate) const MPI: &str = "mpi";
+
+#[rustfmt::skip]
+pub(crate) const OPTIONAL: &[Optional] = &[
+    Optional {
+        name: "ruff",
+        probe: &["ruff", "--version"],
+        action: Action::Commands(&[&["ruff", "check"], &["ruff", "format", "--check"]]),
+    },
+    Optional {
+        name: "mypy",
+        probe: &["mypy", "--version"],
+        action: Action::Commands(&[&["mypy"]]),
+    },
+    Optional {
+        name: "actionlint",
+        probe: &["actionlint", "-version"],
+        action: Action::Commands(&[&["actionlint"]]),
+    },
+    Optional {
+        name: JUNIT,
+        probe: &["cargo", "nextest", "--version"],
+        action: Action::Assists,
+    },
+    Optional {
+        name: MPI,
+        // The bindings are generated at build time, by libclang.
+        probe: &["sh", "-c", "mpirun --version && mpicc -show && /sbin/ldconfig -p | grep -q 'libclang[-.][0-9s]'"],
+        action: Action::Tests(&["with_mpi", "::mpi::", "mpirun"]),
+    },
+    Optional {
+        name: "tmux",
+        probe: &["tmux", "-V"],
+        action: Action::Tests(&["with_tmux", "a_terminal_gets_a_live_bar"]),
+    },
+    Optional {
+        name: "tensorboard",
+        probe: &["python3", "-c", VERSIONS, "tensorboard"],
+        action: Action::Tests(&["with_tensorboard"]),
+    },
+    Optional {
+        name: "mlflow",
+        probe: &["python3", "-c", VERSIONS, "mlflow"],
+        action: Action::Tests(&["with_mlflow"]),
+    },
+    Optional {
+        name: "pytorch",
+        probe: &["python3", "-c", VERSIONS, "torch", "safetensors", "numpy"],
+        action: Action::Tests(&["with_pytorch", "torchrun"]),
+    },
+    Optional {
+        name: "resnet18",
+        probe: &["curl", "-fsL", "-m30", "--retry", "2", "-o/dev/null", "-w", "reachable", RESNET_18],
+        action: Action::Tests(&["with_resnet18"]),
+    },
+];
+
+/// Tests that need root for SLURM or network namespaces, even if a filter above matches them.
+pub(crate) const CLUSTER_TESTS: &[&str] = &["launchers::with_mpi::", "slurm", "srun", "namespace"];

@@ -1,0 +1,81 @@
+//! `cargo xtask setup`. Each part does nothing when its tools are there.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use crate::shell::{self, Shell};
+
+const DEBIAN: &[&str] = &["curl", "libclang-dev", "libopenmpi-dev", "openmpi-bin", "tmux"];
+const NEXTEST: &str = "cargo-nextest@0.9.143";
+const REQUIREMENTS: &str = ".ci/requirements.txt";
+/// PyPI's PyTorch brings gigabytes of CUDA, and its actionlint downloads a binary as it installs.
+const CONDA_FORGE: &[&str] = &["python=3.12", "pip", "pytorch-cpu=2.13.0", "actionlint=1.7.12"];
+const WITHOUT_CONDA_FORGE: &[&str] = &["torch==2.13.0"];
+
+pub(crate) fn run(shell: &Shell) -> Result<()> {
+    debian_packages(shell)?;
+    nextest(shell)?;
+    python(shell)?;
+    println!("The Python environment is {}", shell.python.display());
+    Ok(())
+}
+
+fn debian_packages(shell: &Shell) -> Result<()> {
+    if !shell.succeeds(&["apt-get", "--version"]) {
+        println!("There is no apt-get, so install your system's own {}", DEBIAN.join(", "));
+        return Ok(());
+    }
+    let is_installed = |package: &str| {
+        let status = shell.read(&["dpkg-query", "--show", "--showformat=${db:Status-Status}", package]);
+        status.is_ok_and(|status| status == "installed")
+    };
+    let missing: Vec<_> = DEBIAN.iter().copied().filter(|package| !is_installed(package)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let sudo: &[_] = if shell.read(&["id", "-u"])? == "0" { &[] } else { &["sudo"] };
+    let apt = [sudo, &["env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "--quiet", "--yes"]].concat();
+    let install = [&apt[..], &["install", "--no-install-recommends"], &missing].concat();
+    let installed = shell.run(&[&apt[..], &["update"]].concat()).and_then(|()| shell.run(&install));
+    installed.with_context(|| format!("cannot install {}, which takes root or sudo", missing.join(", ")))
+}
+
+fn nextest(shell: &Shell) -> Result<()> {
+    if shell.succeeds(&["cargo", "nextest", "--version"]) {
+        return Ok(());
+    }
+    shell::run(shell.command(&["cargo", "install", "--locked", NEXTEST, "--root"]).arg(&shell.cargo_tools))
+}
+
+fn python(shell: &Shell) -> Result<()> {
+    let has_micromamba = shell.succeeds(&["micromamba", "--version"]);
+    if !has_micromamba {
+        println!("There is no micromamba, so PyTorch comes from PyPI, and actionlint is yours to install");
+    }
+    let base = if has_micromamba { CONDA_FORGE } else { WITHOUT_CONDA_FORGE };
+    let requirements = fs::read_to_string(shell.root.join(REQUIREMENTS)).context(REQUIREMENTS)?;
+    // It is written last, so an interrupted installation starts again.
+    let (receipt, wanted) = (shell.python.join("installed.txt"), base.join("\n") + "\n" + &requirements);
+    let python = shell.python.join("bin/python3");
+    if python.exists() && fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    if shell.python.exists() {
+        fs::remove_dir_all(&shell.python)
+            .with_context(|| format!("cannot clear {}", shell.python.display()))?;
+    }
+
+    let python = python.to_str().context("the cache folder's path is not UTF-8; set XDG_CACHE_HOME")?;
+    let mut pip = shell.command(&[python, "-m", "pip", "install", "--quiet", "--requirement", REQUIREMENTS]);
+    if has_micromamba {
+        let create =
+            ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"];
+        shell::run(shell.command(&create).args(base).arg("--prefix").arg(&shell.python))?;
+    } else {
+        shell::run(shell.command(&["python3", "-m", "venv"]).arg(&shell.python))?;
+        pip.args(base);
+    }
+    shell::run(pip.env("PIP_ROOT_USER_ACTION", "ignore"))?;
+    fs::write(&receipt, wanted).with_context(|| format!("cannot write {}", receipt.display()))
+}
