@@ -35,7 +35,10 @@ macro_rules! lambda_callback {
 
             $(
                 #[doc = concat!("Runs `hook` as [`Callback::", stringify!($hook), "`].")]
-                pub fn $hook(mut self, hook: impl FnMut($($type),*) -> Result<$output> + Send + 'static) -> Self {
+                pub fn $hook(
+                    mut self,
+                    hook: impl FnMut($($type),*) -> Result<$output> + Send + 'static,
+                ) -> Self {
                     self.$hook = Some(Box::new(hook));
                     self
                 }

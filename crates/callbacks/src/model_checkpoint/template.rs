@@ -31,9 +31,7 @@ impl Template {
         if ["best", "last", "previous"].contains(&template)
             || template.starts_with("best-") && parsed.fields.is_empty()
         {
-            refuse!(
-                "ModelCheckpoint: the name `{template}` is taken; add a field such as `{{epoch}}` to the filename"
-            );
+            refuse!("ModelCheckpoint: the name `{template}` is taken; add a field such as `{{epoch}}`");
         }
         if outline.is_empty()
             || outline.len() > 150
@@ -41,7 +39,8 @@ impl Template {
             || outline.contains(is_forbidden)
         {
             refuse!(
-                "ModelCheckpoint: {template:?} cannot name a folder; use 1 to 150 bytes, and no slash or leading dot"
+                "ModelCheckpoint: {template:?} cannot name a folder; use 1 to 150 bytes, and no slash or \
+                 leading dot"
             );
         }
         Ok(parsed)

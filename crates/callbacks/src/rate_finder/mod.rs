@@ -63,7 +63,8 @@ impl LearningRateFinder {
         let Self { lowest, highest, steps } = *self;
         if !(0.0 < lowest && lowest < highest && (highest / lowest).is_finite()) {
             refuse!(
-                "LearningRateFinder: the range is {lowest} to {highest}; give two finite rates above 0, the lower first"
+                "LearningRateFinder: the range is {lowest} to {highest}; give two finite rates above 0, \
+                 the lower first"
             );
         }
         if steps < 10 {

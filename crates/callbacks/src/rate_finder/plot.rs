@@ -53,7 +53,8 @@ pub(super) fn draw(points: &[SweepPoint], suggestion: Option<&SweepPoint>) -> St
     let frame = format!(r#"x="{LEFT}" y="{TOP}" width="{}" height="{}""#, RIGHT - LEFT, BOTTOM - TOP);
     let (chart, label_y) = (chart(points, suggestion).join("\n"), HEIGHT - 14.0);
     format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="12" fill="#333">
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}"
+  viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="12" fill="#333">
 <title>{title}</title>
 <clipPath id="frame"><rect {frame}/></clipPath>
 <rect width="100%" height="100%" fill="white"/>
@@ -85,7 +86,7 @@ fn chart(points: &[SweepPoint], suggestion: Option<&SweepPoint>) -> Vec<String> 
         marks.push(format!(r#"<text x="{at:.1}" y="{below}" text-anchor="middle">{label}</text>"#));
     }
     for tick in y.ticks(0.0) {
-        let (at, beside, label) = (y.place(tick), LEFT - 8.0, number(tick));
+        let (at, beside, label) = (y.place(tick), LEFT - 8.0, tick_label(tick));
         marks.push(format!(r##"<path d="M{LEFT} {at:.1}H{RIGHT}" stroke="#e6e6e6"/>"##));
         marks.push(format!(r#"<text x="{beside}" y="{at:.1}" dy="4" text-anchor="end">{label}</text>"#));
     }
@@ -94,7 +95,8 @@ fn chart(points: &[SweepPoint], suggestion: Option<&SweepPoint>) -> Vec<String> 
             |point: &SweepPoint| format!("{:.1},{:.1}", x.place(point.rate.log10()), y.place(value(point)));
         let corners = points.iter().map(corner).collect::<Vec<_>>().join(" ");
         format!(
-            r#"<polyline points="{corners}" fill="none" stroke="{colour}" stroke-width="{width}" clip-path="url(#frame)"/>"#
+            r#"<polyline points="{corners}" fill="none" stroke="{colour}" stroke-width="{width}"
+  clip-path="url(#frame)"/>"#
         )
     };
     marks.push(curve(|point| point.loss, "#a9c8e8", 1.0));
@@ -107,4 +109,9 @@ fn chart(points: &[SweepPoint], suggestion: Option<&SweepPoint>) -> Vec<String> 
         marks.push(format!(r##"<circle cx="{cx:.1}" cy="{cy:.1}" r="5" fill="#d1495b"/>"##));
     }
     marks
+}
+
+fn tick_label(value: f64) -> String {
+    // Passing through f32 hides the rounding in a product such as 3 × 0.1.
+    if (1e-4..1e6).contains(&value.abs()) { (value as f32).to_string() } else { number(value) }
 }
