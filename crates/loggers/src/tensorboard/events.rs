@@ -100,11 +100,7 @@ pub(super) fn hyperparameters(values: &BTreeMap<String, Value>) -> Message {
 }
 
 pub(super) fn outcome(status: Status) -> Message {
-    let status = match status {
-        Status::Completed => 1,
-        Status::Failed => 2,
-        _ => 0,
-    };
+    let status = if status == Status::Completed { 1 } else { 2 };
     let end = Message::new().integer(1, status).double(2, unix_time().as_secs_f64());
     hparams("_hparams_/session_end_info", Message::new().message(4, end))
 }

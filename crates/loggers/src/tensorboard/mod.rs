@@ -98,7 +98,8 @@ impl Logger for TensorBoardLogger {
 
     fn close(&mut self, status: Status) -> Result<()> {
         let Some(mut session) = self.session.take() else { return Ok(()) };
-        if session.has_hyperparameters {
+        // TensorBoard keeps the first outcome that it reads, so one is written only when it is likely final.
+        if session.has_hyperparameters && status != Status::Interrupted {
             session.out.append(&records::frame(events::outcome(status).as_bytes()))?;
         }
         session.out.flush()

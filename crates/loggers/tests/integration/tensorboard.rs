@@ -66,7 +66,8 @@ fn losses(server: &Server, last: f64) -> Value {
 fn shows_a_resumed_run(reader: &str) {
     let dir = tempdir().unwrap();
     let mut logger = resume(TensorBoardLogger::new(), dir.path(), 0);
-    logger.log_hyperparameters(&hyperparameters(json!({ "lr": 0.5, "model": "cnn", "ema": true }))).unwrap();
+    let values = json!({ "lr": 0.5, "model": "cnn", "ema": true });
+    logger.log_hyperparameters(&hyperparameters(values.clone())).unwrap();
     train(&mut logger, 1..=2, 0.0);
     log(&mut logger, 2, &[("nan", f64::NAN), ("low", f64::NEG_INFINITY)]);
     logger.log_text(at(2), "note", "**é** < 1").unwrap();
@@ -79,6 +80,7 @@ fn shows_a_resumed_run(reader: &str) {
     losses(&watching, 5.0);
 
     let mut logger = resume(logger, dir.path(), 2);
+    logger.log_hyperparameters(&hyperparameters(values.clone())).unwrap();
     train(&mut logger, 3..=3, 0.5);
     logger.close(Status::Completed).unwrap();
     let expected = json!([[1, 1.0], [2, 2.0], [3, 3.5]]);
@@ -98,8 +100,8 @@ fn shows_a_resumed_run(reader: &str) {
     let png = server.bytes(&format!("/data/plugin/images/individualImage?{query}")).unwrap();
     assert_eq!(decode_png(&png), "RGB (2, 1) [1, 2, 3, 4, 5, 6]");
 
-    let request = json!({ "sliceSize": 9, "allowedStatuses": ["STATUS_FAILURE"] });
+    let request = json!({ "sliceSize": 9, "allowedStatuses": ["STATUS_SUCCESS"] });
     let answer = ureq::post(format!("{}/data/plugin/hparams/session_groups", server.uri)).send_json(request);
     let groups: Value = answer.unwrap().body_mut().read_json().unwrap();
-    assert_eq!(groups["sessionGroups"][0]["hparams"], json!({ "lr": 0.5, "model": "cnn", "ema": true }));
+    assert_eq!(groups["sessionGroups"][0]["hparams"], values);
 }
