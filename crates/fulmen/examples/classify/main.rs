@@ -35,7 +35,7 @@ struct Args {
     #[arg(long, value_name = "P", default_value_t = 0.0, allow_negative_numbers = true)]
     dropout: f64,
     /// The learning rate at the first step
-    #[arg(long, value_name = "X", default_value_t = 2e-3)]
+    #[arg(long, value_name = "X", default_value_t = 2e-3, allow_negative_numbers = true)]
     lr: f64,
 }
 

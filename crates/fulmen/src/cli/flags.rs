@@ -1,5 +1,6 @@
 //! A flag for each of the trainer's options. A flag's text becomes a TOML value, so both are read alike.
 
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgMatches};
 use toml::Value;
 
@@ -93,6 +94,8 @@ pub(super) fn arguments(defaults: &Options) -> Vec<Arg> {
         let default = defaults.get(key).map(|value| format!(" [default: {}]", plain(value)));
         let flag = Arg::new(key).long(long_name(key)).help_heading(heading).allow_negative_numbers(true);
         let flag = flag.help(format!("{help}{}", default.unwrap_or_default()));
+        // An empty value is usually an unset shell variable, and as a path it is the working directory.
+        let flag = flag.value_parser(NonEmptyStringValueParser::new());
         match form {
             Text(name) if key == "resume" => flag.value_name(name).visible_alias("checkpoint"),
             Text(name) | Typed(name) => flag.value_name(name),

@@ -30,13 +30,14 @@ pub(super) fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
     })
 }
 
-/// The delimiter that uncovers the most numbers.
+/// The delimiter that uncovers the most numbers, or failing that splits the most rows.
 pub(super) fn delimiter(text: &str) -> u8 {
-    let numbers = |&delimiter: &u8| -> usize {
+    let score = |&delimiter: &u8| {
         let split = rows(text, delimiter).take(SAMPLE).filter(|row| row.cells.len() > 1);
-        split.map(|row| row.cells.iter().filter_map(number).count()).sum()
+        let numbers: Vec<_> = split.map(|row| row.cells.iter().filter_map(number).count()).collect();
+        (numbers.iter().sum::<usize>(), numbers.len())
     };
-    DELIMITERS.into_iter().rev().max_by_key(numbers).unwrap_or(b',')
+    DELIMITERS.into_iter().rev().max_by_key(score).unwrap_or(b',')
 }
 
 /// A finite number, with a decimal point or a decimal comma.

@@ -105,6 +105,8 @@ impl Table {
             "every row has the same label in {}; {CHOOSE}",
             columns.name(columns.label)
         );
+        let (rows, label) = (labels.len(), columns.name(columns.label));
+        tracing::info!("read {rows} rows, with {} classes in {label}", classes.len());
         Ok(Self::with_sorted_classes(features, &labels, classes))
     }
 
@@ -188,7 +190,7 @@ fn is_header(row: &Row) -> bool {
     numbers.is_empty() || (counts && numbers.len() >= CONVINCING)
 }
 
-/// `3`, `3.0` and `3,0` are one class.
+/// `3`, `3.0` and `3,0` are one class, and so are texts that differ only in their kind of space.
 fn class_name(cell: &str) -> Result<String> {
     let is_missing =
         ["", "na", "n/a", "#n/a", "nan", "null"].iter().any(|gap| cell.eq_ignore_ascii_case(gap));
@@ -199,7 +201,7 @@ fn class_name(cell: &str) -> Result<String> {
             bail!("the label `{cell}` is a fraction, not a class; {CHOOSE}")
         }
         Some(value) => Ok((value + 0.0).to_string()),
-        None => Ok(cell.to_owned()),
+        None => Ok(cell.split_whitespace().collect::<Vec<_>>().join(" ")),
     }
 }
 

@@ -105,6 +105,8 @@ fn bad_usage_exits_with_2() {
     let scratch = Scratch::new();
     for (line, message) in [
         ("classify --max-epoch 3", "--max-epochs"),
+        ("classify --run-dir=", "--run-dir"),
+        ("classify --lr -1", "lr = -1 is out of range"),
         ("classify tset", "tset"),
         ("classify --max-steps many", "--max-steps many: expected a whole number"),
         ("classify --seed -1", "--seed -1"),
@@ -209,6 +211,8 @@ impl Task for Unbuilt {
 
 #[test]
 fn a_file_may_set_required_flags_lists_and_switches() {
+    // The command line would otherwise install one that the test harness cannot capture.
+    let _ = tracing_subscriber::fmt().with_test_writer().try_init();
     let parse = |flags: &[&str]| {
         let (sender, seen) = mpsc::channel();
         let cli = Cli::<_, Unbuilt>::new(move |args: &Args| {

@@ -1,6 +1,9 @@
 //! Each example learns, and leaves its run folder.
 
+use std::collections::BTreeMap;
 use std::fs;
+
+use burn::store::{ModuleStore, SafetensorsStore, bridge};
 
 use crate::process::{Scratch, gzip, idx, printed, sentences, utf16};
 
@@ -103,11 +106,17 @@ fn a_text_trains_the_same_as_windows_saves_it() {
 fn the_gan_trains_both_players_and_logs_a_sheet_each_epoch() {
     let scratch = Scratch::new();
     scratch.run("gan --run-dir a --max-epochs 2");
-    // Without a working generator the discriminator's loss would fall to 0, and without itself it would
-    // stay at 2 ln 2.
-    let loss = scratch.metric("a", "discriminator_loss");
-    assert!((0.2..1.38).contains(&loss), "{loss}");
-    assert!(scratch.metric("a", "generator_loss") > 0.0);
+    scratch.run("gan --run-dir b --max-epochs 1");
+    let [later, earlier] = ["a", "b"].map(|run| {
+        let mut store = SafetensorsStore::from_file(scratch.weights_file(run));
+        let tensors = store.get_all_tensors().unwrap().iter();
+        tensors
+            .map(|(name, tensor)| (name.clone(), bridge::to_data(tensor).unwrap()))
+            .collect::<BTreeMap<_, _>>()
+    });
+    assert_eq!(later.len(), 2 * 7);
+    later.iter().for_each(|(name, values)| assert!(*values != earlier[name], "{name} did not move"));
+    assert!(scratch.metric("a", "discriminator_loss") > 0.0 && scratch.metric("a", "generator_loss") > 0.0);
 
     let files = fs::read_dir(scratch.path("a/tensorboard")).unwrap();
     let events: Vec<_> = files.flat_map(|file| fs::read(file.unwrap().path()).unwrap()).collect();

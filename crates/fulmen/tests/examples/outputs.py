@@ -47,9 +47,7 @@ def block(inputs: int, outputs: int) -> Any:
 def resnet18(file: str) -> Tensor:
     widths = [64, 64, 128, 256, 512]
     layers = {
-        f"layer{n}": nn.ModuleList(
-            [block(widths[n - 1], widths[n]), block(widths[n], widths[n])]
-        )
+        f"layer{n}": nn.ModuleList([block(widths[n - 1], widths[n]), block(widths[n], widths[n])])
         for n in range(1, 5)
     }
     ends = {

@@ -58,7 +58,11 @@ impl Scratch {
         let Output { status, stderr, .. } = self.output(line);
         let stderr = String::from_utf8(stderr).unwrap();
         assert_eq!(status.code(), Some(code), "`{line}`:\n{stderr}");
-        assert_eq!(stderr.matches("error: ").count(), 1, "`{line}`:\n{stderr}");
+        assert_eq!(
+            stderr.lines().filter(|line| line.starts_with("error: ")).count(),
+            1,
+            "`{line}`:\n{stderr}"
+        );
         assert!(!stderr.contains("panicked"), "`{line}`:\n{stderr}");
         for part in parts {
             assert!(stderr.contains(part), "`{line}` did not say {part:?}:\n{stderr}");

@@ -43,6 +43,11 @@ fn numeric_labels_sort_by_value_and_a_counting_header_is_no_row() {
 }
 
 #[test]
+fn labels_that_differ_only_in_their_spaces_are_one_class() {
+    assert_eq!(table("1,red fox\n2,red\u{a0}fox\n3,owl\n", None).unwrap().classes(), ["owl", "red fox"]);
+}
+
+#[test]
 fn a_broken_table_is_refused_with_its_line() {
     for (text, message) in [
         ("1,2,a\r\n\r\n\r\n3,b\r\n", "a.csv: line 4 has 2 cells, but line 1 has 3"),
