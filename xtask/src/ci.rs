@@ -1,4 +1,4 @@
-//! `cargo xtask ci`.
+//! `cargo xtask ci` and `cargo xtask cluster`.
 
 use std::env;
 use std::time::Instant;
@@ -7,7 +7,10 @@ use anyhow::{Result, ensure};
 
 use crate::optional::{Action, CLUSTER_TESTS, JUNIT, MPI, OPTIONAL, Optional};
 use crate::shell::{self, Shell};
-use crate::{layers, report};
+use crate::{layers, report, setup};
+
+const CLUSTER_PACKAGES: &[&str] =
+    &["iproute2", "libclang-dev", "libopenmpi-dev", "munge", "openmpi-bin", "slurm-wlm"];
 
 type Check = fn(&Ci) -> Result<()>;
 
@@ -54,6 +57,28 @@ pub(crate) fn run(shell: &Shell, only: &[String]) -> Result<()> {
         tally.record(&name, || ci.tests("optional", &selection(&with_tests, &ci.absent)));
     }
     tally.conclude(env::var("CI").is_ok_and(|value| value == "true"))
+}
+
+/// `cargo xtask cluster`: the tests that set up a SLURM cluster or network namespaces.
+pub(crate) fn cluster(shell: &Shell) -> Result<()> {
+    ensure!(
+        shell.read(&["id", "-u"])? == "0",
+        "the cluster tests make namespaces and run slurmd; run them as root"
+    );
+    setup::debian_packages(shell, CLUSTER_PACKAGES)?;
+    report::environment(shell);
+    Ci::probe(shell).tests("optional", &[&["--ignored"], CLUSTER_TESTS].concat())?;
+    // One test is about a build without MPI.
+    shell.run(&[
+        "cargo",
+        "test",
+        "--locked",
+        "--package=fulmen-collectives",
+        "--tests",
+        "--",
+        "--ignored",
+        "two_hosts",
+    ])
 }
 
 struct Ci<'a> {

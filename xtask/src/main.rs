@@ -23,6 +23,8 @@ enum Command {
         #[arg(value_parser = clap::builder::PossibleValuesParser::new(ci::names()))]
         only: Vec<String>,
     },
+    /// Runs the tests under SLURM and across network namespaces. It needs root, and installs their packages.
+    Cluster,
     /// Installs what the optional checks need.
     Setup,
 }
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
     let command = Command::parse();
     let outcome = Shell::new().and_then(|shell| match command {
         Command::Ci { only } => ci::run(&shell, &only),
+        Command::Cluster => ci::cluster(&shell),
         Command::Setup => setup::run(&shell),
     });
     outcome

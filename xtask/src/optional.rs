@@ -58,6 +58,11 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         action: Action::Tests(&["with_tmux", "a_terminal_gets_a_live_bar"]),
     },
     Optional {
+        name: "tmpfs",
+        probe: &["unshare", "--map-root-user", "--mount", "sh", "-c", "mount -t tmpfs tmpfs /tmp && unshare --version"],
+        action: Action::Tests(&["with_unshare"]),
+    },
+    Optional {
         name: "tensorboard",
         probe: &["python3", "-c", VERSIONS, "tensorboard"],
         action: Action::Tests(&["with_tensorboard"]),
@@ -80,4 +85,5 @@ pub(crate) const OPTIONAL: &[Optional] = &[
 ];
 
 /// Tests that need root for SLURM or network namespaces, even if a filter above matches them.
-pub(crate) const CLUSTER_TESTS: &[&str] = &["launchers::with_mpi::", "slurm", "srun", "namespace"];
+pub(crate) const CLUSTER_TESTS: &[&str] =
+    &["launchers::with_mpi::", "slurm", "srun", "namespace", "requeues", "two_hosts"];

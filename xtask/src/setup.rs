@@ -14,23 +14,23 @@ const CONDA_FORGE: &[&str] = &["python=3.12", "pip", "pytorch-cpu=2.13.0", "acti
 const WITHOUT_CONDA_FORGE: &[&str] = &["torch==2.13.0"];
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
-    debian_packages(shell)?;
+    debian_packages(shell, DEBIAN)?;
     nextest(shell)?;
     python(shell)?;
     println!("The Python environment is {}", shell.python.display());
     Ok(())
 }
 
-fn debian_packages(shell: &Shell) -> Result<()> {
+pub(crate) fn debian_packages(shell: &Shell, packages: &[&str]) -> Result<()> {
     if !shell.succeeds(&["apt-get", "--version"]) {
-        println!("There is no apt-get, so install your system's own {}", DEBIAN.join(", "));
+        println!("There is no apt-get, so install your system's own {}", packages.join(", "));
         return Ok(());
     }
     let is_installed = |package: &str| {
         let status = shell.read(&["dpkg-query", "--show", "--showformat=${db:Status-Status}", package]);
         status.is_ok_and(|status| status == "installed")
     };
-    let missing: Vec<_> = DEBIAN.iter().copied().filter(|package| !is_installed(package)).collect();
+    let missing: Vec<_> = packages.iter().copied().filter(|package| !is_installed(package)).collect();
     if missing.is_empty() {
         return Ok(());
     }

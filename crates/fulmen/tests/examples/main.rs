@@ -6,6 +6,7 @@
 mod bad_data;
 mod command_line;
 mod interruption;
+mod launchers;
 mod learning;
 mod process;
 mod readers;
