@@ -95,7 +95,7 @@ pub trait Callback: Any + Send {
     }
 
     /// The global batch's mean gradients are known, the same on all ranks and not yet clipped.
-    /// It is not called when every slice was skipped.
+    /// It is not called when every slice was skipped, or f16 overflowed.
     fn on_before_optimizer_step(&mut self, ctx: &mut Context, gradients: &mut Tensors) -> Result<()> {
         Ok(())
     }
@@ -126,7 +126,8 @@ pub trait Callback: Any + Send {
         Ok(None)
     }
 
-    /// Training has stopped and its last checkpoint is on disk. Weights set here reach the caller only.
+    /// Training has stopped and its last checkpoint is on disk. Weights set here reach the caller, and
+    /// any checkpoint asked for here, but never `last`.
     fn on_fit_end(&mut self, ctx: &mut Context) -> Result<()> {
         Ok(())
     }
@@ -184,7 +185,7 @@ impl StepReport {
         &self.before
     }
 
-    /// Whether any weights were updated, that is, not every slice was skipped.
+    /// Whether any weights were updated, that is, not every slice was skipped and f16 did not overflow.
     pub fn updated(&self) -> bool {
         self.updated
     }

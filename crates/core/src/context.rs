@@ -17,6 +17,7 @@ use crate::metrics::Metrics;
 use crate::model::Model;
 use crate::optim::Phase;
 use crate::options::Options;
+use crate::precision::LossScale;
 use crate::run::{Lane, Media, Ranks};
 use crate::seed::{self, Purpose};
 use crate::timeline::Timeline;
@@ -161,12 +162,14 @@ impl Context {
 
     /// A copy of the model as evaluation sees it, if `M` is the task's model type.
     pub fn evaluation_model<M: Module + 'static>(&self) -> Option<M> {
-        self.model::<M>().map(|_| self.model_to_evaluate().into_module())
+        self.model::<M>().map(|_| {
+            self.model_to_evaluate().for_evaluation_in(self.options.precision.compute_dtype()).into_module()
+        })
     }
 
     /// Goes on with another model of the same type, paths and shapes. Optimizer state is kept.
     pub fn replace_model<M: Module + 'static>(&mut self, model: M) -> Result<()> {
-        let settled = self.seeded(|| Model::new(&model));
+        let settled = self.seeded(|| Model::new(&model, self.options.precision.weight_dtype()));
         self.model.replace(settled)
     }
 
@@ -222,6 +225,11 @@ impl Context {
         self.phases.iter_mut().flat_map(|phase| phase.learning_rates(&self.progress)).collect()
     }
 
+    /// The running phase's loss scale, when the model computes in f16.
+    pub fn loss_scale(&self) -> Option<f64> {
+        self.phases.get(self.phase)?.loss_scale.map(LossScale::factor)
+    }
+
     /// Fixes every optimizer's main rate, in place of warm-up and schedules; groups keep their ratio
     /// to it. `None` goes back to the schedules. This is saved.
     pub fn set_learning_rate(&mut self, rate: Option<f64>) -> Result<()> {
@@ -236,14 +244,14 @@ impl Context {
     /// From `on_exception` it saves at once, and only the weights if the step had begun to update
     /// them. Such a checkpoint is never chosen by `resume = "auto"`.
     pub fn save_checkpoint(&mut self, name: &str) -> Result<()> {
-        check_name(name)?;
+        self.check_request(name)?;
         self.requests.checkpoints.insert(name.to_owned());
         Ok(())
     }
 
     /// The same with only the weights, as evaluation sees them. It cannot be resumed.
     pub fn save_weights(&mut self, name: &str) -> Result<()> {
-        check_name(name)?;
+        self.check_request(name)?;
         if name == LAST {
             refuse!("`{LAST}` must be resumable; save weights alone under another name");
         }
@@ -253,9 +261,19 @@ impl Context {
 
     /// Removes `checkpoints/name`, once this step's saves are on disk.
     pub fn remove_checkpoint(&mut self, name: &str) -> Result<()> {
-        check_name(name)?;
+        self.check_request(name)?;
         self.requests.removals.insert(name.to_owned());
         Ok(())
+    }
+
+    fn check_request(&self, name: &str) -> Result<()> {
+        if self.plan.is_none() {
+            refuse!(
+                "a hook asked to change the checkpoint `{name}` during a {}; only `fit` keeps checkpoints",
+                self.stage
+            );
+        }
+        check_name(name)
     }
 
     /// Where the checkpoint called `name` is or would be.

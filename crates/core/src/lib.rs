@@ -20,6 +20,7 @@ mod model;
 pub mod optim;
 pub mod options;
 mod plan;
+mod precision;
 mod progress;
 mod run;
 mod seed;

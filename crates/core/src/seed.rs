@@ -20,6 +20,7 @@ pub(crate) enum Purpose {
     Host = 6,
     Companions = 7,
     Hook = 8,
+    Rounding = 9,
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, position: &[u64]) -> u64 {

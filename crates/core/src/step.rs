@@ -69,7 +69,8 @@ impl From<&Tensor<1>> for Value {
 pub struct Logged<'a>(&'a mut Entry);
 
 impl Logged<'_> {
-    /// Sets its weight in the mean. The default is the weight of the slice's loss, or its items.
+    /// Sets its weight in the mean. The default is the weight of the slice's loss, which is 0 for a
+    /// skipped slice, and in evaluation its items.
     pub fn weight(self, weight: f64) -> Self {
         self.0.weight = Some(weight);
         self
@@ -86,6 +87,7 @@ impl Logged<'_> {
 #[derive(Clone, Copy)]
 pub(crate) struct Setting<'a> {
     pub(crate) stage: Stage,
+    pub(crate) dtype: FloatDType,
     pub(crate) progress: &'a Progress,
     pub(crate) phase: &'a str,
     pub(crate) loader: &'a str,
@@ -117,9 +119,10 @@ impl<'a> Step<'a> {
         self.device
     }
 
-    /// The float type that the model computes in.
+    /// The float type that the model computes in. Cast its float inputs to this, and its outputs to f32
+    /// before the loss.
     pub fn dtype(&self) -> FloatDType {
-        FloatDType::F32
+        self.setting.dtype
     }
 
     /// What the trainer is doing.
@@ -164,7 +167,7 @@ impl<'a> Step<'a> {
 
     /// A module from [`Task::configure_companions`](crate::Task::configure_companions).
     pub fn companion<M: Module + 'static>(&self, name: &str) -> Result<&'a M> {
-        let all = &self.companions.0;
+        let all = &self.companions.modules;
         let known = || suggest(name, all.keys().map(String::as_str));
         let companion =
             all.get(name).with_context(|| format!("no companion is called `{name}`; {}", known()))?;

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use burn::module::Module;
-use burn::tensor::Device;
+use burn::tensor::{Device, FloatDType};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::data::AnyBatch;
-use crate::model::AnyModule;
+use crate::model::{AnyModule, evaluation_copy_in};
 use crate::{Callback, Loss, Optimization, Plan, Stage, Step, codec};
 
 /// A training recipe. The model stays a plain burn module that knows nothing of Fulmen.
@@ -74,13 +74,20 @@ pub trait Predict: Task {
 }
 
 /// The frozen modules on one device. Steps reach them with [`Step::companion`].
-#[derive(Default)]
-pub struct Companions(pub(crate) BTreeMap<String, Box<dyn Any + Send + Sync>>);
+pub struct Companions {
+    pub(crate) modules: BTreeMap<String, Box<dyn Any + Send + Sync>>,
+    dtype: FloatDType,
+}
 
 impl Companions {
-    /// Adds `module` in evaluation mode.
+    pub(crate) fn new(dtype: FloatDType) -> Self {
+        Self { modules: BTreeMap::new(), dtype }
+    }
+
+    /// Adds `module`, in evaluation mode and in the type that the model computes in.
     pub fn insert<M: Module + Sync + 'static>(&mut self, name: &str, module: M) {
-        self.0.insert(name.to_owned(), Box::new(module.valid()));
+        let module: Box<dyn Any> = evaluation_copy_in(&module, self.dtype);
+        self.modules.insert(name.to_owned(), module.downcast::<M>().expect("a copy has the same type"));
     }
 }
 

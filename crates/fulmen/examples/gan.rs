@@ -9,6 +9,7 @@ use std::process::ExitCode;
 
 use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::tensor::Distribution;
+use burn::tensor::FloatDType;
 use burn::tensor::activation::{leaky_relu, log_sigmoid};
 use fulmen::cli::Cli;
 use fulmen::logger::Image;
@@ -52,9 +53,10 @@ impl Conditional {
     }
 
     fn forward(&self, x: Tensor<2>, classes: Tensor<1, Int>) -> Tensor<2> {
-        let x = Tensor::cat(vec![x, self.class.forward(classes.unsqueeze_dim(1)).flatten(1, 2)], 1);
+        let code = self.class.forward(classes.unsqueeze_dim(1)).flatten(1, 2);
+        let x = Tensor::cat(vec![x.cast(code.dtype()), code], 1);
         let x = leaky_relu(self.input.forward(x), 0.2);
-        self.output.forward(leaky_relu(self.hidden.forward(x), 0.2))
+        self.output.forward(leaky_relu(self.hidden.forward(x), 0.2)).cast(FloatDType::F32)
     }
 }
 

@@ -1,4 +1,14 @@
-//! A training framework for burn.
+//! A training framework for [burn]: you write a model and a step, and Fulmen supplies the loop,
+//! devices, parallelism, checkpoints and logs.
+//!
+//! Implement [`Task`], describe the [`data`], and call [`Trainer::fit`]. [`cli`] turns that into a
+//! program with a command line. The `quickstart` example is a whole program, and the repository's
+//! `docs` folder is the manual.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `mpi` | ranks on several machines |
+//! | `mlflow` | the MLflow logger |
 
 pub mod cli;
 mod defaults;
@@ -20,3 +30,13 @@ pub mod prelude {
 
     pub use crate::TrainerDefaults;
 }
+
+/// Compiles the code in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/checkpoints.md")]
+#[doc = include_str!("../../../docs/data.md")]
+#[doc = include_str!("../../../docs/precision.md")]
+#[doc = include_str!("../../../docs/tasks.md")]
+#[doc = include_str!("../../../docs/trainer.md")]
+struct Manual;

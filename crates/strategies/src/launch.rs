@@ -12,11 +12,11 @@ use crate::membership::classify;
 ///
 /// Under `torchrun`, `mpirun`, `srun` or Kubeflow, `devices = "auto"` and `num_nodes = 1` become the
 /// launched job's counts, unless the strategy is one of a single process. In a SLURM job that has been
-/// requeued, `resume` becomes `auto`.
+/// requeued, `resume` becomes `auto` if `run_dir` has checkpoints.
 pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
     let restarts = env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse::<u64>().ok());
-    if restarts > Some(0) && options.enable_checkpointing {
-        options.resume.get_or_insert(Resume::Auto);
+    if restarts > Some(0) && options.run_dir.as_ref().is_some_and(|dir| dir.join("checkpoints").exists()) {
+        options.resume = Some(Resume::Auto);
     }
     if ["single", "dp"].contains(&options.strategy.as_str()) {
         return Ok(());

@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 use fulmen_collectives::SlurmJob;
+use fulmen_core::options::Resume;
 use fulmen_core::{Callback, Context, StopReason};
 
 /// Requeues the SLURM job once SIGUSR1 has stopped `fit` and its checkpoint is on disk. Ask SLURM for
-/// the signal with `#SBATCH --signal=USR1@90`. SIGTERM never requeues, because `scancel` sends it.
+/// the signal with `#SBATCH --signal=USR1@90`. SIGTERM never requeues, because `scancel` sends it, and
+/// neither does a run that has no `run_dir` or `resume = "auto"` to find its checkpoint by.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct SlurmRequeue;
@@ -14,7 +16,9 @@ impl Callback for SlurmRequeue {
     fn teardown(&mut self, ctx: &mut Context) -> Result<()> {
         let is_preempted = ctx.stop_reason() == Some(&StopReason::Signal(libc::SIGUSR1));
         let has_saved = ctx.checkpoint_path("last").is_some_and(|last| last.exists());
-        if is_preempted && has_saved && ctx.is_global_zero() {
+        // Otherwise every requeued attempt would start afresh, for good.
+        let would_resume = ctx.options().run_dir.is_some() || ctx.options().resume == Some(Resume::Auto);
+        if is_preempted && has_saved && would_resume && ctx.is_global_zero() {
             // The run itself is safe, so it still ends as interrupted and not as failed.
             match SlurmJob::detect().and_then(|job| job.map(|job| job.requeue().map(|()| job)).transpose()) {
                 Ok(Some(job)) => tracing::info!("requeued SLURM job {}", job.id()),

@@ -17,6 +17,7 @@ pub(crate) const BEST: &str = "best";
 const PREVIOUS: &str = "previous";
 const STAGING: &str = ".staging";
 const LINKING: &str = ".linking";
+const RETIRING: &str = ".retiring";
 const TRASH: &str = ".trash";
 /// Lies in the run folder, so that losing every checkpoint is not mistaken for never having had one.
 const MARKER: &str = ".checkpointed";
@@ -163,16 +164,20 @@ impl Store {
             fs::hard_link(&from, &to).or_else(copy).map_err(Error::io("write", &to))?;
         }
         sync_folder(&linking)?;
-        let retired = if name == LAST && self.path(LAST).exists() { PREVIOUS } else { TRASH };
-        self.remove(retired)?;
+        // Nothing is removed until the new checkpoint has its name.
+        self.delete(RETIRING)?;
         if exchange(&linking, &self.path(name)) {
-            self.rename_if_present(LINKING, retired)?;
+            self.rename_if_present(LINKING, RETIRING)?;
         } else {
-            self.rename_if_present(name, retired)?;
+            self.rename_if_present(name, RETIRING)?;
             self.rename_if_present(LINKING, name)?;
         }
         sync_folder(&self.dir)?;
-        self.delete(TRASH)
+        if name == LAST && self.path(RETIRING).exists() {
+            self.remove(PREVIOUS)?;
+            self.rename_if_present(RETIRING, PREVIOUS)?;
+        }
+        self.delete(RETIRING)
     }
 
     fn fresh_folder(&self, name: &str) -> Result<PathBuf> {

@@ -22,9 +22,12 @@ pub(crate) struct Batching {
 
 impl Batching {
     pub(crate) fn new(loader: &Loader, options: &Options, stage: Stage, processes: usize) -> Result<Self> {
+        let loader = &loader.clone().as_used(options, stage);
         check(loader, stage)?;
         let (batch, cuts) =
             batch_and_cuts(options.batch_size.or(loader.batch_size), options, stage, processes)?;
+        // Evaluation counts in global batches too, so that it sees the same items on any hardware.
+        let (run_as, batch) = (batch, options.global_batch_size.map_or(batch, |global| global as u64));
         let mut end = loader.epoch_length().map(|length| length as u64);
         if let (true, Some(length)) = (loader.drop_last, &mut end) {
             if *length < batch {
@@ -41,11 +44,12 @@ impl Batching {
             Stage::Test => ("limit_test_batches", options.limit_test_batches),
             Stage::Predict => ("limit_predict_batches", options.limit_predict_batches),
         };
-        let name = if limit == options.overfit_batches { "overfit_batches" } else { name };
-        match limit {
-            None | Some(Batches::Fraction(1.0)) => Ok(whole),
-            Some(part) => Ok(whole.first(whole.count(name, part)?)),
-        }
+        let name = if options.overfits(stage) { "overfit_batches" } else { name };
+        let limited = match limit {
+            None | Some(Batches::Fraction(1.0)) => whole,
+            Some(part) => whole.first(whole.count(name, part)?),
+        };
+        Ok(Self { batch: run_as, ..limited })
     }
 
     /// Batches in an epoch; for a stream with a limit, the most that there can be.

@@ -42,7 +42,7 @@ enum Supply {
 pub(super) struct Cutter {
     cutting: Cutting,
     supply: Supply,
-    /// A stream is read one step ahead, so that its last step is known to be the last.
+    /// A stream is read one step ahead, because `drop_last` may leave the next step nothing.
     ahead: Option<Window>,
 }
 
@@ -69,13 +69,7 @@ impl Cutter {
                     Cursor { partition, offset: 0, epoch, seed }
                 };
                 let mine = (cutting.rank..*partitions).step_by(cutting.processes).map(start).collect();
-                Supply::Stream(Reader::new(
-                    open.clone(),
-                    *partitions,
-                    mine,
-                    cutting.position,
-                    loader.drop_last,
-                ))
+                Supply::Stream(Reader::new(open, *partitions, mine, cutting.position, loader.drop_last)?)
             }
         };
         Ok(Self { cutting, supply, ahead: None })
@@ -84,7 +78,7 @@ impl Cutter {
     /// The next step's window. Past the end they are empty, for a rank that must keep up with others.
     pub(super) fn next(&mut self) -> Result<Window> {
         let mut window = self.ahead.take().map_or_else(|| self.cut(), Ok)?;
-        if window.has_more && matches!(self.supply, Supply::Stream(_)) {
+        if window.has_more && matches!(&self.supply, Supply::Stream(reader) if reader.drop_last) {
             let ahead = self.cut()?;
             window.has_more = ahead.has_more || !ahead.rounds.is_empty();
             self.ahead = Some(ahead);
@@ -123,7 +117,7 @@ impl Cutter {
             Supply::Ordered(indices) => {
                 positions.map(|position| ticket(position, indices[position])).collect()
             }
-            Supply::Stream(reader) => reader.read(batch)?,
+            Supply::Stream(reader) => reader.read(batch.end)?,
         })
     }
 }

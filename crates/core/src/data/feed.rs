@@ -76,16 +76,13 @@ enum Epoch {
 
 impl Feed {
     pub(crate) fn new(
-        mut loader: Loader,
+        loader: Loader,
         options: &Options,
         stage: Stage,
         (rank, processes): (usize, usize),
         devices: Vec<Device>,
     ) -> Result<Self> {
-        let overfits = options.overfit_batches.is_some() && matches!(stage, Stage::Fit | Stage::Validate);
-        if overfits {
-            loader.order = None;
-        }
+        let loader = loader.as_used(options, stage);
         if let Extent::Stream { partitions, .. } = loader.extent
             && partitions % processes != 0
             && rank == 0
@@ -103,7 +100,7 @@ impl Feed {
             epoch_seed: 0,
             position: 0,
         };
-        let is_fixed = overfits || stage != Stage::Fit;
+        let is_fixed = options.overfits(stage) || stage != Stage::Fit;
         Ok(Self {
             loader,
             stage,

@@ -12,6 +12,8 @@ use burn::tensor::Device;
 
 use super::order::Shuffled;
 use super::{Cursor, Items, Order, Source};
+use crate::Stage;
+use crate::options::Options;
 
 /// Items, and how they become batches of type `B`. Cloning is cheap and shares the items.
 pub struct DataLoader<B> {
@@ -117,6 +119,12 @@ impl Loader {
         }
     }
 
+    /// The same items in their stored order, if the options ask to overfit this stage.
+    pub(super) fn as_used(mut self, options: &Options, stage: Stage) -> Self {
+        self.order.take_if(|_| options.overfits(stage));
+        self
+    }
+
     /// The number of positions in an epoch, unless this is a stream.
     pub(super) fn epoch_length(&self) -> Option<usize> {
         match self.extent {
@@ -128,7 +136,10 @@ impl Loader {
     /// What must stay the same for a saved position to keep its meaning.
     pub(crate) fn size(&self) -> String {
         match self.extent {
-            Extent::Indexed { len } => format!("{len} items"),
+            Extent::Indexed { len } if self.order.is_none() => format!("{len} items in their own order"),
+            Extent::Indexed { len } => {
+                format!("{len} items, {} drawn in an epoch", self.epoch_length().unwrap_or(len))
+            }
             Extent::Stream { partitions, .. } => format!("a stream in {partitions} partitions"),
         }
     }

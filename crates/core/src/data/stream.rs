@@ -1,7 +1,5 @@
 //! Data that is read in sequence and has no known length.
 
-use std::ops::Range;
-
 use anyhow::{Context, Result};
 
 use super::loader::{Key, Opener, Ticket};
@@ -45,76 +43,78 @@ pub struct Cursor {
 
 /// The partitions that one process reads in one epoch.
 pub(super) struct Reader {
-    open: Opener,
     partitions: u64,
     /// A partition that cannot fill all of its positions in a batch gives none.
-    drop_last: bool,
-    mine: Vec<Partition>,
+    pub(super) drop_last: bool,
+    /// The ones that still have an item.
+    live: Vec<Partition>,
 }
 
+/// It is read one item ahead, so whether it is dry depends on the position alone, resumed or not.
 struct Partition {
     cursor: Cursor,
-    items: Option<Items<Key>>,
-    is_dry: bool,
+    items: Items<Key>,
+    next: Option<Key>,
 }
 
 impl Reader {
     /// `cursors` are at the starts of this process's partitions; reading begins at `position`.
     pub(super) fn new(
-        open: Opener,
+        open: &Opener,
         partitions: usize,
         cursors: Vec<Cursor>,
         position: u64,
         drop_last: bool,
-    ) -> Self {
-        let partitions = partitions as u64;
-        let partition = |cursor: Cursor| {
-            let offset = position.saturating_sub(cursor.partition as u64).div_ceil(partitions);
-            Partition { cursor: Cursor { offset, ..cursor }, items: None, is_dry: false }
-        };
-        Self { open, partitions, drop_last, mine: cursors.into_iter().map(partition).collect() }
+    ) -> Result<Self> {
+        let (partitions, mut live) = (partitions as u64, Vec::new());
+        for start in cursors {
+            let cursor = Cursor {
+                offset: position.saturating_sub(start.partition as u64).div_ceil(partitions),
+                ..start
+            };
+            let items =
+                guard(|| open(cursor)).with_context(|| format!("opening partition {}", cursor.partition))?;
+            let mut partition = Partition { cursor, items, next: None };
+            partition.read_ahead()?;
+            live.extend(partition.next.is_some().then_some(partition));
+        }
+        Ok(Self { partitions, drop_last, live })
     }
 
     pub(super) fn is_dry(&self) -> bool {
-        self.mine.iter().all(|partition| partition.is_dry)
+        self.live.is_empty()
     }
 
-    /// This process's items at the next `positions`.
-    pub(super) fn read(&mut self, positions: Range<u64>) -> Result<Vec<Ticket>> {
+    /// This process's items at the positions that are left before `end`.
+    pub(super) fn read(&mut self, end: u64) -> Result<Vec<Ticket>> {
         let mut tickets = Vec::new();
-        for partition in &mut self.mine {
+        for partition in &mut self.live {
             let before = tickets.len();
-            while !partition.is_dry {
-                let Cursor { partition: index, offset, .. } = partition.cursor;
-                let position = offset * self.partitions + index as u64;
-                if position >= positions.end {
+            loop {
+                let position = partition.cursor.offset * self.partitions + partition.cursor.partition as u64;
+                if position >= end {
                     break;
                 }
-                let key = guard(|| partition.next(&self.open));
-                let key = key.with_context(|| format!("item {offset} of partition {index}"))?;
-                tickets.extend(key.map(|key| Ticket { position, key }));
-            }
-            if partition.is_dry && self.drop_last {
-                tickets.truncate(before);
+                let Some(key) = partition.next.take() else {
+                    tickets.truncate(if self.drop_last { before } else { usize::MAX });
+                    break;
+                };
+                tickets.push(Ticket { position, key });
+                partition.cursor.offset += 1;
+                partition.read_ahead()?;
             }
         }
+        self.live.retain(|partition| partition.next.is_some());
         tickets.sort_by_key(|ticket| ticket.position);
         Ok(tickets)
     }
 }
 
 impl Partition {
-    fn next(&mut self, open: &Opener) -> Result<Option<Key>> {
-        let items = match &mut self.items {
-            Some(items) => items,
-            unopened => unopened.insert(open(self.cursor)?),
-        };
-        let key = items.next().transpose()?;
-        self.cursor.offset += 1;
-        if key.is_none() {
-            self.is_dry = true;
-            self.items = None;
-        }
-        Ok(key)
+    fn read_ahead(&mut self) -> Result<()> {
+        let Cursor { partition, offset, .. } = self.cursor;
+        self.next = guard(|| self.items.next().transpose())
+            .with_context(|| format!("item {offset} of partition {partition}"))?;
+        Ok(())
     }
 }

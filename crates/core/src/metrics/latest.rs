@@ -6,6 +6,7 @@ use std::ops::Index;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Result, refuse};
+use crate::run::Ranks;
 
 /// The latest value of each name that was logged or tracked, over all ranks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,6 +48,13 @@ impl Metrics {
     /// From now on a name that is neither logged nor `awaited` is a mistake.
     pub(crate) fn close_names(&mut self, awaited: BTreeSet<String>) {
         self.awaited = Some(awaited);
+    }
+
+    /// Rank 0's metrics. What hooks log stays on their rank, and every rank must judge the same scores.
+    pub(crate) fn of_first_rank(&self, ranks: &Ranks) -> Result<Self> {
+        let (values, fresh, awaited) =
+            ranks.broadcast((self.values.clone(), self.fresh.clone(), self.awaited.clone()))?;
+        Ok(Self { values, fresh, awaited })
     }
 
     fn known(&self) -> String {

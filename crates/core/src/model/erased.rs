@@ -7,9 +7,10 @@ use std::any::Any;
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::store::{ApplyResult, ModuleSnapshot, burn_pack};
 use burn::tensor::kind::BridgeTensor;
-use burn::tensor::{Device, Gradients, Tensor};
+use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 
 use super::layout::Survey;
+use crate::precision::{recast, widen};
 
 /// Something in a module that can be frozen.
 #[derive(Clone, Copy)]
@@ -34,6 +35,9 @@ pub(crate) trait AnyModule: Any + Send {
     fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Tensor<1>));
     /// `change` sees and returns values without autodiff.
     fn rewritten(self: Box<Self>, wanted: &dyn Fn(usize) -> bool, change: Change<'_>) -> Box<dyn AnyModule>;
+    /// `convert` sees tensors of any rank as `Tensor<1>`, so it may only change their type, device and
+    /// autodiff state.
+    fn converted(self: Box<Self>, convert: &dyn Fn(usize, Tensor<1>) -> Tensor<1>) -> Box<dyn AnyModule>;
     fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule>;
     fn saved_tensors(&self) -> Vec<burn_pack::Tensor>;
     fn loaded(self: Box<Self>, tensors: Vec<burn_pack::Tensor>) -> (Box<dyn AnyModule>, ApplyResult);
@@ -77,6 +81,10 @@ impl<M: Module + 'static> AnyModule for M {
         self
     }
 
+    fn converted(self: Box<Self>, convert: &dyn Fn(usize, Tensor<1>) -> Tensor<1>) -> Box<dyn AnyModule> {
+        Box::new((*self).map(&mut Convert { slot: 0, convert }))
+    }
+
     fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule> {
         Box::new((*self).map(&mut SetSwitches { slot: 0, flag: 0, setting }))
     }
@@ -89,6 +97,20 @@ impl<M: Module + 'static> AnyModule for M {
         let outcome = (*self).apply(tensors, None, None, false);
         (self, outcome)
     }
+}
+
+/// Evaluates `$body` with the constant `$d` equal to `$rank`.
+macro_rules! with_rank {
+    ($rank:expr, $d:ident => $body:expr) => { with_rank!($rank, $d => $body; 1 2 3 4 5 6 7 8) };
+    ($rank:expr, $d:ident => $body:expr; $($each:literal)*) => {
+        match $rank {
+            $($each => {
+                const $d: usize = $each;
+                $body
+            })*
+            rank => panic!("a parameter has {rank} dimensions; Fulmen trains those with 1 to 8"),
+        }
+    };
 }
 
 fn next(counter: &mut usize) -> usize {
@@ -104,21 +126,15 @@ fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     tensor.reshape([elements])
 }
 
+pub(crate) fn flatten_any(tensor: BridgeTensor, rank: usize) -> Tensor<1> {
+    with_rank!(rank, D => flatten(Tensor::<D>::from_bridge(tensor)))
+}
+
 pub(crate) fn unflatten(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
-    fn reshape<const D: usize>(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
-        flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge()
+    if shape.len() == 1 {
+        return flat.into_bridge();
     }
-    match shape.len() {
-        1 => flat.into_bridge(),
-        2 => reshape::<2>(flat, shape),
-        3 => reshape::<3>(flat, shape),
-        4 => reshape::<4>(flat, shape),
-        5 => reshape::<5>(flat, shape),
-        6 => reshape::<6>(flat, shape),
-        7 => reshape::<7>(flat, shape),
-        8 => reshape::<8>(flat, shape),
-        rank => panic!("a parameter has {rank} dimensions; Fulmen trains those with 1 to 8"),
-    }
+    with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
 }
 
 struct Read<'a> {
@@ -128,7 +144,7 @@ struct Read<'a> {
 
 impl ModuleVisitor for Read<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        (self.reader)(next(&mut self.slot), &|| flatten(param.val().without_autodiff()));
+        (self.reader)(next(&mut self.slot), &|| widen(flatten(param.val().without_autodiff())));
     }
 }
 
@@ -142,7 +158,7 @@ impl ModuleVisitor for TakeGradients<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let slot = next(&mut self.slot);
         if let Some(gradient) = param.grad_remove(self.found) {
-            (self.sink)(slot, flatten(gradient));
+            (self.sink)(slot, widen(flatten(gradient)));
         }
     }
 }
@@ -165,6 +181,25 @@ impl ModuleMapper for Rewrite<'_, '_> {
             if has_autodiff { new.autodiff().set_require_grad(is_trainable) } else { new }
         })
     }
+}
+
+struct Convert<'a> {
+    slot: usize,
+    convert: &'a dyn Fn(usize, Tensor<1>) -> Tensor<1>,
+}
+
+impl ModuleMapper for Convert<'_> {
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let slot = next(&mut self.slot);
+        param.map(|old| {
+            Tensor::from_bridge((self.convert)(slot, Tensor::from_bridge(old.into_bridge())).into_bridge())
+        })
+    }
+}
+
+/// A copy in evaluation mode, with its floats in `dtype`.
+pub(crate) fn evaluation_copy_in(module: &dyn AnyModule, dtype: FloatDType) -> Box<dyn AnyModule> {
+    module.evaluation_copy().converted(&|_, tensor| recast(tensor, dtype))
 }
 
 struct SetSwitches<'a> {

@@ -67,7 +67,7 @@ pub(crate) struct Layout {
 
 pub(super) struct TrainingFlag {
     pub(super) path: String,
-    is_on: bool,
+    pub(super) is_on: bool,
 }
 
 impl Layout {

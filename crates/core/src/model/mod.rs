@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use burn::store::burn_pack;
 use burn::tensor::kind::BridgeTensor;
-use burn::tensor::{Device, Gradients, Tensor};
-pub(crate) use erased::{AnyModule, Switch, unflatten};
+use burn::tensor::{Device, FloatDType, Gradients, Tensor};
+pub(crate) use erased::{AnyModule, Switch, evaluation_copy_in, flatten_any, unflatten};
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
 pub(crate) use pattern::matches;
@@ -27,9 +27,10 @@ pub(crate) struct Model {
 }
 
 impl Model {
-    /// Draws the module's lazy parameters in visiting order, and puts it in training mode.
-    pub(crate) fn new(module: &dyn AnyModule) -> Self {
-        let module = module.training_copy();
+    /// Draws the module's lazy parameters in visiting order, and puts it in training mode with its
+    /// weights in `dtype`.
+    pub(crate) fn new(module: &dyn AnyModule, dtype: FloatDType) -> Self {
+        let module = evaluation_copy_in(module, dtype).training_copy();
         Self { layout: Arc::new(Layout::of(module.as_ref())), module: Some(module) }
     }
 
@@ -59,9 +60,35 @@ impl Model {
         self.with(self.module().evaluation_copy())
     }
 
-    /// A copy in training mode, with leaves and buffers of its own. The storage is shared.
-    pub(crate) fn replica(&self) -> Self {
-        self.with(self.module().training_copy())
+    /// The same, computing in `dtype`.
+    pub(crate) fn for_evaluation_in(&self, dtype: FloatDType) -> Self {
+        self.with(evaluation_copy_in(self.module(), dtype))
+    }
+
+    /// A copy in training mode on an autodiff `device`, with leaves and buffers of its own, in which only
+    /// the `owned` parameters get gradients. With the same type and device, the storage is shared.
+    ///
+    /// burn's `train` would not do: it forgets the device's way of checkpointing activations.
+    pub(crate) fn working_copy(
+        &self,
+        device: &Device,
+        dtype: FloatDType,
+        owned: impl Fn(usize) -> bool,
+    ) -> Self {
+        let Layout { parameters, slots, flags, .. } = self.layout.as_ref();
+        let checkpointing = device.gradient_checkpointing_strategy().expect("the device has autodiff");
+        let module = evaluation_copy_in(self.module(), dtype).moved_to(&device.clone().without_autodiff());
+        let module = module.converted(&|slot, tensor| {
+            let gets_gradient = parameters[slots[slot]].is_trainable() && owned(slots[slot]);
+            tensor
+                .autodiff()
+                .with_gradient_checkpointing_strategy(checkpointing)
+                .set_require_grad(gets_gradient)
+        });
+        self.with(module.switched(&|switch| match switch {
+            Switch::Flag(index) => Some(flags[index].is_on),
+            Switch::Tensor(_) => None,
+        }))
     }
 
     pub(crate) fn on(mut self, device: &Device) -> Self {
@@ -115,9 +142,9 @@ impl Model {
         }
         let layout = self.layout.clone();
         self.rewrite(&|index| tensors.values[index].is_some(), &mut |index, old| {
-            let device = Tensor::<1>::from_bridge(old).device();
+            let old = Tensor::<1>::from_bridge(old);
             let new = tensors.values[index].clone().expect("only present values are wanted");
-            unflatten(new.to_device(&device), &layout.parameters[index].shape)
+            unflatten(new.to_device(&old.device()).cast(old.dtype()), &layout.parameters[index].shape)
         });
     }
 
@@ -172,11 +199,11 @@ impl Model {
         self.module().evaluation_copy().saved_tensors()
     }
 
-    /// Loads exactly the tensors that this model has, or says which one does not fit.
-    pub(crate) fn load(&mut self, tensors: Vec<burn_pack::Tensor>) -> Result<(), String> {
+    /// Loads exactly the tensors that this model has, as `dtype`, or says which one does not fit.
+    pub(crate) fn load(&mut self, tensors: Vec<burn_pack::Tensor>, dtype: FloatDType) -> Result<(), String> {
         let (module, outcome) = self.module().training_copy().loaded(tensors);
         crate::checkpoint::require_fit(&outcome, true)?;
-        self.module = Some(module);
+        *self = Self::new(module.as_ref(), dtype);
         Ok(())
     }
 }

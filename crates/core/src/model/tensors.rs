@@ -9,7 +9,7 @@ use crate::error::{Result, refuse};
 use crate::suggest;
 
 /// One flattened tensor for some or all of a model's [`Parameter`]s, on the device and without
-/// autodiff. Cloning shares the storage.
+/// autodiff. 16-bit values are widened to f32. Cloning shares the storage.
 #[derive(Clone)]
 pub struct Tensors {
     pub(crate) layout: Arc<Layout>,
@@ -62,6 +62,10 @@ impl Tensors {
         let chunks = self.iter().flat_map(|(_, tensor)| tensor.clone().split(LONGEST_ORDERED_SUM, 0));
         let sums: Vec<_> = chunks.map(|chunk| chunk.square().sum()).collect();
         (!sums.is_empty()).then(|| Tensor::cat(sums, 0).sum().sqrt())
+    }
+
+    pub(crate) fn into_present(self) -> impl Iterator<Item = (usize, Tensor<1>)> {
+        self.values.into_iter().enumerate().filter_map(|(index, value)| Some((index, value?)))
     }
 
     pub(crate) fn add(&mut self, index: usize, tensor: Tensor<1>) {

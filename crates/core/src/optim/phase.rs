@@ -15,7 +15,8 @@ use super::{Moment, Optimization, PhaseSpec, Schedule};
 use crate::checkpoint::{Archive, SavedState, Stash};
 use crate::error::{Error, Result, guard_hook, refuse};
 use crate::metrics::Metrics;
-use crate::model::{Layout, Model, matches, unflatten};
+use crate::model::{Layout, Model, flatten_any, matches, unflatten};
+use crate::precision::{LossScale, is_half, round_stochastically, widen};
 use crate::{Processor, Progress, Tensors, suggest};
 
 pub(crate) struct Phase {
@@ -30,11 +31,13 @@ pub(crate) struct Phase {
     updates: u64,
     /// A hook's factor, in place of the schedules'.
     forced_factor: Option<f64>,
+    pub(crate) loss_scale: Option<LossScale>,
 }
 
 struct BuiltGroup {
     name: String,
     rule: &'static str,
+    settings: String,
     optimizer: Arc<dyn DynOptimizer>,
     lr: f64,
 }
@@ -42,7 +45,7 @@ struct BuiltGroup {
 impl BuiltGroup {
     fn new(name: String, rule: &Rule, lr: f64, fuser: Option<&dyn Processor>) -> Result<Self> {
         let lr = not_negative("lr", lr).map_err(Error::Config)?;
-        Ok(Self { name, rule: rule.name(), optimizer: rule.build(fuser), lr })
+        Ok(Self { name, rule: rule.name(), settings: rule.settings(), optimizer: rule.build(fuser), lr })
     }
 }
 
@@ -51,6 +54,7 @@ pub(crate) struct SavedPhase {
     pub(crate) name: String,
     updates: u64,
     forced_factor: Option<f64>,
+    loss_scale: Option<LossScale>,
     schedules: Vec<Option<SavedState>>,
     /// The optimizer of each parameter that has state.
     optimizers: BTreeMap<String, String>,
@@ -65,8 +69,11 @@ impl Phase {
         if let Some(mistake) = optimization.mistake {
             refuse!("configure_optimizers: {mistake}");
         }
-        let fuser =
-            layout.parameters.iter().all(|parameter| parameter.dtype == DType::F32).then_some(processor);
+        let fuser = layout
+            .parameters
+            .iter()
+            .all(|parameter| parameter.dtype == DType::F32 || is_half(parameter.dtype))
+            .then_some(processor);
         optimization.phases.into_iter().map(|spec| Self::new(spec, layout, fuser)).collect()
     }
 
@@ -113,7 +120,17 @@ impl Phase {
         groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr, fuser)?);
         let PhaseSpec { name, warmup, schedules, .. } = spec;
         let states = vec![None; membership.len()];
-        Ok(Self { name, groups, membership, states, warmup, schedules, updates: 0, forced_factor: None })
+        Ok(Self {
+            name,
+            groups,
+            membership,
+            states,
+            warmup,
+            schedules,
+            updates: 0,
+            forced_factor: None,
+            loss_scale: None,
+        })
     }
 
     pub(crate) fn owns(&self, parameter: usize) -> bool {
@@ -122,9 +139,17 @@ impl Phase {
 
     /// What all ranks must agree on.
     pub(crate) fn outline(&self) -> String {
-        let groups: Vec<_> =
-            self.groups.iter().map(|group| format!("{} at {}", group.rule, group.lr)).collect();
-        groups.join(", ")
+        let group = |(index, group): (usize, &BuiltGroup)| {
+            let members = self.membership.iter().filter(|member| **member == Some(index)).count();
+            format!("{} at {} {} on {members} tensors", group.rule, group.lr, group.settings)
+        };
+        let groups: Vec<_> = self.groups.iter().enumerate().map(group).collect();
+        format!(
+            "{}, {} warm-up updates and {} schedules",
+            groups.join(", "),
+            self.warmup,
+            self.schedules.len()
+        )
     }
 
     fn factor(&mut self, progress: &Progress) -> f64 {
@@ -159,7 +184,15 @@ impl Phase {
     }
 
     /// Updates the parameters that have a gradient. The others stay as they are, weight decay or not.
-    pub(crate) fn update(&mut self, model: &mut Model, gradients: Tensors, progress: &Progress) {
+    ///
+    /// A 16-bit weight is updated in f32, with f32 state, and rounded once.
+    pub(crate) fn update(
+        &mut self,
+        model: &mut Model,
+        gradients: Tensors,
+        progress: &Progress,
+        rounds_stochastically: bool,
+    ) {
         let factor = self.factor(progress);
         let Tensors { layout, values: mut gradients } = gradients;
         let is_due: Vec<_> =
@@ -168,11 +201,28 @@ impl Phase {
             let group = &self.groups[self.membership[index].expect("it is due")];
             let shape = layout.parameters[index].shape();
             let gradient = unflatten(gradients[index].take().expect("it is due"), shape);
+            let dtype = layout.parameters[index].dtype;
+            let weight = if is_half(dtype) {
+                unflatten(widen(flatten_any(weight, shape.len())), shape)
+            } else {
+                weight
+            };
             let state = self.states[index].take();
             let (weight, state) =
                 group.optimizer.step_dyn(shape.len(), group.lr * factor, weight, gradient, state);
             self.states[index] = state;
-            weight
+            if !is_half(dtype) {
+                return weight;
+            }
+            let exact = flatten_any(weight, shape.len());
+            unflatten(
+                if rounds_stochastically {
+                    round_stochastically(exact, dtype.into())
+                } else {
+                    exact.cast(dtype)
+                },
+                shape,
+            )
         });
         self.updates += 1;
     }
@@ -203,6 +253,7 @@ impl Phase {
             name: self.name.clone(),
             updates: self.updates,
             forced_factor: self.forced_factor,
+            loss_scale: self.loss_scale,
             schedules,
             optimizers,
         })
@@ -216,6 +267,7 @@ impl Phase {
         device: &Device,
     ) -> anyhow::Result<()> {
         (self.updates, self.forced_factor) = (saved.updates, saved.forced_factor);
+        self.loss_scale = self.loss_scale.map(|initial| saved.loss_scale.unwrap_or(initial));
         for (path, rule) in &saved.optimizers {
             let index =
                 layout.index_of(path).with_context(|| format!("the model has no parameter `{path}`"))?;

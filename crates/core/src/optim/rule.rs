@@ -63,6 +63,18 @@ impl Rule {
         }
     }
 
+    pub(super) fn settings(&self) -> String {
+        match self {
+            Self::Sgd { momentum, nesterov, decay } => {
+                format!("(momentum {momentum}, Nesterov {nesterov}, decay {decay})")
+            }
+            Self::Adam(AdamSettings { betas, epsilon, weight_decay, .. }) => {
+                format!("(betas {betas:?}, epsilon {epsilon}, decay {weight_decay})")
+            }
+            Self::Custom { .. } => "(its own settings)".to_owned(),
+        }
+    }
+
     pub(super) fn set_momentum(&mut self, value: f64, is_nesterov: bool) -> Result<(), String> {
         let Self::Sgd { momentum, nesterov, .. } = self else { return Err(self.lacks("momentum")) };
         (*momentum, *nesterov) = (below_one("momentum", value)?, is_nesterov);

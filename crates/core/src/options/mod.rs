@@ -6,10 +6,11 @@ mod values;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-pub use values::{Batches, ClipAlgorithm, Devices, Precision, Resume, ValInterval};
+pub use values::{Batches, ClipAlgorithm, Devices, Resume, ValInterval};
 
+pub use crate::precision::Precision;
 use crate::run::RunFolder;
-use crate::{Bound, Span};
+use crate::{Bound, Span, Stage};
 
 /// Everything about a trainer that is data. The names are Lightning's wherever it has the option.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,8 +27,13 @@ pub struct Options {
     pub strategy: String,
     /// How long a rank waits for the others before the job fails. The default is 30 minutes.
     pub collective_timeout: Option<Span>,
-    /// The float type of the arithmetic.
+    /// The float types that the model computes in and is kept in.
     pub precision: Precision,
+    /// Rounds each update of a 16-bit weight up or down at random, without bias, so that updates
+    /// smaller than the weight's last bit still add up.
+    pub stochastic_rounding: bool,
+    /// Recomputes cheap activations in the backward pass, in place of keeping them.
+    pub activation_checkpointing: bool,
     /// The source of all randomness: initial weights, data order, transforms and dropout.
     pub seed: u64,
 
@@ -111,6 +117,8 @@ impl Default for Options {
             strategy: "auto".to_owned(),
             collective_timeout: None,
             precision: Precision::True32,
+            stochastic_rounding: false,
+            activation_checkpointing: false,
             seed: 0,
             max_epochs: None,
             max_steps: None,
@@ -183,6 +191,10 @@ impl Options {
             enable_logging: false,
             ..self
         }
+    }
+
+    pub(crate) fn overfits(&self, stage: Stage) -> bool {
+        self.overfit_batches.is_some() && matches!(stage, Stage::Fit | Stage::Validate)
     }
 
     pub(crate) fn epoch_limit(&self) -> Bound {

@@ -208,15 +208,6 @@ pub enum ClipAlgorithm {
     Value,
 }
 
-/// The float type of the arithmetic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Precision {
-    /// `32-true`: f32 throughout.
-    #[serde(rename = "32-true")]
-    True32,
-}
-
 impl Serialize for Bound {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {

@@ -112,9 +112,9 @@ impl Run<'_> {
         let mut pass = Pass { stage, loader: String::new(), batches_done: 0, batches };
         hook!(self, on_evaluation_start, &pass)?;
 
-        let model = self.ctx.model_to_evaluate();
+        let (model, dtype) = (self.ctx.model_to_evaluate(), self.ctx.options.precision.compute_dtype());
         let mut replicas: Vec<_> =
-            self.ctx.lanes.iter().map(|lane| model.for_evaluation().on(&lane.device)).collect();
+            self.ctx.lanes.iter().map(|lane| model.for_evaluation_in(dtype).on(&lane.device)).collect();
         let (mut kept_rows, has_many) = (Rows::new(), feeds.len() > 1);
         for feed in feeds {
             pass.loader.clone_from(&feed.loader.name);

@@ -6,17 +6,20 @@ use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use burn::tensor::FloatDType;
 use serde_json::json;
 
 use super::signals::Signals;
 use super::training::{Flags, Training};
 use super::{Origin, Run, hook, warn_on};
 use crate::checkpoint::{BEST, Checkpoint, LAST, Writer};
+use crate::context::Requests;
 use crate::data::{AnyData, Feed};
 use crate::error::{Error, Result, guard_hook, guard_own, refuse};
 use crate::logger::{Stamp, Status};
 use crate::metrics::{Ledger, Metrics};
 use crate::optim::Phase;
+use crate::precision::LossScale;
 use crate::task::{AnyTask, Erased};
 use crate::{Activity, Bound, Context, Progress, Stage, StopReason, Task, Trainer};
 
@@ -120,7 +123,7 @@ impl<'t> Training<'t> {
             run.ctx.ranks.abort(error);
             warn_on(run.ctx.ranks.disconnect());
         })?;
-        run.trainer.latest_run_dir.clone_from(&run.ctx.run_dir);
+        run.trainer.latest_fit = Some(run.ctx.run_dir.clone());
         let folder = run.folder.as_ref().filter(|_| run.ctx.options.enable_checkpointing);
         let mut training = Self {
             feed,
@@ -176,7 +179,11 @@ impl<'t> Training<'t> {
                 ctx.progress.global_step
             );
         }
-        Ok(())
+        // From here the logs belong to this checkpoint, so a rerun after a kill must find it, and not a later one.
+        if !self.flags.is_saved {
+            self.save(Requests { checkpoints: [LAST.to_owned()].into(), ..Requests::default() })?;
+        }
+        self.wait_for_writer()
     }
 
     fn finish(&mut self) -> Result<StopReason> {
@@ -192,6 +199,7 @@ impl<'t> Training<'t> {
         self.run.ctx.timeline.lap(Activity::Checkpoint);
         self.flags.is_mid_update = true;
         hook!(self.run, on_fit_end)?;
+        self.save_after_fit()?;
 
         let progress = &self.run.ctx.progress;
         let at = Stamp::new(
@@ -253,6 +261,9 @@ impl Run<'_> {
             || self.task.optimization(ctx.model.module(), plan),
         )?;
         ctx.phases = Phase::all(optimization, ctx.model.layout(), ctx.lanes[0].processor.as_ref())?;
+        if ctx.options.precision.compute_dtype() == FloatDType::F16 {
+            ctx.phases.iter_mut().for_each(|phase| phase.loss_scale = Some(LossScale::INITIAL));
+        }
         ctx.ranks.require_agreement(|| {
             let optimizers: Vec<_> = ctx.phases.iter().map(Phase::outline).collect();
             BTreeMap::from([

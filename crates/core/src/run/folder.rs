@@ -77,9 +77,16 @@ impl RunFolder {
         Ok(Self { dir: dir.to_owned(), lock, is_new })
     }
 
+    /// An evaluation of untrained weights leaves results at step 0, which a `fit` can continue.
     pub(super) fn holds_a_run(&self) -> bool {
-        self.store().dir().exists()
-            || [CONFIG_FILE, SUMMARY_FILE, "metrics.csv"].iter().any(|file| self.dir.join(file).exists())
+        let has = |file| self.dir.join(file).exists();
+        let has_results = (has(SUMMARY_FILE) || has("metrics.csv"))
+            && self.read_summary().is_none_or(|summary| summary.global_step > 0);
+        self.store().dir().exists() || has(CONFIG_FILE) || has_results
+    }
+
+    pub(super) fn holds_a_finished_run(&self) -> bool {
+        self.read_summary().is_some_and(|summary| summary.status == "completed" && summary.global_step > 0)
     }
 
     pub(super) fn contains(&self, path: &Path) -> bool {

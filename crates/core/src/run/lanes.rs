@@ -3,8 +3,9 @@
 use burn::tensor::{Device, Distribution, Tensor};
 
 use crate::data::{AnyBatch, Feed, Slice};
-use crate::error::{Error, Result, guard};
+use crate::error::{Error, Result, guard, refuse};
 use crate::model::{AnyModule, Model};
+use crate::options::{Options, Precision};
 use crate::seed::{self, Purpose};
 use crate::step::{Notes, Setting};
 use crate::{Activity, Companions, Context, Parameter, Processor, Stage, Step, Work};
@@ -18,14 +19,20 @@ pub(crate) struct Lane {
 }
 
 impl Lane {
-    pub(super) fn new(processor: Box<dyn Processor>) -> Self {
-        let device = processor.device();
-        Self {
-            processor,
-            training_device: device.clone().autodiff(),
-            device,
-            companions: Companions::default(),
+    pub(super) fn new(processor: Box<dyn Processor>, options: &Options) -> Result<Self> {
+        let (device, precision) = (processor.device(), options.precision);
+        let dtype = precision.compute_dtype();
+        if !device.supports_dtype(dtype) {
+            refuse!(
+                "precision = `{precision}` needs {dtype:?}, which this `{}` device lacks; choose another",
+                options.accelerator
+            );
         }
+        let mut training_device = device.clone().autodiff();
+        if options.activation_checkpointing {
+            training_device = training_device.gradient_checkpointing();
+        }
+        Ok(Self { processor, device, training_device, companions: Companions::new(dtype) })
     }
 
     pub(super) fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
@@ -162,6 +169,7 @@ impl Round<'_> {
         let is_training = ctx.stage == Stage::Fit;
         let setting = Setting {
             stage: ctx.stage,
+            dtype: ctx.options.precision.compute_dtype(),
             progress: &ctx.progress,
             phase: if is_training { ctx.phase() } else { "" },
             loader: &self.feed.loader.name,
@@ -222,5 +230,11 @@ pub(super) fn failed_step(ctx: &Context, feed: &Feed, slice: &Slice, cause: anyh
         ),
         stage => format!("{stage} step (loader `{}`, from position {position})", feed.loader.name),
     };
+    let precision = ctx.options.precision;
+    if precision != Precision::True32 && format!("{cause:#}").to_lowercase().contains("dtype") {
+        let advice =
+            format!("under precision `{precision}`, cast the model's float inputs to `step.dtype()`");
+        return Error::Step { at, cause: cause.context(advice) };
+    }
     Error::Step { at, cause }
 }

@@ -7,6 +7,7 @@ mod gradients;
 mod lanes;
 mod ranks;
 mod recording;
+mod replicas;
 mod saving;
 mod signals;
 mod start;

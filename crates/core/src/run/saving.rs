@@ -15,6 +15,10 @@ use crate::{Activity, Callback, Stage};
 impl Training<'_> {
     /// Carries out the ranks' agreed requests. A collective.
     pub(super) fn save(&mut self, requests: Requests) -> Result<()> {
+        self.save_as(requests, true)
+    }
+
+    fn save_as(&mut self, requests: Requests, is_exact: bool) -> Result<()> {
         if let Some(writer) = &mut self.writer {
             writer.poll()?;
         }
@@ -25,7 +29,16 @@ impl Training<'_> {
         }
         self.flags.is_saved |= requests.checkpoints.contains(LAST);
         let epoch_sums = self.epoch_ledger.merged(&self.run.ctx.ranks)?;
-        self.write(requests, epoch_sums, true)
+        self.write(requests, epoch_sums, is_exact)
+    }
+
+    /// Saves what `on_fit_end` asked for. Its weights may no longer be training's, so `last` stays.
+    pub(super) fn save_after_fit(&mut self) -> Result<()> {
+        let ctx = &mut self.run.ctx;
+        let mut requests = ctx.ranks.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
+        requests.checkpoints.remove(LAST);
+        self.save_as(requests, false)?;
+        self.wait_for_writer()
     }
 
     /// Saves what `on_exception` asked for, with no help from the other ranks.

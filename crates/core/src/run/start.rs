@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::data::AnyData;
 use crate::error::{Error, Result, guard, guard_hook, guard_own, refuse};
 use crate::model::{AnyModule, Model};
-use crate::options::Resume;
+use crate::options::{Options, Resume};
 use crate::seed::{self, Purpose};
 use crate::task::AnyTask;
 use crate::{Companions, Inventory, Plan, Seat, Stage, Trainer};
@@ -48,8 +48,8 @@ impl<'t> Run<'t> {
             let mut checkpoint = Checkpoint::share(checkpoint, &ranks)?;
 
             let lanes = open_lanes(trainer, task.as_ref(), &ranks)?;
-            let model = build_model(task.as_ref(), origin, &lanes[0], trainer.options.seed)?;
-            let model = agree_on_weights(model, checkpoint.as_mut(), &ranks)?;
+            let model = build_model(task.as_ref(), origin, &lanes[0], &trainer.options)?;
+            let model = agree_on_weights(model, checkpoint.as_mut(), &ranks, &trainer.options)?;
             let ctx = Context {
                 options: trainer.options.clone(),
                 stage,
@@ -97,7 +97,11 @@ impl<'t> Run<'t> {
 fn shared_options(trainer: &Trainer, stage: Stage) -> BTreeMap<String, String> {
     const MAY_DIFFER: [&str; 4] =
         ["default_root_dir", "devices", "enable_progress_bar", "enable_model_summary"];
-    let options = trainer.option_table.iter().filter(|(name, _)| !MAY_DIFFER.contains(&name.as_str()));
+    let options = trainer
+        .option_table
+        .iter()
+        .chain(&trainer.task_table)
+        .filter(|(name, _)| !MAY_DIFFER.contains(&name.as_str()));
     let facts = options.map(|(name, value)| (format!("the option `{name}`"), value.to_string()));
     facts.chain([("the stage".to_owned(), stage.to_string())]).collect()
 }
@@ -113,16 +117,14 @@ fn locate(trainer: &Trainer, origin: &Origin) -> Result<(Option<RunFolder>, Opti
     let is_auto = is_fit && options.resume == Some(Resume::Auto);
     let by_name = wanted.and_then(Path::to_str).filter(|name| [BEST, LAST].contains(name));
 
-    let earlier = trainer.latest_run_dir.clone().filter(|_| !is_fit);
-    let latest = || (is_auto || by_name.is_some()).then(|| options.existing_run_dir())?;
-    let dir = options.run_dir.clone().or(earlier).or_else(latest);
+    let dir = options.run_dir.clone().or_else(|| match &trainer.latest_fit {
+        Some(own) if !is_fit => own.clone(),
+        _ => options.existing_run_dir().filter(|_| is_auto || by_name.is_some()),
+    });
     let mut checkpoint = match (by_name, &dir) {
         (Some(name), Some(dir)) => Some(Checkpoint::open(Store::of_run(dir).path(name))?),
         (Some(name), None) => {
-            refuse!(
-                "no run under {} has a `{name}` checkpoint; set run_dir, or give a path",
-                options.default_root_dir.display()
-            )
+            refuse!("there is no run folder to take `{name}` from; set run_dir, or give a checkpoint's path")
         }
         (None, _) => wanted.map(Checkpoint::open).transpose()?,
     };
@@ -136,6 +138,12 @@ fn locate(trainer: &Trainer, origin: &Origin) -> Result<(Option<RunFolder>, Opti
     };
     if is_auto {
         checkpoint = folder.store().newest()?;
+        if checkpoint.is_none() && folder.holds_a_finished_run() {
+            refuse!(
+                "{} holds a run that finished with no checkpoint to resume; choose another run_dir",
+                folder.dir.display()
+            );
+        }
     } else if is_fit
         && folder.holds_a_run()
         && !checkpoint.as_ref().is_some_and(|own| folder.contains(&own.path))
@@ -161,8 +169,8 @@ fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Ve
         let seat = Seat { index, among };
         let processor = guard(|| trainer.accelerator.open(seat))
             .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
-        let mut lane = Lane::new(processor);
-        let mut companions = Companions::default();
+        let mut lane = Lane::new(processor, &trainer.options)?;
+        let mut companions = Companions::new(trainer.options.precision.compute_dtype());
         let seed = seed::derive(trainer.options.seed, Purpose::Companions, &[]);
         let configure = || lane.seeded(seed, || task.companions(&lane.device, &mut companions));
         guard_hook(|| "configure_companions".to_owned(), configure)?;
@@ -172,19 +180,26 @@ fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Ve
     trainer.devices.iter().skip(ranks.place.local_rank * count).take(count).map(open).collect()
 }
 
-fn build_model(task: &dyn AnyTask, origin: Origin, lane: &Lane, seed: u64) -> Result<Model> {
+fn build_model(task: &dyn AnyTask, origin: Origin, lane: &Lane, options: &Options) -> Result<Model> {
+    let dtype = options.precision.weight_dtype();
     let build = move || match origin {
-        Origin::Model(module) => Ok(Model::new(module.as_ref()).on(&lane.training_device)),
-        _ => Ok(Model::new(task.model(&lane.training_device)?.as_ref())),
+        Origin::Model(module) => Ok(Model::new(module.as_ref(), dtype).on(&lane.training_device)),
+        _ => Ok(Model::new(task.model(&lane.training_device)?.as_ref(), dtype)),
     };
     guard_hook(
         || "configure_model".to_owned(),
-        || lane.seeded(seed::derive(seed, Purpose::Initialization, &[]), build),
+        || lane.seeded(seed::derive(options.seed, Purpose::Initialization, &[]), build),
     )
 }
 
 /// Gives every rank the checkpoint's weights, or else rank 0's.
-fn agree_on_weights(mut model: Model, checkpoint: Option<&mut Checkpoint>, ranks: &Ranks) -> Result<Model> {
+fn agree_on_weights(
+    mut model: Model,
+    checkpoint: Option<&mut Checkpoint>,
+    ranks: &Ranks,
+    options: &Options,
+) -> Result<Model> {
+    let dtype = options.precision.weight_dtype();
     ranks.require_agreement(|| {
         let outline = model.layout().outline().into_iter().enumerate();
         outline
@@ -195,7 +210,7 @@ fn agree_on_weights(mut model: Model, checkpoint: Option<&mut Checkpoint>, ranks
     })?;
     if let Some(checkpoint) = checkpoint {
         model
-            .load(checkpoint.take_weights()?)
+            .load(checkpoint.take_weights()?, dtype)
             .map_err(|reason| Error::checkpoint(&checkpoint.model_file(), reason))?;
     } else if ranks.size > 1 {
         let mut bytes = Vec::new();
@@ -204,7 +219,7 @@ fn agree_on_weights(mut model: Model, checkpoint: Option<&mut Checkpoint>, ranks
                 .map_err(|cause| Error::Internal(cause.into()))?;
         }
         ranks.broadcast_bytes(&mut bytes)?;
-        model.load(checkpoint::decode(bytes).map_err(Error::Internal)?).map_err(Error::Config)?;
+        model.load(checkpoint::decode(bytes).map_err(Error::Internal)?, dtype).map_err(Error::Config)?;
     }
     Ok(model)
 }

@@ -12,6 +12,7 @@ use crate::error::{Error, Result, refuse};
 use crate::logger::Stamp;
 use crate::metrics::Ledger;
 use crate::options::ValInterval;
+use crate::seed::{self, Purpose};
 use crate::{Activity, Plan, Span, Stage, StepReport, StopReason, Tensors, optim, suggest};
 
 pub(super) struct Training<'t> {
@@ -106,7 +107,12 @@ impl Training<'_> {
                     "the training stream has no batch in epoch {epoch}; give it items, from its start in every epoch"
                 );
             }
-            return self.end_epoch().map(|()| None);
+            self.end_epoch()?;
+            let ctx = &self.run.ctx;
+            return self
+                .run
+                .record(Stamp::new(ctx.progress.global_step, epoch), &ctx.metrics.fresh())
+                .map(|()| None);
         }
         Ok(Some(draw))
     }
@@ -118,12 +124,20 @@ impl Training<'_> {
         let ctx = &mut self.run.ctx;
         let (phase, model, options, progress) =
             (&mut ctx.phases[ctx.phase], &mut ctx.model, &ctx.options, &ctx.progress);
-        ctx.lanes[0].run(|| {
+        let apply = || {
             if let Some(limit) = options.gradient_clip_val {
                 optim::clip(&mut gradients, options.gradient_clip_algorithm, limit);
             }
-            phase.update(model, gradients, progress);
-        });
+            phase.update(model, gradients, progress, options.stochastic_rounding);
+        };
+        if options.stochastic_rounding {
+            // Every rank has the same seed, or the replicas would drift apart.
+            let seed =
+                seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, ctx.phase as u64]);
+            ctx.lanes[0].seeded(seed, apply);
+        } else {
+            ctx.lanes[0].run(apply);
+        }
         ctx.timeline.lap(Activity::Optimizer);
         self.detect_anomaly(None, report)?;
         hook!(self.run, on_after_optimizer_step)
@@ -227,7 +241,8 @@ impl Training<'_> {
             ctx.metrics.close_names(self.epoch_ledger.names());
         }
         if report.validates || report.ends_epoch {
-            ctx.phases.iter_mut().try_for_each(|phase| phase.observe(&ctx.metrics))?;
+            let metrics = ctx.metrics.of_first_rank(&ctx.ranks)?;
+            ctx.phases.iter_mut().try_for_each(|phase| phase.observe(&metrics))?;
         }
         hook!(self.run, on_step_end, report)
     }

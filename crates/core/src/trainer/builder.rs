@@ -63,6 +63,8 @@ impl TrainerBuilder {
         strategy: &str => str::to_owned,
         collective_timeout: Duration => some,
         precision: Precision => Precision::from,
+        stochastic_rounding: bool => bool::from,
+        activation_checkpointing: bool => bool::from,
         seed: u64 => u64::from,
         max_epochs: impl Into<Bound> => some,
         max_steps: impl Into<Bound> => some,
@@ -188,7 +190,7 @@ impl TrainerBuilder {
             callbacks,
             loggers,
             clock,
-            latest_run_dir: None,
+            latest_fit: None,
         })
     }
 }

@@ -34,7 +34,7 @@ pub struct Trainer {
     pub(crate) options: Arc<Options>,
     /// The options as they were given, less the two that say where a run is and not what it is.
     pub(crate) option_table: toml::Table,
-    task_table: toml::Table,
+    pub(crate) task_table: toml::Table,
     pub(crate) accelerator: Arc<dyn Accelerator>,
     pub(crate) strategy: Arc<dyn Strategy>,
     pub(crate) topology: Topology,
@@ -43,8 +43,8 @@ pub struct Trainer {
     pub(crate) callbacks: Vec<Box<dyn Callback>>,
     pub(crate) loggers: Vec<Box<dyn Logger>>,
     pub(crate) clock: Clock,
-    /// The folder of the latest `fit`, where `best` and `last` are looked for.
-    pub(crate) latest_run_dir: Option<PathBuf>,
+    /// After a `fit`: its folder if it had one, where `best` and `last` are looked for.
+    pub(crate) latest_fit: Option<Option<PathBuf>>,
 }
 
 /// The weights to evaluate. `&model`, `"best"`, `"last"` and a checkpoint's path all convert to this.
@@ -159,7 +159,8 @@ impl Trainer {
             .collect())
     }
 
-    /// What a `fit` on `data` would do. A data module's training loader is built now if it has not been.
+    /// What a `fit` on `data` would do. A data module's training loader is built now if it has not been,
+    /// after a `prepare_data` in this process. In a job of several, use the plan that `configure_optimizers` gets.
     pub fn plan<B: 'static>(&mut self, data: impl Into<Data<B>>) -> Result<Plan> {
         let data = data.into().for_stage(Stage::Fit);
         if !data.is_built(Stage::Fit) {
@@ -198,6 +199,8 @@ impl Trainer {
         let options = Options {
             devices: vec![self.devices[0]].into(),
             precision: own.precision,
+            stochastic_rounding: own.stochastic_rounding,
+            activation_checkpointing: own.activation_checkpointing,
             seed: own.seed,
             max_epochs: Some(Bound::Unbounded),
             batch_size: own

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use burn::nn::loss::CrossEntropyLoss;
+use burn::tensor::FloatDType;
 use burn::tensor::activation::softmax;
 use fulmen::Error;
 use fulmen::cli::Cli;
@@ -54,6 +55,11 @@ struct Classifier {
     lr: f64,
 }
 
+/// The network computes in the run's precision, and the loss always in f32.
+fn logits(net: &Net, pixels: Tensor<4>, step: &Step) -> Tensor<2> {
+    net.forward(pixels.cast(step.dtype())).cast(FloatDType::F32)
+}
+
 impl Task for Classifier {
     type Model = Net;
     type Batch = Batch;
@@ -72,14 +78,14 @@ impl Task for Classifier {
     }
 
     fn training_step(&self, net: &Net, batch: Batch, step: &mut Step) -> Result<Loss> {
-        let loss =
-            CrossEntropyLoss::new(None, step.device()).forward(net.forward(batch.pixels), batch.labels);
+        let logits = logits(net, batch.pixels, step);
+        let loss = CrossEntropyLoss::new(None, step.device()).forward(logits, batch.labels);
         step.log("train_loss", &loss);
         Ok(loss.into())
     }
 
     fn validation_step(&self, net: &Net, batch: Batch, step: &mut Step) -> Result<()> {
-        let logits = net.forward(batch.pixels);
+        let logits = logits(net, batch.pixels, step);
         let loss = CrossEntropyLoss::new(None, step.device()).forward(logits.clone(), batch.labels.clone());
         step.log("val_loss", loss);
         step.track("val_acc", Accuracy::default(), Classes::from_logits(logits, batch.labels));
@@ -96,8 +102,8 @@ struct Prediction {
 impl Predict for Classifier {
     type Output = Prediction;
 
-    fn predict_step(&self, net: &Net, batch: Batch, _: &mut Step) -> Result<Vec<Prediction>> {
-        let (probabilities, classes) = softmax(net.forward(batch.pixels), 1).max_dim_with_indices(1);
+    fn predict_step(&self, net: &Net, batch: Batch, step: &mut Step) -> Result<Vec<Prediction>> {
+        let (probabilities, classes) = softmax(logits(net, batch.pixels, step), 1).max_dim_with_indices(1);
         let rows = classes.try_into_vec_as::<u32>()?.into_iter().zip(probabilities.try_into_vec_as()?);
         let name = |class: u32| self.classes[class as usize].clone();
         Ok(rows.map(|(class, probability)| Prediction { class: name(class), probability }).collect())

@@ -11,6 +11,7 @@ use std::process::ExitCode;
 use burn::nn::interpolate::{Interpolate2dConfig, InterpolateMode};
 use burn::nn::loss::CrossEntropyLoss;
 use burn::nn::{Linear, LinearConfig};
+use burn::tensor::FloatDType;
 use fulmen::cli::Cli;
 use fulmen::loggers::TensorBoardLogger;
 use fulmen::metrics::{Accuracy, Classes};
@@ -50,14 +51,15 @@ struct Finetune {
 
 impl Finetune {
     /// Shows grey images to the network as it saw ImageNet's.
-    fn logits(&self, net: &Net, pixels: Tensor<4>) -> Tensor<2> {
+    fn logits(&self, net: &Net, pixels: Tensor<4>, step: &Step) -> Tensor<2> {
         let channels =
             |values: [f32; 3]| Tensor::<1>::from_floats(values, &pixels.device()).reshape([1, 3, 1, 1]);
         let (mean, deviation) = (channels([0.485, 0.456, 0.406]), channels([0.229, 0.224, 0.225]));
         let resize =
             Interpolate2dConfig::new().with_output_size(Some(self.size)).with_mode(InterpolateMode::Linear);
         let grey = (resize.init().forward(pixels) + 1) / 2;
-        net.head.forward(net.backbone.forward((grey - mean) / deviation))
+        let features = net.backbone.forward(((grey - mean) / deviation).cast(step.dtype()));
+        net.head.forward(features).cast(FloatDType::F32)
     }
 }
 
@@ -76,14 +78,14 @@ impl Task for Finetune {
     }
 
     fn training_step(&self, net: &Net, batch: Batch, step: &mut Step) -> Result<Loss> {
-        let loss =
-            CrossEntropyLoss::new(None, step.device()).forward(self.logits(net, batch.pixels), batch.labels);
+        let loss = CrossEntropyLoss::new(None, step.device())
+            .forward(self.logits(net, batch.pixels, step), batch.labels);
         step.log("train_loss", &loss);
         Ok(loss.into())
     }
 
     fn validation_step(&self, net: &Net, batch: Batch, step: &mut Step) -> Result<()> {
-        let logits = self.logits(net, batch.pixels);
+        let logits = self.logits(net, batch.pixels, step);
         let loss = CrossEntropyLoss::new(None, step.device()).forward(logits.clone(), batch.labels.clone());
         step.log("val_loss", loss);
         step.track("val_acc", Accuracy::default(), Classes::from_logits(logits, batch.labels));

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use burn::nn::loss::CrossEntropyLoss;
+use burn::tensor::FloatDType;
 use corpus::{Batch, Vocabulary};
 use fulmen::cli::Cli;
 use fulmen::loggers::TensorBoardLogger;
@@ -52,7 +53,8 @@ struct NextToken {
 
 /// A row of logits for each of the batch's targets.
 fn logits(model: &LanguageModel, batch: &Batch) -> Tensor<2> {
-    let logits = model.forward(batch.inputs.clone());
+    // The model computes in the run's precision, and the loss always in f32.
+    let logits = model.forward(batch.inputs.clone()).cast(FloatDType::F32);
     match &batch.unpadded {
         Some(places) => logits.select(0, places.clone()),
         None => logits,

@@ -58,7 +58,9 @@ const SECTIONS: [(&str, &[Flag]); 5] = [
         ("num_nodes", Typed("N"), "Nodes in the job"),
         ("strategy", Text("NAME"), "How training is spread over the devices"),
         ("collective_timeout", Text("TIME"), "How long a rank waits for the others"),
-        ("precision", Text("NAME"), "The float type of the arithmetic"),
+        ("precision", Text("NAME"), "32-true, 16-mixed, bf16-mixed, 16-true or bf16-true"),
+        ("stochastic_rounding", Switch("BOOL"), "Round updates of 16-bit weights at random, without bias"),
+        ("activation_checkpointing", Switch("BOOL"), "Recompute cheap activations to save memory"),
     ]),
     ("Validation and debugging", &[
         ("val_check_interval", Typed("N|FRACTION|SPAN"), "When to validate, if not at the end of an epoch"),

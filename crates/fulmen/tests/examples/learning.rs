@@ -123,3 +123,14 @@ fn the_gan_trains_both_players_and_logs_a_sheet_each_epoch() {
     let header = [&b"IHDR"[..], &80_u32.to_be_bytes(), &48_u32.to_be_bytes()].concat();
     assert_eq!(events.windows(header.len()).filter(|bytes| *bytes == header).count(), 2);
 }
+
+#[test]
+fn classify_in_16_bits_ends_within_a_point_of_f32() {
+    let scratch = Scratch::new();
+    let accuracy = |flags: &str| printed(&scratch.run(&format!("classify {flags}")), "val_acc");
+    let full = accuracy("");
+    for flags in ["--precision 16-mixed", "--precision bf16-mixed", "--precision bf16-true --stochastic-rounding"] {
+        let half = accuracy(flags);
+        assert!((half - full).abs() <= 0.01, "{flags}: {half} against {full}");
+    }
+}

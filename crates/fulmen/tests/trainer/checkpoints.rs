@@ -130,6 +130,7 @@ fn a_checkpoint_of_another_run_is_refused_and_nothing_changes() -> Result<()> {
         &["model.safetensors", "`input.weight`", "[2, 6]", "[2, 7]"],
     );
     assert_fails(resume().build()?.fit(steady(), noisy::data()), &["another model", "`a`"]);
+    assert_fails(resume().build()?.fit(noisy::task(), numbers(22)), &["22 drawn", "in their own order"]);
     assert_fails(resume().seed(5).build()?.fit(noisy::task(), noisy::data()), &["seed 0", "now 5"]);
     assert_fails(resume().build()?.fit(noisy::task(), numbers(23)), &["22 items", "23 items"]);
     assert_fails(
@@ -318,5 +319,68 @@ fn a_checkpoint_of_format_version_1_resumes() -> Result<()> {
     // Only close, because the fixture may come from a processor that rounds differently.
     noisy::assert_close(&values(&resumed.model), &values(&unbroken.model));
     assert_near(resumed.metrics["epoch_loss"], unbroken.metrics["epoch_loss"]);
+    Ok(())
+}
+
+#[test]
+fn a_run_that_dies_straight_after_resuming_from_a_path_continues_from_there() -> Result<()> {
+    let (old, new) = (saved_run(), tempfile::tempdir()?);
+    let step_2 = old.path().join("checkpoints/previous");
+    for dir in [new.path(), old.path()] {
+        let dying = each_step::<()>(|_, _| anyhow::bail!("pre-empted"));
+        assert!(
+            silent()
+                .run_dir(dir)
+                .resume(step_2.clone())
+                .callback(dying)
+                .build()?
+                .fit(noisy::task(), noisy::data())
+                .is_err()
+        );
+        let rerun = continuing(dir).max_steps(4).build()?.fit(noisy::task(), noisy::data())?;
+        assert_eq!(rerun.task.seen()[0].0, 2);
+    }
+    assert_eq!(fs::read_to_string(old.path().join("metrics.csv"))?.lines().count(), 5);
+    Ok(())
+}
+
+#[test]
+fn a_folder_takes_a_fit_after_a_first_validation_and_auto_never_erases_a_finished_run() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let untrained = quiet().max_steps(0).build()?.fit(noisy::task(), noisy::data())?.model;
+    let builder = || silent().run_dir(dir.path()).enable_checkpointing(false).max_steps(2);
+    let mut trainer = builder().build()?;
+    trainer.validate(noisy::task(), &untrained, noisy::data())?;
+    trainer.fit(noisy::task(), noisy::data())?;
+    assert_refused(
+        builder().resume("auto").build()?.fit(noisy::task(), noisy::data()),
+        &["no checkpoint to resume"],
+    );
+    Ok(())
+}
+
+#[test]
+fn last_never_means_another_runs_after_a_fit_that_wrote_nothing() -> Result<()> {
+    let root = tempfile::tempdir()?;
+    silent().default_root_dir(root.path()).max_steps(1).build()?.fit(steady(), numbers(1))?;
+    let mut trainer = quiet().default_root_dir(root.path()).max_steps(1).build()?;
+    trainer.fit(steady(), numbers(1))?;
+    assert_refused(trainer.test(steady(), "last", numbers(1)), &["no run folder"]);
+    Ok(())
+}
+
+#[test]
+fn a_hook_can_save_when_the_fit_ends() -> Result<()> {
+    struct Farewell;
+
+    impl Callback for Farewell {
+        fn on_fit_end(&mut self, ctx: &mut Context) -> Result<()> {
+            Ok(ctx.save_weights("final")?)
+        }
+    }
+
+    let dir = tempfile::tempdir()?;
+    continuing(dir.path()).max_steps(2).callback(Farewell).build()?.fit(steady(), numbers(1))?;
+    assert!(!Checkpoint::open(dir.path().join("checkpoints/final"))?.is_resumable());
     Ok(())
 }

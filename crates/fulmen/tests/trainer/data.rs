@@ -179,3 +179,23 @@ proptest! {
         prop_assert_eq!(by_step(cut.task.seen()), by_step(whole.task.seen()));
     }
 }
+
+#[test]
+fn a_stream_of_many_partitions_ends_with_its_last_item() {
+    let fitted = quiet().max_epochs(1).build().unwrap().fit(steady(), shards(&[2; 8]).batch_size(2)).unwrap();
+    assert_eq!((fitted.progress.global_step(), fitted.progress.items()), (8, 16));
+    assert_refused(quiet().build().unwrap().fit(steady(), shards(&[0; 8])), &["no batch"]);
+}
+
+#[test]
+fn with_a_global_batch_a_validation_limit_does_not_depend_on_the_batch_size() -> Result<()> {
+    let task = steady().validated(|_, batch, step| {
+        step.log("mean", batch.iter().sum::<usize>() as f64 / batch.len() as f64);
+        Ok(())
+    });
+    for size in [1, 3, 4] {
+        let builder = quiet().max_epochs(1).global_batch_size(4).batch_size(size).limit_val_batches(2);
+        assert_eq!(builder.build()?.fit(task.clone(), (numbers(4), numbers(20)))?.metrics["mean"], 3.5);
+    }
+    Ok(())
+}

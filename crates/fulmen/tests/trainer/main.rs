@@ -9,6 +9,7 @@ mod metrics;
 mod optimization;
 mod options;
 mod planning;
+mod precision;
 mod ranks;
 mod resume;
 mod support;

@@ -183,3 +183,15 @@ fn the_default_test_step_renames_validation_metrics() -> Result<()> {
     assert_eq!(metrics.iter().collect::<BTreeMap<_, _>>(), [("test_item", 1.0)].into());
     Ok(())
 }
+
+#[test]
+fn a_skipped_slice_stays_out_of_logged_means() -> Result<()> {
+    let task = script(|pair, batch, step| {
+        step.log("loss", [2.0, f64::NAN][batch[0]]).per_epoch();
+        step.log("skipped", batch[0] as f64).per_epoch().weight(1.0);
+        Ok(if batch[0] == 1 { Loss::skip() } else { pair.slope(1.0).into() })
+    });
+    let metrics = quiet().max_epochs(1).build()?.fit(task, numbers(2))?.metrics;
+    assert_eq!((metrics["loss"], metrics["skipped"]), (2.0, 0.5));
+    Ok(())
+}

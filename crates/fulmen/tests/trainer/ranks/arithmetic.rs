@@ -181,3 +181,30 @@ fn a_cut_at_any_step_resumes_to_the_same_bits_under_ddp() -> Result<()> {
     let configure = |builder: TrainerBuilder| builder.strategy("ddp").devices(2).global_batch_size(6);
     assert_resumes_exactly(tempfile::tempdir()?.path(), configure, noisy::data())
 }
+
+#[test]
+fn a_schedule_judges_the_score_of_rank_0() {
+    struct OwnScore;
+
+    impl Callback for OwnScore {
+        fn on_train_batch_end(&mut self, ctx: &mut Context, _: &fulmen::StepReport) -> Result<()> {
+            // It stalls on rank 0 and improves on rank 1.
+            ctx.log("score", -((ctx.rank() as u64 * ctx.progress().global_step()) as f64));
+            Ok(())
+        }
+    }
+
+    let task = steady().optimized(|| {
+        Optimization::sgd(1.0).plateau(fulmen::optim::Plateau::min("score").patience(0).factor(0.5))
+    });
+    let fitted = fit(two_ranks().val_check_interval(1).callback(OwnScore), task, (numbers(8), numbers(2)));
+    assert_eq!(fitted.model.values()[0], -2.75);
+}
+
+#[test]
+fn replicas_stay_equal_through_an_overflow_on_one_rank_and_stochastic_rounding() {
+    let task = script(|pair, batch, _| Ok(pair.slope(if batch[0] == 3 { 1e4 } else { 0.3 }).into()));
+    let builder = two_ranks().precision(fulmen::options::Precision::True16).stochastic_rounding(true);
+    let [a, _] = fit(builder, task, numbers(40)).model.values();
+    assert!((a + 19.0 * 0.3).abs() < 0.05, "{a}");
+}

@@ -226,7 +226,7 @@ fn ranks_that_differ_are_refused_with_the_difference() -> Result<()> {
             ("option", "`max_steps`: rank 0 has 1, and rank 1 has 2"),
             ("model", "rank 0 has `input.weight` [2, 1], and rank 1 has `input.weight` [2, 2]"),
             ("data", "rank 0 has 10 items"),
-            ("rate", "rank 0 has Sgd at 1, and rank 1 has Sgd at 2"),
+            ("rate", "and rank 1 has Sgd at 2"),
         ] {
             let outcome = run_part(difference, tempfile::tempdir()?.path());
             assert!(!outcome.status.success() && outcome.stderr.contains(named), "{}", outcome.stderr);

@@ -32,8 +32,9 @@ impl Net {
 
     pub(crate) fn loss(&self, batch: &Batch, device: &Device) -> Tensor<1> {
         let (x, y) = features(batch, device);
+        let x = x.cast(self.input.weight.dtype());
         let hidden = self.dropout.forward(self.norm.forward(self.input.forward(x)).tanh());
-        (self.output.forward(hidden) - y).square().mean()
+        (self.output.forward(hidden).cast(y.dtype()) - y).square().mean()
     }
 }
 
