@@ -3,6 +3,8 @@
 //! The hand-written loop reuses one batch. The trainer also shuffles, loads, collates and logs to CSV.
 #![allow(missing_docs, reason = "criterion's macros define undocumented functions")]
 
+use std::time::{Duration, Instant};
+
 use burn::nn::{Linear, LinearConfig};
 use burn::optim::{GradientsParams, SgdConfig};
 use criterion::{Criterion, criterion_group, criterion_main};
@@ -53,27 +55,48 @@ impl Task for Regression {
     }
 }
 
-fn overhead(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("overhead");
-
+fn hand_written_loop() -> impl FnMut() {
     let device = Device::flex().autodiff();
     let (batch, mut optimizer) = (collate(vec![row(0)], &device), SgdConfig::new().init());
     let mut layer = Some(LinearConfig::new(32, 2).init(&device));
-    group.bench_function("hand-written loop", |bencher| {
-        bencher.iter(|| {
-            layer = layer.take().map(|layer| {
-                let gradients = GradientsParams::from_grads(loss(&layer, batch.clone()).backward(), &layer);
-                optimizer.step(LR, layer, gradients)
-            });
+    move || {
+        layer = layer.take().map(|layer| {
+            let gradients = GradientsParams::from_grads(loss(&layer, batch.clone()).backward(), &layer);
+            optimizer.step(LR, layer, gradients)
         });
-    });
+    }
+}
 
+fn time(steps: u64, mut step: impl FnMut()) -> Duration {
+    let start = Instant::now();
+    (0..steps).for_each(|_| step());
+    start.elapsed()
+}
+
+fn overhead(criterion: &mut Criterion) {
     let root = tempfile::tempdir().unwrap();
     let mut trainer = timed_trainer(root.path()).build().unwrap();
-    let mut fit = trainer
-        .start(Regression, Source::items((0..8192).map(row).collect()).collate(collate).shuffle())
-        .unwrap();
-    group.bench_function("fulmen", |bencher| bencher.iter(|| fit.step().unwrap()));
+    let loader = Source::items((0..8192).map(row).collect()).collate(collate).shuffle();
+    let mut fit = trainer.start(Regression, loader).unwrap();
+    let (mut by_hand, mut by_fulmen) = (hand_written_loop(), || assert!(fit.step().unwrap()));
+
+    let mut group = criterion.benchmark_group("overhead");
+    group.bench_function("hand-written loop", |bencher| bencher.iter(&mut by_hand));
+    group.bench_function("fulmen", |bencher| bencher.iter(&mut by_fulmen));
+    // A machine's speed can drift by more than the difference between two benchmarks, so this one alternates.
+    group.bench_function("difference", |bencher| {
+        bencher.iter_custom(|steps| {
+            const TURN: u64 = 200;
+            let turns = steps.div_ceil(TURN);
+            let times = (0..turns).map(|_| (time(TURN, &mut by_fulmen), time(TURN, &mut by_hand)));
+            let (ours, theirs) =
+                times.fold((Duration::ZERO, Duration::ZERO), |sum, turn| (sum.0 + turn.0, sum.1 + turn.1));
+            // Criterion takes only positive times, and a stall in the other loop can make a sample negative.
+            ours.saturating_sub(theirs)
+                .mul_f64(steps as f64 / (turns * TURN) as f64)
+                .max(Duration::from_nanos(1))
+        });
+    });
     fit.finish().unwrap();
 }
 

@@ -9,6 +9,7 @@ mod orphan;
 mod rendezvous;
 mod segment;
 mod spawn;
+mod streaming;
 mod supervisor;
 mod transport;
 

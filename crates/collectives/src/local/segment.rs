@@ -98,7 +98,7 @@ impl Segment {
         assert!(bytes.len() <= self.layout.capacity);
         let message = self.message(self.rank, round, slot);
         // SAFETY: the slot has room, and the caller has it to itself, so `bytes` does not lie in it.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), message, bytes.len()) }
+        unsafe { super::streaming::copy(bytes, message) }
     }
 
     /// A slot of `sender`'s mailbox for `round`.

@@ -7,6 +7,7 @@ use burn::store::bridge;
 use burn::store::burn_pack::{self, Scalar};
 use serde::{Deserialize, Serialize};
 
+use crate::data::DataSize;
 use crate::metrics::{Metrics, Parts};
 use crate::optim::SavedPhase;
 use crate::{Progress, State, codec};
@@ -30,7 +31,7 @@ pub(crate) struct Record {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RunState {
     pub(crate) seed: u64,
-    pub(crate) training_data: String,
+    pub(crate) training_data: DataSize,
     pub(crate) frozen: Vec<String>,
     pub(crate) phases: Vec<SavedPhase>,
     pub(crate) callbacks: BTreeMap<String, SavedState>,

@@ -9,6 +9,7 @@ use anyhow::Result;
 use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
+use serde::{Deserialize, Serialize};
 
 use super::order::Shuffled;
 use super::{Cursor, Items, Order, Source};
@@ -133,14 +134,38 @@ impl Loader {
         }
     }
 
-    /// What must stay the same for a saved position to keep its meaning.
-    pub(crate) fn size(&self) -> String {
+    pub(crate) fn size(&self) -> DataSize {
         match self.extent {
-            Extent::Indexed { len } if self.order.is_none() => format!("{len} items in their own order"),
             Extent::Indexed { len } => {
-                format!("{len} items, {} drawn in an epoch", self.epoch_length().unwrap_or(len))
+                DataSize::Dataset { items: len, drawn: self.order.as_ref().and(self.epoch_length()) }
             }
-            Extent::Stream { partitions, .. } => format!("a stream in {partitions} partitions"),
+            Extent::Stream { partitions, .. } => DataSize::Stream { partitions },
+        }
+    }
+}
+
+/// What must stay the same for a position in an epoch to keep its meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum DataSize {
+    /// `drawn` is an epoch's length, unless the items come in their stored order.
+    Dataset {
+        items: usize,
+        drawn: Option<usize>,
+    },
+    Stream {
+        partitions: usize,
+    },
+}
+
+impl fmt::Display for DataSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dataset { items, drawn: None } => write!(f, "{items} items in their own order"),
+            Self::Dataset { items, drawn: Some(drawn) } => {
+                write!(f, "{items} items, {drawn} drawn in an epoch")
+            }
+            Self::Stream { partitions } => write!(f, "a stream in {partitions} partitions"),
         }
     }
 }

@@ -33,7 +33,7 @@ mod workers;
 pub(crate) use batching::Batching;
 pub(crate) use feed::{Draw, Feed, Slice};
 pub use loader::DataLoader;
-pub(crate) use loader::{AnyBatch, Loader};
+pub(crate) use loader::{AnyBatch, DataSize, Loader};
 pub(crate) use module::AnyData;
 pub use module::{Data, DataModule};
 pub use order::{Bucketed, Order, Weighted};

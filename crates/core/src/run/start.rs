@@ -123,8 +123,16 @@ fn locate(trainer: &Trainer, origin: &Origin) -> Result<(Option<RunFolder>, Opti
     });
     let mut checkpoint = match (by_name, &dir) {
         (Some(name), Some(dir)) => Some(Checkpoint::open(Store::of_run(dir).path(name))?),
+        (Some(name), None) if trainer.latest_fit.is_some() && !is_fit => {
+            refuse!(
+                "this trainer's last fit had no run folder to take `{name}` from; pass the model, or a checkpoint's path"
+            )
+        }
         (Some(name), None) => {
-            refuse!("there is no run folder to take `{name}` from; set run_dir, or give a checkpoint's path")
+            refuse!(
+                "no run under {} has a `{name}` checkpoint; set run_dir, or give a path",
+                options.default_root_dir.display()
+            )
         }
         (None, _) => wanted.map(Checkpoint::open).transpose()?,
     };

@@ -129,7 +129,9 @@ fn classify_in_16_bits_ends_within_a_point_of_f32() {
     let scratch = Scratch::new();
     let accuracy = |flags: &str| printed(&scratch.run(&format!("classify {flags}")), "val_acc");
     let full = accuracy("");
-    for flags in ["--precision 16-mixed", "--precision bf16-mixed", "--precision bf16-true --stochastic-rounding"] {
+    for flags in
+        ["--precision 16-mixed", "--precision bf16-mixed", "--precision bf16-true --stochastic-rounding"]
+    {
         let half = accuracy(flags);
         assert!((half - full).abs() <= 0.01, "{flags}: {half} against {full}");
     }
