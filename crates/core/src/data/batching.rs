@@ -22,7 +22,7 @@ pub(crate) struct Batching {
 
 impl Batching {
     pub(crate) fn new(loader: &Loader, options: &Options, stage: Stage, processes: usize) -> Result<Self> {
-        let loader = &loader.clone().as_used(options, stage);
+        let loader = &loader.clone().for_stage(options, stage);
         check(loader, stage)?;
         let (batch, cuts) =
             batch_and_cuts(options.batch_size.or(loader.batch_size), options, stage, processes)?;

@@ -82,7 +82,7 @@ impl Feed {
         (rank, processes): (usize, usize),
         devices: Vec<Device>,
     ) -> Result<Self> {
-        let loader = loader.as_used(options, stage);
+        let loader = loader.for_stage(options, stage);
         if let Extent::Stream { partitions, .. } = loader.extent
             && partitions % processes != 0
             && rank == 0

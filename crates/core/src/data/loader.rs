@@ -121,7 +121,7 @@ impl Loader {
     }
 
     /// The same items in their stored order, if the options ask to overfit this stage.
-    pub(super) fn as_used(mut self, options: &Options, stage: Stage) -> Self {
+    pub(super) fn for_stage(mut self, options: &Options, stage: Stage) -> Self {
         self.order.take_if(|_| options.overfits(stage));
         self
     }
