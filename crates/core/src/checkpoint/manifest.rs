@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{MODEL_FILE, RECORD_FILE, TENSORS_FILE};
+use super::{MODEL_FILE, RECORD_FILE, Store, TENSORS_FILE};
 use crate::error::{Error, Result};
 
 pub(super) const MANIFEST_FILE: &str = "manifest.json";
@@ -77,6 +77,12 @@ pub(super) fn read_verified(dir: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
         return Err(Error::checkpoint(dir, reason));
     }
     let path = dir.join(MANIFEST_FILE);
+    if !path.exists() && Store::of_run(dir).dir().is_dir() {
+        return Err(Error::checkpoint(
+            dir,
+            "it is a run folder; give its `checkpoints/last`, or make it the run_dir and resume `auto`",
+        ));
+    }
     let manifest = read_manifest(&path).map_err(|reason| Error::checkpoint(&path, reason))?;
     let read = |(name, listing): (String, Listing)| {
         let path = dir.join(&name);

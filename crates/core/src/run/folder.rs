@@ -77,12 +77,12 @@ impl RunFolder {
         Ok(Self { dir: dir.to_owned(), lock, is_new })
     }
 
-    /// An evaluation of untrained weights leaves results at step 0, which a `fit` can continue.
+    /// A configuration alone is no run, and neither is an evaluation of untrained weights alone.
     pub(super) fn holds_a_run(&self) -> bool {
         let has = |file| self.dir.join(file).exists();
-        let has_results = (has(SUMMARY_FILE) || has("metrics.csv"))
-            && self.read_summary().is_none_or(|summary| summary.global_step > 0);
-        self.store().dir().exists() || has(CONFIG_FILE) || has_results
+        let is_only_evaluated =
+            !has(CONFIG_FILE) && self.read_summary().is_some_and(|summary| summary.global_step == 0);
+        self.store().dir().exists() || ((has(SUMMARY_FILE) || has("metrics.csv")) && !is_only_evaluated)
     }
 
     pub(super) fn holds_a_finished_run(&self) -> bool {
@@ -95,6 +95,10 @@ impl RunFolder {
 
     pub(super) fn store(&self) -> Store {
         Store::of_run(&self.dir)
+    }
+
+    pub(super) fn read_config(&self) -> Option<toml::Table> {
+        fs::read_to_string(self.dir.join(CONFIG_FILE)).ok()?.parse().ok()
     }
 
     pub(super) fn write_config(&self, text: &str) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Passes what was logged to the loggers and to `summary.json`.
 
+use std::collections::BTreeSet;
+
 use super::Run;
 use super::folder::Summary;
 use crate::error::{Result, guard_hook};
@@ -31,6 +33,9 @@ impl Run<'_> {
     /// Takes the folder over for a `fit` that starts or resumes at the present step.
     pub(super) fn begin_recording_fit(&mut self) -> Result<()> {
         let Some(folder) = &self.folder else { return Ok(()) };
+        if let Some(earlier) = folder.read_config().filter(|_| self.ctx.progress.global_step > 0) {
+            warn_of_changes(&earlier, &self.trainer.config().collect());
+        }
         folder.write_config(&self.trainer.config_toml())?;
         self.open_loggers()?;
         let (step, values) = (self.ctx.progress.global_step, self.trainer.hyperparameters());
@@ -74,5 +79,32 @@ impl Run<'_> {
             epoch: self.ctx.progress.epoch,
             metrics: self.ctx.metrics.iter().map(|(name, value)| (name.to_owned(), Some(value))).collect(),
         })
+    }
+}
+
+/// A resumed run that has lost a flag should not go on in silence.
+fn warn_of_changes(earlier: &toml::Table, now: &toml::Table) {
+    /// The beginnings of the options that say how long or where to train, and not what.
+    const EXPECTED: [&str; 12] = [
+        "max_",
+        "min_",
+        "stop_after",
+        "accelerator",
+        "devices",
+        "num_nodes",
+        "strategy",
+        "collective_",
+        "log_",
+        "checkpoint_",
+        "enable_",
+        "default_root_dir",
+    ];
+    let names: BTreeSet<_> = earlier.keys().chain(now.keys()).collect();
+    for name in names.into_iter().filter(|name| !EXPECTED.iter().any(|start| name.starts_with(start))) {
+        let [before, after] =
+            [earlier, now].map(|table| table.get(name).map_or("unset".to_owned(), toml::Value::to_string));
+        if before != after {
+            tracing::warn!("resuming with {name} = {after}, though the run had {before}");
+        }
     }
 }

@@ -37,6 +37,7 @@ pub(super) struct Flags {
     pub(super) epoch_has_started: bool,
     pub(super) feed_is_open: bool,
     pub(super) has_validated: bool,
+    has_warned_of_divergence: bool,
     /// The step has changed the run's state and has not finished.
     pub(super) is_mid_update: bool,
     /// `checkpoints/last` holds the run as it stands.
@@ -79,8 +80,7 @@ impl Training<'_> {
         }
         self.judge_scores(&report)?;
 
-        let at = Stamp::new(self.run.ctx.progress.global_step, report.before.epoch);
-        self.run.record(at, &self.run.ctx.metrics.fresh())?;
+        self.record_step(&report)?;
         self.conclude()
     }
 
@@ -245,6 +245,20 @@ impl Training<'_> {
             ctx.phases.iter_mut().try_for_each(|phase| phase.observe(&metrics))?;
         }
         hook!(self.run, on_step_end, report)
+    }
+
+    fn record_step(&mut self, report: &StepReport) -> Result<()> {
+        let ctx = &self.run.ctx;
+        let (step, values) = (ctx.progress.global_step, ctx.metrics.fresh());
+        if let Some((name, value)) = values.iter().find(|(_, value)| !value.is_finite())
+            && ctx.ranks.is_first()
+            && !std::mem::replace(&mut self.flags.has_warned_of_divergence, true)
+        {
+            tracing::warn!(
+                "`{name}` is {value} at step {step}; if the run has diverged, detect_anomaly finds where"
+            );
+        }
+        self.run.record(Stamp::new(step, report.before.epoch), &values)
     }
 
     /// The boundary between two steps: the ranks agree on whether to stop and what to save.

@@ -218,7 +218,7 @@ impl Trainer {
         TrainerBuilder::new(catalog::Bare).options(options).shared_accelerator(self.accelerator.clone())
     }
 
-    fn config(&self) -> impl Iterator<Item = (String, toml::Value)> {
+    pub(crate) fn config(&self) -> impl Iterator<Item = (String, toml::Value)> {
         self.option_table.clone().into_iter().chain(self.task_table.clone())
     }
 

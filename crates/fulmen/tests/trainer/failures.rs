@@ -113,3 +113,15 @@ fn anomaly_detection_names_the_first_step_and_parameter() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_logged_nan_is_pointed_out_once() -> Result<()> {
+    let task = script(|pair, batch, step| {
+        step.log("loss", if batch[0] < 2 { 1.0 } else { f64::NAN });
+        Ok(pair.slope(1.0).into())
+    });
+    let mut trainer = quiet().max_epochs(1).log_every_n_steps(1).build()?;
+    let (_, said) = diagnostics(|| trainer.fit(task, numbers(5)).unwrap());
+    assert!(said.matches("WARN").count() == 1 && said.contains("`loss` is NaN at step 3"), "{said}");
+    Ok(())
+}

@@ -249,3 +249,20 @@ fn a_signal_saves_and_stops_and_afterwards_has_its_usual_effect() -> Result<()> 
     std::thread::sleep(std::time::Duration::from_secs(30));
     Ok(())
 }
+
+#[test]
+fn a_changed_option_is_pointed_out_and_a_raised_limit_is_not() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    // A configuration that the user put there is not an earlier run.
+    fs::write(dir.path().join("config.toml"), "gradient_clip_val = 0.5")?;
+    silent().run_dir(dir.path()).gradient_clip_val(0.5).max_steps(1).build()?.fit(steady(), numbers(4))?;
+    let mut trainer = continuing(dir.path()).max_steps(2).build()?;
+    let (_, said) = diagnostics(|| trainer.fit(steady(), numbers(4)).unwrap());
+    assert_eq!(said.matches("WARN").count(), 1, "{said}");
+    assert!(said.contains("gradient_clip_val = unset, though the run had 0.5"), "{said}");
+    assert_fails(
+        quiet().resume(dir.path().to_owned()).build()?.fit(steady(), numbers(4)),
+        &["it is a run folder"],
+    );
+    Ok(())
+}
