@@ -32,6 +32,7 @@ jobs:
           path: |
             ~/.cargo/registry
             target/debug
+            target/gpu
           key: cpu-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
           restore-keys: cpu-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-
       - name: Cache tools

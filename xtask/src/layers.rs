@@ -10,10 +10,12 @@ use crate::shell::Shell;
 
 const CORE: &str = "fulmen-core";
 
-/// The Fulmen crates that the crates under each folder may depend on; `None` allows all.
+/// The Fulmen crates that the crates under each folder may depend on; `None` allows all. The first
+/// path that matches counts.
 const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/core", Some(&[])),
     ("crates/collectives", Some(&[])),
+    ("crates/accelerators/Cargo.toml", Some(&[CORE, "fulmen-cpu", "fulmen-wgpu"])),
     ("crates/accelerators", Some(&[CORE])),
     ("crates/callbacks", Some(&[CORE])),
     ("crates/loggers", Some(&[CORE])),
@@ -127,6 +129,13 @@ mod tests {
         let found = faults("core", &dependencies, json!({ "gpu": ["burn/wgpu"] }));
         let expected = ["cuda", "tch", "wgpu"].map(|name| format!("{CORE} must not name the backend {name}"));
         assert_eq!(found, expected);
+    }
+
+    #[test]
+    fn only_the_crate_that_names_accelerators_may_depend_on_one() {
+        let dependencies = [on("fulmen-cpu", None, &[])];
+        assert!(faults("accelerators", &dependencies, json!({})).is_empty());
+        assert_eq!(faults("accelerators/wgpu", &dependencies, json!({})).len(), 1);
     }
 
     #[test]

@@ -53,6 +53,16 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         action: Action::Tests(&["with_mpi", "::mpi::", "mpirun"]),
     },
     Optional {
+        name: "wgpu",
+        probe: &["sh", "-c", "/sbin/ldconfig -p | grep -q libvulkan.so.1 && ls /usr/share/vulkan/icd.d/lvp_icd*.json"],
+        // A profile of its own keeps this second build of burn unoptimized, and apart from the first.
+        action: Action::Commands(&[
+            &["cargo", "build", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--example=classify"],
+            &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--test=wgpu"],
+            &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--lib", "adapters::"],
+        ]),
+    },
+    Optional {
         name: "tmux",
         probe: &["tmux", "-V"],
         action: Action::Tests(&["with_tmux", "a_terminal_gets_a_live_bar"]),

@@ -6,7 +6,8 @@ use anyhow::{Context, Result};
 
 use crate::shell::{self, Shell};
 
-const DEBIAN: &[&str] = &["curl", "libclang-dev", "libopenmpi-dev", "openmpi-bin", "tmux"];
+const DEBIAN: &[&str] =
+    &["curl", "libclang-dev", "libopenmpi-dev", "libvulkan1", "mesa-vulkan-drivers", "openmpi-bin", "tmux"];
 const NEXTEST: &str = "cargo-nextest@0.9.143";
 const REQUIREMENTS: &str = ".ci/requirements.txt";
 /// PyPI's PyTorch brings gigabytes of CUDA, and its actionlint downloads a binary as it installs.

@@ -6,6 +6,7 @@
 //! mistake in their settings is a configuration error when `fit` starts.
 
 mod accumulation;
+mod batch_size_finder;
 mod device_stats;
 mod early_stopping;
 mod error;
@@ -25,6 +26,7 @@ mod weight_averaging;
 mod whole_file;
 
 pub use accumulation::GradientAccumulationScheduler;
+pub use batch_size_finder::BatchSizeFinder;
 pub use device_stats::DeviceStatsMonitor;
 pub use early_stopping::EarlyStopping;
 pub use lambda::LambdaCallback;

@@ -6,8 +6,8 @@ use anyhow::Result;
 use burn::optim::DynOptimizer;
 use burn::tensor::Device;
 
-use crate::Work;
 use crate::optim::AdamSettings;
+use crate::{Error, Work};
 
 /// A kind of hardware. Planning only asks for its inventory; devices open when a run starts.
 pub trait Accelerator: Send + Sync {
@@ -66,6 +66,11 @@ pub trait Processor: Send + Sync {
     /// Marks the end of a step. A device that records operations executes them here.
     fn end_step(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether `error`, which is ending a run, came of this device's memory running out.
+    fn is_out_of_memory(&self, _error: &Error) -> bool {
+        false
     }
 
     /// Named figures about the device's load and memory.

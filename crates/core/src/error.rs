@@ -34,6 +34,9 @@ pub enum Error {
     /// A device could not be opened or failed.
     #[error("{0:#}")]
     Device(anyhow::Error),
+    /// A device ran out of memory in a `fit`; `advice` names options that need less.
+    #[error("the device ran out of memory; {advice}: {cause}")]
+    OutOfMemory { advice: String, cause: Box<Error> },
     /// The ranks could not meet, or another rank failed.
     #[error("{0:#}")]
     Distributed(anyhow::Error),

@@ -143,6 +143,11 @@ impl Plan {
         }
     }
 
+    /// The most training items that a process takes at once.
+    pub(crate) fn items_at_once(&self) -> u64 {
+        self.batching.batch.div_ceil((self.topology.world_size() * self.batching.cuts) as u64)
+    }
+
     pub(crate) fn batches_per_step(&self, epoch: u64) -> usize {
         *self.accumulation.range(..=epoch).next_back().expect("epoch 0 has a factor").1
     }

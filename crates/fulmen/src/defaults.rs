@@ -3,12 +3,13 @@
 use std::any::{Any, TypeId};
 use std::sync::Arc;
 
+use fulmen_accelerators::Accelerators;
 use fulmen_callbacks::{ModelCheckpoint, ModelSummary, ProgressBar};
+use fulmen_collectives::Cluster;
 use fulmen_core::options::Options;
 use fulmen_core::{
     Accelerator, Callback, Catalog, Error, Logger, Single, Span, Strategy, Trainer, TrainerBuilder, suggest,
 };
-use fulmen_cpu::Cpu;
 use fulmen_loggers::{CsvLogger, CurvesLogger};
 use fulmen_strategies::{DataParallel, SlurmRequeue, adapt_to_launcher};
 
@@ -35,9 +36,13 @@ impl Catalog for Standard {
     }
 
     fn accelerator(&self, name: &str) -> Result<Arc<dyn Accelerator>, Error> {
-        match name {
-            "auto" | "cpu" => Ok(Arc::new(Cpu)),
-            _ => Err(unknown("accelerator", name, ["auto", "cpu"])),
+        Accelerators::compiled_in().named(name)
+    }
+
+    fn announce(&self, accelerator: &dyn Accelerator, devices: usize) {
+        let cluster = Cluster::detect().ok().flatten();
+        if cluster.is_none_or(|cluster| (cluster.node_rank(), cluster.local_rank()) == (0, 0)) {
+            Accelerators::compiled_in().announce(accelerator, devices);
         }
     }
 
@@ -53,7 +58,7 @@ impl Catalog for Standard {
             name => name,
         };
         let known = ["auto", "single"].into_iter().chain(DataParallel::NAMES);
-        let strategy = DataParallel::named(name).ok_or_else(|| unknown("strategy", name, known))?;
+        let strategy = DataParallel::named(name).ok_or_else(|| unknown_strategy(name, known))?;
         Ok(match options.collective_timeout {
             Some(Span::Time(timeout)) => Arc::new(strategy.timeout(timeout)),
             _ => Arc::new(strategy),
@@ -85,6 +90,6 @@ fn not_given<T: ?Sized>(
     defaults.into_iter().filter(|default| given.iter().all(|own| kind(own) != kind(default))).collect()
 }
 
-fn unknown<'a>(option: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-    Error::Config(format!("this build has no {option} `{name}`; {}", suggest(name, known)))
+fn unknown_strategy<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    Error::Config(format!("this build has no strategy `{name}`; {}", suggest(name, known)))
 }

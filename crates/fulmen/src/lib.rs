@@ -15,9 +15,10 @@ mod defaults;
 pub mod files;
 
 pub use defaults::{Standard, TrainerDefaults};
+pub use fulmen_accelerators as accelerators;
+pub use fulmen_accelerators::Cpu;
 pub use fulmen_callbacks as callbacks;
 pub use fulmen_core::*;
-pub use fulmen_cpu::Cpu;
 pub use fulmen_loggers as loggers;
 pub use fulmen_strategies as strategies;
 

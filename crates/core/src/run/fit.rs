@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::signals::Signals;
 use super::training::{Flags, Training};
-use super::{Origin, Run, hook, warn_on};
+use super::{Origin, Run, hook, memory, warn_on};
 use crate::checkpoint::{BEST, Checkpoint, LAST, Writer};
 use crate::context::Requests;
 use crate::data::{AnyData, Feed};
@@ -220,7 +220,8 @@ impl<'t> Training<'t> {
 
     /// Runs a part of the fit, and ends the run if it fails.
     fn attempt<R>(&mut self, part: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
-        guard_own(|| part(self)).inspect_err(|error| self.fail(error))
+        let outcome = guard_own(|| part(self)).map_err(|error| memory::explain(error, &self.run.ctx));
+        outcome.inspect_err(|error| self.fail(error))
     }
 
     fn fail(&mut self, error: &Error) {

@@ -5,6 +5,7 @@ mod fit;
 mod folder;
 mod gradients;
 mod lanes;
+mod memory;
 mod ranks;
 mod recording;
 mod replicas;

@@ -179,6 +179,7 @@ impl TrainerBuilder {
         let mut loggers: Vec<_> =
             catalog.default_loggers(&options, &loggers).into_iter().chain(loggers).collect();
         loggers.retain(|_| options.enable_logging);
+        catalog.announce(accelerator.as_ref(), devices.len() * options.num_nodes);
         Ok(Trainer {
             options: Arc::new(options),
             option_table,

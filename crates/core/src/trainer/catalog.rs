@@ -34,6 +34,9 @@ pub trait Catalog: Send + Sync {
         Ok(Arc::new(Single))
     }
 
+    /// Hears, in every process, that a trainer has been built for a job of `devices` in all.
+    fn announce(&self, accelerator: &dyn Accelerator, devices: usize) {}
+
     /// The callbacks to add after the `given` ones.
     fn default_callbacks(&self, options: &Options, given: &[Box<dyn Callback>]) -> Vec<Box<dyn Callback>> {
         Vec::new()

@@ -1,5 +1,6 @@
 //! The trainer's behaviour, through the public API and with real threads, processes and files.
 
+mod accelerators;
 mod checkpoints;
 mod data;
 mod failures;

@@ -1,0 +1,131 @@
+//! Fulmen's accelerators by name. The CPU is always compiled in, and each other has a cargo feature.
+//!
+//! ```
+//! let accelerators = fulmen_accelerators::Accelerators::compiled_in();
+//! assert_eq!(accelerators.named("cpu")?.name(), "cpu");
+//! # Ok::<(), fulmen_core::Error>(())
+//! ```
+
+use std::sync::Arc;
+
+use fulmen_core::{Accelerator, Error, Inventory, suggest};
+pub use fulmen_cpu::Cpu;
+#[cfg(feature = "wgpu")]
+pub use fulmen_wgpu::Wgpu;
+
+/// Hardware that people ask for by name, and that no feature provides.
+const UNSUPPORTED: [&str; 4] = ["tpu", "ipu", "xla", "ipu-sim"];
+const WGPU_FEATURE: &str = "build with the `wgpu` feature of `fulmen`";
+
+/// The CPU, and the accelerators that drive GPUs in order of preference.
+///
+/// One whose inventory is [cores](Inventory::Cores) only emulates a GPU. It is slower than the CPU's own
+/// backend, so it must be asked for by name.
+#[derive(Clone)]
+pub struct Accelerators {
+    for_gpus: Vec<Arc<dyn Accelerator>>,
+}
+
+impl Accelerators {
+    /// Those that this build's features provide.
+    pub fn compiled_in() -> Self {
+        Self::new([
+            #[cfg(feature = "wgpu")]
+            (Arc::new(Wgpu) as _),
+        ])
+    }
+
+    /// The CPU and `for_gpus`, whatever the features.
+    pub fn new(for_gpus: impl IntoIterator<Item = Arc<dyn Accelerator>>) -> Self {
+        Self { for_gpus: for_gpus.into_iter().collect() }
+    }
+
+    /// The accelerator called `name`. `gpu` is the first that has a GPU, and `auto` is that or else the
+    /// CPU. No other name ever gives the CPU in place of what it asks for.
+    pub fn named(&self, name: &str) -> Result<Arc<dyn Accelerator>, Error> {
+        let found = match name {
+            "auto" => Ok(self.gpu().cloned().unwrap_or_else(|| Arc::new(Cpu))),
+            "cpu" => Ok(Arc::new(Cpu) as _),
+            "gpu" => self.gpu().cloned().ok_or_else(|| self.why_no_gpu()),
+            _ => match self.for_gpus.iter().find(|known| known.name() == name) {
+                Some(known) if has_nothing(known.as_ref()) => {
+                    Err("finds no device here; install the GPU's driver, or choose `cpu`".to_owned())
+                }
+                Some(known) => Ok(known.clone()),
+                None => Err(self.why_unknown(name)),
+            },
+        };
+        found.map_err(|reason| Error::Config(format!("accelerator = `{name}` {reason}")))
+    }
+
+    /// Says through `tracing` what is available and what is used, and warns if that leaves a GPU idle.
+    pub fn announce(&self, used: &dyn Accelerator, devices: usize) {
+        let others = self.for_gpus.iter().map(Arc::as_ref).filter(|other| !has_nothing(*other));
+        let available: Vec<_> = [&Cpu as &dyn Accelerator].into_iter().chain(others).map(describe).collect();
+        tracing::info!(
+            "available: {}; using {} of {}{}",
+            available.join(", "),
+            count(devices, "device"),
+            used.name(),
+            if self.is_emulated(used) { ", in software on the CPU" } else { "" }
+        );
+        if let Some(idle) = self.gpu().filter(|_| used.name() == Cpu.name()) {
+            tracing::warn!("GPU available but not used; set accelerator = `{}` to train on it", idle.name());
+        }
+    }
+
+    fn gpu(&self) -> Option<&Arc<dyn Accelerator>> {
+        self.for_gpus.iter().find(|known| matches!(known.inventory(), Inventory::Devices(1..)))
+    }
+
+    fn is_emulated(&self, accelerator: &dyn Accelerator) -> bool {
+        self.for_gpus.iter().any(|known| known.name() == accelerator.name())
+            && matches!(accelerator.inventory(), Inventory::Cores(_))
+    }
+
+    fn why_no_gpu(&self) -> String {
+        if self.for_gpus.is_empty() {
+            return format!("is not compiled in; {WGPU_FEATURE}");
+        }
+        let emulated = self.for_gpus.iter().find(|known| self.is_emulated(known.as_ref()));
+        let software = emulated.map(|known| format!(", or `{}` for its software adapter", known.name()));
+        format!(
+            "finds no GPU here; install the GPU's driver, or choose `cpu`{}",
+            software.unwrap_or_default()
+        )
+    }
+
+    fn why_unknown(&self, name: &str) -> String {
+        let known = ["auto", "cpu", "gpu"].into_iter().chain(self.for_gpus.iter().map(|known| known.name()));
+        match name {
+            "wgpu" => format!("is not compiled in; {WGPU_FEATURE}"),
+            "cuda" => {
+                "is not in this version of Fulmen; `wgpu` drives NVIDIA's GPUs through Vulkan".to_owned()
+            }
+            _ if UNSUPPORTED.contains(&name) => {
+                format!(
+                    "is not in this version of Fulmen; choose from `{}`",
+                    Vec::from_iter(known).join("`, `")
+                )
+            }
+            _ => format!("is unknown; {}", suggest(name, known)),
+        }
+    }
+}
+
+fn has_nothing(accelerator: &dyn Accelerator) -> bool {
+    accelerator.inventory() == Inventory::Devices(0)
+}
+
+fn describe(accelerator: &dyn Accelerator) -> String {
+    let name = accelerator.name();
+    match accelerator.inventory() {
+        Inventory::Devices(gpus) => format!("{name} ({})", count(gpus, "GPU")),
+        Inventory::Cores(cores) if name == Cpu.name() => format!("{name} ({})", count(cores, "core")),
+        _ => format!("{name} (software adapter)"),
+    }
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
