@@ -48,3 +48,21 @@ jobs:
         with:
           name: junit-cpu
           path: target/nextest/*/junit.xml
+
+  gpu:
+    # It needs a runner with an NVIDIA GPU and the CUDA toolkit, named in this repository variable.
+    if: vars.GPU_RUNNER != ''
+    runs-on: ${{ vars.GPU_RUNNER }}
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install
+      - name: Cache crates and builds
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cargo/registry
+            ~/.local/share/tracel
+            target/gpu
+          key: gpu-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
+      - run: cargo xtask gpu

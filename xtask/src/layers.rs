@@ -15,7 +15,7 @@ const CORE: &str = "fulmen-core";
 const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/core", Some(&[])),
     ("crates/collectives", Some(&[])),
-    ("crates/accelerators/Cargo.toml", Some(&[CORE, "fulmen-cpu", "fulmen-wgpu"])),
+    ("crates/accelerators/Cargo.toml", Some(&[CORE, "fulmen-cpu", "fulmen-cuda", "fulmen-wgpu"])),
     ("crates/accelerators", Some(&[CORE])),
     ("crates/callbacks", Some(&[CORE])),
     ("crates/loggers", Some(&[CORE])),

@@ -1,6 +1,7 @@
 //! Fulmen's development commands.
 
 mod ci;
+mod gpu;
 mod layers;
 mod optional;
 mod report;
@@ -25,6 +26,8 @@ enum Command {
     },
     /// Runs the tests under SLURM and across network namespaces. It needs root, and installs their packages.
     Cluster,
+    /// Builds with CUDA and runs its tests. Those that need a GPU are skipped without one.
+    Gpu,
     /// Installs what the optional checks need.
     Setup,
 }
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
     let outcome = Shell::new().and_then(|shell| match command {
         Command::Ci { only } => ci::run(&shell, &only),
         Command::Cluster => ci::cluster(&shell),
+        Command::Gpu => gpu::run(&shell),
         Command::Setup => setup::run(&shell),
     });
     outcome

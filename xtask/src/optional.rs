@@ -1,5 +1,7 @@
 //! The checks that need more than a Rust toolchain.
 
+use crate::gpu::WITH_LLVM;
+
 pub(crate) struct Optional {
     pub(crate) name: &'static str,
     /// A command that succeeds when the tools are present. Its first line goes into the report.
@@ -60,6 +62,14 @@ pub(crate) const OPTIONAL: &[Optional] = &[
             &["cargo", "build", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--example=classify"],
             &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--test=wgpu"],
             &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--lib", "adapters::"],
+        ]),
+    },
+    Optional {
+        name: "gpu-lints",
+        // Without Debian's LLVM the build downloads burn's, which only a CI job does unasked.
+        probe: &["sh", "-c", "llvm-config-22 --version || { test \"$CI\" = true && echo downloaded; }"],
+        action: Action::Commands(&[
+            &[WITH_LLVM, "cargo", "clippy", "--workspace", "--locked", "--features=cuda,wgpu", "--profile=gpu", "--all-targets", "--", "-Dwarnings"],
         ]),
     },
     Optional {

@@ -8,6 +8,8 @@ use crate::shell::{self, Shell};
 
 const DEBIAN: &[&str] =
     &["curl", "libclang-dev", "libopenmpi-dev", "libvulkan1", "mesa-vulkan-drivers", "openmpi-bin", "tmux"];
+/// Where the system has it, it spares a build with CUDA the download of burn's own LLVM.
+const LLVM: &[&str] = &["libpolly-22-dev", "libzstd-dev", "llvm-22-dev"];
 const NEXTEST: &str = "cargo-nextest@0.9.143";
 const REQUIREMENTS: &str = ".ci/requirements.txt";
 /// PyPI's PyTorch brings gigabytes of CUDA, and its actionlint downloads a binary as it installs.
@@ -16,6 +18,9 @@ const WITHOUT_CONDA_FORGE: &[&str] = &["torch==2.13.0"];
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
     debian_packages(shell, DEBIAN)?;
+    if let Err(error) = debian_packages(shell, LLVM) {
+        println!("{error}, so a build with CUDA will download burn's own LLVM");
+    }
     nextest(shell)?;
     python(shell)?;
     println!("The Python environment is {}", shell.python.display());

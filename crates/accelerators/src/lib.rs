@@ -10,12 +10,13 @@ use std::sync::Arc;
 
 use fulmen_core::{Accelerator, Error, Inventory, suggest};
 pub use fulmen_cpu::Cpu;
+#[cfg(feature = "cuda")]
+pub use fulmen_cuda::{Cuda, MemoryProfile};
 #[cfg(feature = "wgpu")]
 pub use fulmen_wgpu::Wgpu;
 
 /// Hardware that people ask for by name, and that no feature provides.
 const UNSUPPORTED: [&str; 4] = ["tpu", "ipu", "xla", "ipu-sim"];
-const WGPU_FEATURE: &str = "build with the `wgpu` feature of `fulmen`";
 
 /// The CPU, and the accelerators that drive GPUs in order of preference.
 ///
@@ -30,6 +31,8 @@ impl Accelerators {
     /// Those that this build's features provide.
     pub fn compiled_in() -> Self {
         Self::new([
+            #[cfg(feature = "cuda")]
+            (Arc::new(Cuda::default()) as _),
             #[cfg(feature = "wgpu")]
             (Arc::new(Wgpu) as _),
         ])
@@ -85,7 +88,7 @@ impl Accelerators {
 
     fn why_no_gpu(&self) -> String {
         if self.for_gpus.is_empty() {
-            return format!("is not compiled in; {WGPU_FEATURE}");
+            return "is not compiled in; build with the `cuda` or the `wgpu` feature of `fulmen`".to_owned();
         }
         let emulated = self.for_gpus.iter().find(|known| self.is_emulated(known.as_ref()));
         let software = emulated.map(|known| format!(", or `{}` for its software adapter", known.name()));
@@ -98,10 +101,7 @@ impl Accelerators {
     fn why_unknown(&self, name: &str) -> String {
         let known = ["auto", "cpu", "gpu"].into_iter().chain(self.for_gpus.iter().map(|known| known.name()));
         match name {
-            "wgpu" => format!("is not compiled in; {WGPU_FEATURE}"),
-            "cuda" => {
-                "is not in this version of Fulmen; `wgpu` drives NVIDIA's GPUs through Vulkan".to_owned()
-            }
+            "cuda" | "wgpu" => format!("is not compiled in; build with the `{name}` feature of `fulmen`"),
             _ if UNSUPPORTED.contains(&name) => {
                 format!(
                     "is not in this version of Fulmen; choose from `{}`",

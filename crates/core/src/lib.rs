@@ -8,6 +8,7 @@
 //! with `fulmen-cpu` is enough to train, starting from [`Trainer::on`].
 
 mod accelerator;
+mod allocator;
 mod callback;
 pub mod checkpoint;
 mod codec;
@@ -33,6 +34,7 @@ mod timeline;
 mod trainer;
 
 pub use accelerator::{Accelerator, Inventory, Processor, Seat};
+pub use allocator::Allocator;
 pub use callback::{Callback, Pass, Predictions, StepReport};
 pub use context::Context;
 pub use error::{Error, suggest};

@@ -7,6 +7,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `cuda`, `wgpu` | the GPU [`accelerators`] |
 //! | `mpi` | ranks on several machines |
 //! | `mlflow` | the MLflow logger |
 

@@ -6,7 +6,6 @@
 
 mod adapters;
 mod runtime;
-mod stats;
 mod tuning;
 
 use std::num::NonZero;
@@ -14,7 +13,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use burn::tensor::{Device, DeviceKind};
-use fulmen_core::{Accelerator, Error, Inventory, Processor, Seat};
+use fulmen_core::{Accelerator, Allocator, Error, Inventory, Processor, Seat};
 
 use crate::adapters::Adapters;
 use crate::runtime::Runtime;
@@ -56,13 +55,13 @@ impl Accelerator for Wgpu {
         };
         let runtime = kind.context("there is no such adapter").and_then(Runtime::of);
         let runtime = runtime.with_context(|| format!("cannot open wgpu device {index}"))?;
-        Ok(Box::new(Gpu { runtime, meter: stats::Meter::default() }))
+        Ok(Box::new(Gpu { runtime, allocator: Allocator::default() }))
     }
 }
 
 struct Gpu {
     runtime: Arc<Runtime>,
-    meter: stats::Meter,
+    allocator: Allocator,
 }
 
 impl Processor for Gpu {
@@ -75,19 +74,10 @@ impl Processor for Gpu {
     }
 
     fn is_out_of_memory(&self, error: &Error) -> bool {
-        // A failed allocation may first show as another error, in whatever used the buffer.
-        let fault = self.runtime.submit().err().map(|fault| format!("{fault:#}"));
-        fault.into_iter().chain([error.to_string()]).any(|message| tells_of_no_memory(&message))
+        Allocator::is_exhausted(error, self.runtime.submit().err())
     }
 
     fn stats(&self) -> Vec<(String, f64)> {
-        self.runtime.device.memory_pool_usage().map(|usage| self.meter.read(&usage)).unwrap_or_default()
+        self.allocator.stats(&self.runtime.device)
     }
-}
-
-/// burn passes the allocator's errors on as text, often in a panic.
-fn tells_of_no_memory(message: &str) -> bool {
-    const SIGNS: [&str; 4] = ["out of memory", "out-of-memory", "out of device memory", "can't allocate"];
-    let message = message.to_lowercase();
-    SIGNS.iter().any(|sign| message.contains(sign))
 }

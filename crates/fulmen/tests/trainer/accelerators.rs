@@ -122,7 +122,8 @@ fn a_name_that_is_not_compiled_in_says_where_it_is_to_be_had() {
     for name in ["gpu", "wgpu"] {
         assert_refused(named(name), &[name, "the `wgpu` feature"]);
     }
-    for name in ["cuda", "tpu", "ipu", "xla", "ipu-sim"] {
+    assert_refused(named("cuda"), &["the `cuda` feature"]);
+    for name in ["tpu", "ipu", "xla", "ipu-sim"] {
         assert_refused(named(name), &[name, "not in this version"]);
     }
     assert_refused(named("cpuu"), &["`cpuu`", "did you mean `cpu`?"]);

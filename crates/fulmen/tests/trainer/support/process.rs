@@ -47,7 +47,8 @@ pub(crate) fn run_part_under(wrapper: &[&str], name: &str, folder: &Path) -> Out
         pipe.read_to_string(&mut text).unwrap();
         text
     });
-    let deadline = Instant::now() + Duration::from_secs(120);
+    // Only there to turn a hang into a failure. Compiling shaders on a busy machine can take minutes.
+    let deadline = Instant::now() + Duration::from_secs(600);
     while !reader.is_finished() && Instant::now() < deadline {
         thread::sleep(Duration::from_millis(10));
     }
