@@ -13,7 +13,8 @@ if llvm_config=$(command -v llvm-config-22); then
   bundle=$stand_in/tracel/tracel-llvm-23.1.0-4
   mkdir -p "$bundle/bin" "$stand_in/lib"
   ln -sf "$llvm_config" "$bundle/bin/llvm-config"
-  touch "$bundle/.tracel-llvm-installed"
+  # A newer marker would build burn again.
+  [[ -e $bundle/.tracel-llvm-installed ]] || touch "$bundle/.tracel-llvm-installed"
   # The build script turns Debian's libz3.so into `-llibz3`.
   ln -sf "$(cc -print-file-name=libz3.so)" "$stand_in/lib/liblibz3.so"
   export XDG_DATA_HOME=$stand_in LIBRARY_PATH=$stand_in/lib${LIBRARY_PATH:+:$LIBRARY_PATH}
