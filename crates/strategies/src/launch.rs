@@ -11,8 +11,8 @@ use crate::membership::classify;
 /// Fills in what the surroundings know and `options` leave open.
 ///
 /// Under `torchrun`, `mpirun`, `srun` or Kubeflow, `devices = "auto"` and `num_nodes = 1` become the
-/// launched job's counts, and `strategy = "auto"` becomes `ddp`, unless the strategy is one of a single process. In a SLURM job that has been
-/// requeued, `resume` becomes `auto` if `run_dir` has checkpoints.
+/// launched job's counts and `strategy = "auto"` becomes `ddp`, unless the strategy is one of a single
+/// process. In a SLURM job that has been requeued, `resume` becomes `auto` if `run_dir` has checkpoints.
 pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
     let restarts = env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse::<u64>().ok());
     if restarts > Some(0) && options.run_dir.as_ref().is_some_and(|dir| dir.join("checkpoints").exists()) {
@@ -43,7 +43,8 @@ pub(crate) fn require_no_siblings() -> Result<(), Error> {
     let Some(cluster) = outside_launcher()? else { return Ok(()) };
     match cluster.world_size() {
         Some(size @ 2..) => Err(Error::Config(format!(
-            "{} started {size} processes, but devices and num_nodes ask for 1; leave them out, or choose the strategy `single` for separate runs",
+            "{} started {size} processes, but devices and num_nodes ask for 1; \
+             leave them out, or choose the strategy `single` for separate runs",
             cluster.launcher()
         ))),
         _ => Ok(()),

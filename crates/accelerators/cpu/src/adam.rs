@@ -182,7 +182,12 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            cases: 24,
+            rng_seed: RngSeed::Fixed(3),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn the_fused_update_equals_burns(
@@ -196,10 +201,12 @@ mod tests {
             (settings.betas, settings.weight_decay, settings.is_decoupled) = (betas, weight_decay, is_decoupled);
             let (first, second, decay) = (betas.0 as f32, betas.1 as f32, weight_decay as f32);
             let burns: Box<dyn DynOptimizer> = if is_decoupled {
-                Box::new(AdamWConfig::new().with_beta_1(first).with_beta_2(second).with_epsilon(1e-8).with_weight_decay(decay).build())
+                let config = AdamWConfig::new().with_beta_1(first).with_beta_2(second);
+                Box::new(config.with_epsilon(1e-8).with_weight_decay(decay).build())
             } else {
                 let penalty = (decay > 0.0).then(|| WeightDecayConfig::new(decay));
-                Box::new(AdamConfig::new().with_beta_1(first).with_beta_2(second).with_epsilon(1e-8).with_weight_decay(penalty).build())
+                let config = AdamConfig::new().with_beta_1(first).with_beta_2(second);
+                Box::new(config.with_epsilon(1e-8).with_weight_decay(penalty).build())
             };
             prop_assert!(train(&FusedAdam(settings), shape, lr) == train(burns.as_ref(), shape, lr));
         }

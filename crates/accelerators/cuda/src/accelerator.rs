@@ -37,7 +37,8 @@ impl Accelerator for Cuda {
     fn open(&self, Seat { index, .. }: Seat) -> Result<Box<dyn Processor>> {
         let uuid = driver::gpus().get(index).with_context(|| format!("there is no CUDA device {index}"))?;
         if !driver::has_kernel_compiler() {
-            bail!(Error::Config("accelerator = `cuda` finds no libnvrtc; install the CUDA toolkit, or put it on LD_LIBRARY_PATH".to_owned()));
+            let fix = "install the CUDA toolkit, or put it on LD_LIBRARY_PATH";
+            bail!(Error::Config(format!("accelerator = `cuda` finds no libnvrtc; {fix}")));
         }
         let device = Device::cuda(index);
         device.sync().with_context(|| format!("cannot open CUDA device {index}"))?;

@@ -71,7 +71,8 @@ impl Options {
             Some(ValInterval::InEpoch(part)) => Some(*part),
             Some(ValInterval::Every(span)) if span.is_zero() => Some(Batches::Count(0)),
             Some(ValInterval::Every(span)) if self.check_val_every_n_epoch != 1 => refuse!(
-                "val_check_interval = `{span}` counts across epochs, which contradicts check_val_every_n_epoch = {}; drop one of them",
+                "val_check_interval = `{span}` counts across epochs, which contradicts \
+                 check_val_every_n_epoch = {}; drop one of them",
                 self.check_val_every_n_epoch
             ),
             _ => None,

@@ -72,10 +72,19 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 512, rng_seed: RngSeed::Fixed(4), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            cases: 512,
+            rng_seed: RngSeed::Fixed(4),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn rounding_picks_a_neighbour_without_bias((dtype, bits) in magnitudes(), sixteenths in 0..16_u8, is_negative: bool) {
+        fn rounding_picks_a_neighbour_without_bias(
+            (dtype, bits) in magnitudes(),
+            sixteenths in 0..16_u8,
+            is_negative: bool,
+        ) {
             let [near, far] = neighbours(bits | u16::from(is_negative) << 15, dtype);
             let outcomes = outcomes(near + (far - near) / 16.0 * f32::from(sixteenths), dtype);
             prop_assert!(outcomes.iter().all(|outcome| [near, far].contains(outcome)));

@@ -127,7 +127,8 @@ impl Training<'_> {
     pub(super) fn restore(&mut self, checkpoint: &mut Checkpoint) -> Result<()> {
         let archive = checkpoint.take_archive()?;
         let Some(state) = checkpoint.record.run.take() else {
-            let reason = "it holds only weights and cannot be resumed; load it with `checkpoint::Load` in `configure_model`";
+            let reason = "it holds only weights and cannot be resumed; \
+                          load it with `checkpoint::Load` in `configure_model`";
             return Err(Error::checkpoint(&checkpoint.path, reason));
         };
         guard(|| self.restore_optimization(&state, &archive))

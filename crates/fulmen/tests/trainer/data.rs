@@ -151,7 +151,12 @@ pub(crate) fn by_step(seen: Vec<(u64, Batch)>) -> Vec<Batch> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(2),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn slices_cover_each_item_once_in_the_same_global_batches(
