@@ -2,7 +2,7 @@
 //!
 //! Each batch runs in two phases, each with an optimizer of its own. TensorBoard shows the drawings.
 
-#[path = "shared/images.rs"]
+#[path = "common/images.rs"]
 mod images;
 
 use std::process::ExitCode;

@@ -1,6 +1,6 @@
 //! Classifies images or table rows: `cargo run --release -p fulmen --example classify -- --help`.
 
-#[path = "../shared/images.rs"]
+#[path = "../common/images.rs"]
 mod images;
 mod model;
 

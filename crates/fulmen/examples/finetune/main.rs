@@ -1,7 +1,7 @@
 //! Trains a new head on a frozen ResNet-18: `cargo run --release -p fulmen --example finetune`.
 
 mod download;
-#[path = "../shared/images.rs"]
+#[path = "../common/images.rs"]
 mod images;
 mod resnet;
 
