@@ -92,7 +92,8 @@ impl Training<'_> {
         is_exact: bool,
     ) -> Snapshot {
         let ctx = &self.run.ctx;
-        let model = if run.is_some() { ctx.model.for_evaluation() } else { ctx.model_to_evaluate() };
+        let weights =
+            if run.is_some() { ctx.model.saved_tensors() } else { ctx.model_to_evaluate().saved_tensors() };
         let record = Record {
             sequence: 0,
             names: names.into_iter().collect(),
@@ -102,7 +103,7 @@ impl Training<'_> {
             run,
             scalars: BTreeMap::new(),
         };
-        Snapshot { record, weights: model.saved_tensors(), stash }
+        Snapshot { record, weights, stash }
     }
 
     fn capture(&mut self, epoch_sums: Parts, stash: &mut Stash) -> Result<RunState> {
