@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::data::Batching;
 use crate::error::{Result, refuse};
-use crate::options::{Batches, Options, ValInterval};
+use crate::options::{Batches, MOST_PARTS, Options, ValInterval};
 use crate::{Bound, Progress, Span, Topology};
 
 /// Batches in a step, from each epoch at which that changes.
@@ -54,8 +54,10 @@ impl<'a> Planner<'a> {
                 "an accumulation schedule contradicts accumulate_grad_batches and global_batch_size; use only one"
             );
         }
-        if !(1..=1 << 16).contains(&batches) {
-            refuse!("accumulating {batches} batches from epoch {epoch} is out of range; give 1 to 65536");
+        if !(1..=MOST_PARTS).contains(&(batches as u64)) {
+            refuse!(
+                "accumulating {batches} batches from epoch {epoch} is out of range; give 1 to {MOST_PARTS}"
+            );
         }
         self.accumulation.insert(epoch, batches);
         Ok(())

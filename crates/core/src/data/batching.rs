@@ -4,9 +4,8 @@ use super::Loader;
 use super::loader::Extent;
 use crate::Stage;
 use crate::error::{Result, refuse};
-use crate::options::{Batches, Options};
+use crate::options::{Batches, MOST_ITEMS, Options};
 
-const MOST_ITEMS: usize = 1 << 24;
 const MOST_PARTITIONS: usize = 1 << 20;
 const MOST_WORKERS: usize = 1024;
 
@@ -110,7 +109,7 @@ fn batch_and_cuts(
 }
 
 fn check(loader: &Loader, stage: Stage) -> Result<()> {
-    if let Some(size) = loader.batch_size.filter(|size| !(1..=MOST_ITEMS).contains(size)) {
+    if let Some(size) = loader.batch_size.filter(|&size| !(1..=MOST_ITEMS).contains(&(size as u64))) {
         refuse!("the {stage} loader's batch_size = {size} is out of range; give 1 to {MOST_ITEMS}");
     }
     if loader.workers > MOST_WORKERS {

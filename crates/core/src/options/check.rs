@@ -5,8 +5,8 @@ use crate::error::{Result, refuse};
 use crate::{Bound, Span};
 
 /// Far beyond any real job, and small enough that products of sizes cannot overflow.
-const MOST_ITEMS: u64 = 1 << 24;
-const MOST_PARTS: u64 = 1 << 16;
+pub(crate) const MOST_ITEMS: u64 = 1 << 24;
+pub(crate) const MOST_PARTS: u64 = 1 << 16;
 
 impl Options {
     pub(crate) fn check(&self) -> Result<()> {

@@ -5,6 +5,7 @@ mod values;
 
 use std::path::PathBuf;
 
+pub(crate) use check::{MOST_ITEMS, MOST_PARTS};
 use serde::{Deserialize, Serialize};
 pub use values::{Batches, ClipAlgorithm, Devices, Resume, ValInterval};
 
