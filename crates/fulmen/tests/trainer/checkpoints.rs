@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -216,8 +217,9 @@ fn a_full_disk_fails_the_run_and_keeps_the_previous_checkpoint_with_unshare() ->
     );
     let builder = || continuing(&dir).enable_logging(false).checkpoint_every_n_steps(1);
     builder().max_steps(2).build()?.fit(noisy::task(), noisy::data())?;
-    let ballast = dir.join("ballast");
-    let fill = each_step(move |_, _| Ok(fs::write(&ballast, vec![0; 2 << 20]).is_err()));
+    // The file only grows: writing it anew would free room for the save in the background.
+    let mut ballast = fs::File::create(dir.join("ballast"))?;
+    let fill = each_step(move |_, _| Ok(ballast.write_all(&vec![0; 2 << 20]).is_err()));
     let result = builder().max_steps(9).callback(fill).build()?.fit(noisy::task(), noisy::data());
     assert_fails(result, &[dir.join("checkpoints").to_str().unwrap(), "No space left on device"]);
     assert_eq!(Checkpoint::open(dir.join("checkpoints/last"))?.progress().global_step(), 2);
