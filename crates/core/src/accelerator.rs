@@ -7,7 +7,7 @@ use burn::optim::DynOptimizer;
 use burn::tensor::Device;
 
 use crate::optim::AdamSettings;
-use crate::{Error, Work};
+use crate::{Error, Interconnect, Peers, Work};
 
 /// A kind of hardware. Planning only asks for its inventory; devices open when a run starts.
 pub trait Accelerator: Send + Sync {
@@ -19,6 +19,12 @@ pub trait Accelerator: Send + Sync {
 
     /// Opens one device, once per run.
     fn open(&self, seat: Seat) -> Result<Box<dyn Processor>>;
+
+    /// Joins the open devices of a `fit` that has several. Every process calls this at the same point, and
+    /// all must give the same answer. With none, tensors travel through the host.
+    fn interconnect(&self, _peers: Peers) -> Result<Option<Box<dyn Interconnect>>> {
+        Ok(None)
+    }
 }
 
 /// The devices that a machine offers.

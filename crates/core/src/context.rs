@@ -32,6 +32,7 @@ pub struct Context {
     pub(crate) run_dir: Option<PathBuf>,
     pub(crate) ranks: Ranks,
     pub(crate) lanes: Vec<Lane>,
+    pub(crate) interconnect: Option<Box<dyn crate::Interconnect>>,
     pub(crate) model: Model,
     pub(crate) evaluation_weights: Option<Tensors>,
     pub(crate) phases: Vec<Phase>,

@@ -82,7 +82,7 @@ impl Training<'_> {
         let ctx = &mut self.run.ctx;
         let mut total = replicas.into_total(ctx);
         tally.weight = total.weight;
-        tally.has_gradient = total.tensors.values.iter().map(Option::is_some).collect();
+        tally.has_gradient = total.has_gradient();
         tally.wants_log = ctx.is_log_step;
         tally.elapsed = self.elapsed_before + (self.run.trainer.clock)().saturating_sub(self.clock_at_start);
         let tally = ctx.ranks.merge(tally, Tally::merge)?;

@@ -2,6 +2,7 @@
 
 use burn::tensor::Tensor;
 
+use super::device_sum::add_devices;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::options::Precision;
@@ -28,6 +29,8 @@ pub(super) struct Sum {
 /// the values, leaves a buffer that no replica touched exactly as it was.
 pub(super) struct Total {
     pub(super) tensors: Tensors,
+    /// The gradients of the devices after the first, when they stay there for an interconnect to sum.
+    others: Vec<Tensors>,
     pub(super) weight: f64,
     divisor: f64,
     buffers: Option<Tensors>,
@@ -58,9 +61,14 @@ impl Replicas {
     pub(super) fn into_total(self, ctx: &Context) -> Total {
         let Self { models, sums, buffers, divisor } = self;
         let (mut tensors, mut total_weight) = (Tensors::empty(ctx.model.layout().clone()), 0.0);
+        let mut others = Vec::new();
         for (index, (Sum { gradients, weight }, replica)) in sums.into_iter().zip(models).enumerate() {
             let here = |tensor: Tensor<1>| if index == 0 { tensor } else { tensor.to_device(ctx.device()) };
-            gradients.into_present().for_each(|(parameter, gradient)| tensors.add(parameter, here(gradient)));
+            if index > 0 && ctx.interconnect.is_some() {
+                others.push(gradients);
+            } else {
+                gradients.into_present().for_each(|(parameter, sum)| tensors.add(parameter, here(sum)));
+            }
             if let Some([_, before]) = buffers.as_ref().filter(|_| weight > 0.0) {
                 let after = replica.tensors(Parameter::is_buffer).into_present();
                 for ((buffer, after), (_, before)) in after.zip(before.clone().into_present()) {
@@ -69,14 +77,25 @@ impl Replicas {
             }
             total_weight += weight;
         }
-        Total { tensors, weight: total_weight, divisor, buffers: buffers.map(|[own, _]| own) }
+        Total { tensors, others, weight: total_weight, divisor, buffers: buffers.map(|[own, _]| own) }
     }
 }
 
 impl Total {
+    /// Which of the model's tensors any of this process's devices has a sum for.
+    pub(super) fn has_gradient(&self) -> Vec<bool> {
+        let has =
+            |index: usize| self.others.iter().chain([&self.tensors]).any(|own| own.values[index].is_some());
+        (0..self.tensors.values.len()).map(has).collect()
+    }
+
     /// Sums over the ranks whatever any of them has; the others add zeros.
     pub(super) fn add_ranks(&mut self, ctx: &Context, is_present: &[bool], weight: f64) -> Result<()> {
         self.weight = weight;
+        if let Some(interconnect) = ctx.interconnect.as_deref() {
+            let others = std::mem::take(&mut self.others);
+            return add_devices(interconnect, &ctx.lanes, &mut self.tensors, others, is_present);
+        }
         if ctx.ranks.size == 1 {
             return Ok(());
         }
@@ -101,7 +120,7 @@ impl Total {
     /// Updates the model's buffers, and returns the mean gradients unless every slice was skipped or
     /// f16 overflowed. All ranks hold the same sum, so they decide alike.
     pub(super) fn into_mean(self, ctx: &mut Context) -> Result<Option<Tensors>> {
-        let Self { mut tensors, weight, divisor, buffers } = self;
+        let Self { mut tensors, weight, divisor, buffers, .. } = self;
         if weight > 0.0 && weight != divisor {
             ctx.lanes[0].run(|| tensors.update(|_, sum| sum.mul_scalar(divisor / weight)));
         }

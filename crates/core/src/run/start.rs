@@ -57,6 +57,7 @@ impl<'t> Run<'t> {
                 run_dir,
                 ranks: ranks.clone(),
                 lanes,
+                interconnect: crate::interconnect::connect(trainer, &ranks, stage)?,
                 model,
                 evaluation_weights: None,
                 phases: Vec::new(),

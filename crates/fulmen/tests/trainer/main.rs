@@ -5,6 +5,7 @@ mod checkpoints;
 mod data;
 mod failures;
 mod hooks;
+mod interconnect;
 mod memory;
 mod metrics;
 mod optimization;
