@@ -37,10 +37,12 @@ struct Args {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 enum Architecture {
     /// Four layers over bytes
     Gpt,
+    /// Twelve layers over bytes, sized for a GPU
+    GptLarge,
     /// One small layer over words
     Fairscale,
 }
@@ -67,14 +69,17 @@ impl Task for NextToken {
 
     fn configure_model(&self, device: &Device) -> Result<LanguageModel> {
         Ok(match self.architecture {
-            Architecture::Gpt => LanguageModel::gpt(self.vocabulary.len(), self.context, device),
+            Architecture::Gpt => LanguageModel::gpt(self.vocabulary.len(), self.context, [4, 256], device),
+            Architecture::GptLarge => {
+                LanguageModel::gpt(self.vocabulary.len(), self.context, [12, 768], device)
+            }
             Architecture::Fairscale => LanguageModel::fairscale(self.vocabulary.len(), self.context, device),
         })
     }
 
     fn configure_optimizers(&self, _: &LanguageModel, _: &Plan) -> Result<Optimization> {
         Ok(match self.architecture {
-            Architecture::Gpt => Optimization::adamw(1e-3),
+            Architecture::Gpt | Architecture::GptLarge => Optimization::adamw(1e-3),
             Architecture::Fairscale => Optimization::adam(0.01),
         })
     }
@@ -131,6 +136,7 @@ fn setup(args: &Args) -> Result<(NextToken, Data<Batch>)> {
     let text = corpus::read(path)?;
     let (vocabulary, context, batch_size) = match args.model {
         Architecture::Gpt => (Vocabulary::Bytes, 128, 16),
+        Architecture::GptLarge => (Vocabulary::Bytes, 512, 16),
         Architecture::Fairscale => (Vocabulary::words_of(&text), 35, 20),
     };
     let mut train = vocabulary.encode(&text);
@@ -165,6 +171,11 @@ fn main() -> ExitCode {
         .defaults(|options| (options.max_epochs, options.log_every_n_steps) = (Some(3.into()), 10))
         .defaults_for(clip_as_fairscale_does)
         .trainer(|_, trainer| trainer.logger(TensorBoardLogger::new()))
+        .trainer(|args, trainer| match args.model {
+            // `scripts/gpu/compare` reads its columns.
+            Architecture::GptLarge => trainer.callback(fulmen::callbacks::Throughput::new()),
+            _ => trainer,
+        })
         .with_predict()
         .run()
 }

@@ -17,15 +17,20 @@ pub(crate) struct LanguageModel {
 }
 
 impl LanguageModel {
-    /// Four pre-norm layers of width 256, with learned positions.
-    pub(crate) fn gpt(vocabulary: usize, context: usize, device: &Device) -> Self {
-        const WIDTH: usize = 256;
-        let encoder = TransformerEncoderConfig::new(WIDTH, 4 * WIDTH, 4, 4).with_norm_first(true);
+    /// Pre-norm layers with heads of width 64, and learned positions.
+    pub(crate) fn gpt(
+        vocabulary: usize,
+        context: usize,
+        [layers, width]: [usize; 2],
+        device: &Device,
+    ) -> Self {
+        let encoder =
+            TransformerEncoderConfig::new(width, 4 * width, width / 64, layers).with_norm_first(true);
         Self {
-            embedding: EmbeddingConfig::new(vocabulary, WIDTH).init(device),
-            positions: EmbeddingConfig::new(context, WIDTH).init(device),
+            embedding: EmbeddingConfig::new(vocabulary, width).init(device),
+            positions: EmbeddingConfig::new(context, width).init(device),
             encoder: encoder.with_dropout(0.0).init(device),
-            output: LinearConfig::new(WIDTH, vocabulary).init(device),
+            output: LinearConfig::new(width, vocabulary).init(device),
             embedding_scale: 1.0,
         }
     }
