@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, bail};
 use burn::tensor::Device;
-use fulmen_core::{Accelerator, Allocator, Error, Inventory, Processor, Seat};
+use fulmen_core::{Accelerator, Allocator, Error, Interconnect, Inventory, Peers, Processor, Seat};
 
-use crate::{MemoryProfile, driver};
+use crate::{MemoryProfile, driver, nccl};
 
 /// The NVIDIA GPUs that `CUDA_VISIBLE_DEVICES` leaves visible.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,10 +35,15 @@ impl Accelerator for Cuda {
     }
 
     fn open(&self, Seat { index, .. }: Seat) -> Result<Box<dyn Processor>> {
-        let uuid = driver::gpus().get(index).with_context(|| format!("there is no CUDA device {index}"))?;
+        let uuid = driver::gpu(index)?;
         if !driver::has_kernel_compiler() {
             let fix = "install the CUDA toolkit, or put it on LD_LIBRARY_PATH";
             bail!(Error::Config(format!("accelerator = `cuda` finds no libnvrtc; {fix}")));
+        }
+        // burn would panic when it compiled the first kernel.
+        if cubecl::cuda::install::cuda_path().is_none() {
+            let fix = "install the CUDA toolkit, or set CUDA_PATH to it";
+            bail!(Error::Config(format!("accelerator = `cuda` finds no CUDA headers; {fix}")));
         }
         let device = Device::cuda(index);
         device.sync().with_context(|| format!("cannot open CUDA device {index}"))?;
@@ -48,6 +53,10 @@ impl Accelerator for Cuda {
             allocator: Allocator::default(),
             memory_profile: self.memory_profile,
         }))
+    }
+
+    fn interconnect(&self, peers: Peers) -> Result<Option<Box<dyn Interconnect>>> {
+        nccl::connect(peers)
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::sync::LazyLock;
 
+use anyhow::Context;
 use cudarc::driver::result::{self as driver, DriverError};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
@@ -17,6 +18,10 @@ pub(crate) fn gpus() -> &'static [String] {
         if has_driver { list().unwrap_or_default() } else { Vec::new() }
     });
     &GPUS
+}
+
+pub(crate) fn gpu(index: usize) -> anyhow::Result<&'static str> {
+    gpus().get(index).map(String::as_str).with_context(|| format!("there is no CUDA device {index}"))
 }
 
 fn list() -> Result<Vec<String>, DriverError> {

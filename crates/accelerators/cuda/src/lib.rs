@@ -1,4 +1,5 @@
-//! Fulmen's accelerator for NVIDIA GPUs, on burn's CUDA backend with fusion and autotuning.
+//! Fulmen's accelerator for NVIDIA GPUs, on burn's CUDA backend with fusion and autotuning, and
+//! NCCL between GPUs.
 //!
 //! It has been compiled, and run on a machine with no GPU. It has not trained on one.
 //!
@@ -10,6 +11,8 @@ mod accelerator;
 mod cards;
 #[cfg(feature = "backend")]
 mod driver;
+#[cfg_attr(not(feature = "backend"), allow(dead_code, reason = "it is tested without the backend too"))]
+mod nccl;
 
 #[cfg(feature = "backend")]
 pub use accelerator::Cuda;

@@ -1,0 +1,14 @@
+//! Collectives between NVIDIA GPUs. Only what touches burn or the driver needs the backend, so the rest is
+//! tested on any machine.
+
+mod api;
+#[cfg(feature = "backend")]
+mod buffer;
+mod communicators;
+#[cfg(feature = "backend")]
+mod interconnect;
+mod roll_call;
+mod watch;
+
+#[cfg(feature = "backend")]
+pub(crate) use interconnect::connect;

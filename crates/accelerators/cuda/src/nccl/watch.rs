@@ -1,0 +1,72 @@
+//! Waits for work that all ranks share.
+//!
+//! NCCL does not always notice that a peer has died, and the strategy does. So the ranks wait in short
+//! rounds, and compare notes through the strategy after each.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+const ROUND: Duration = Duration::from_millis(100);
+const PAUSE: Duration = Duration::from_micros(20);
+
+/// Gives every rank's bytes, in rank order.
+pub(super) type Gather = dyn Fn(&[u8]) -> Result<Vec<Vec<u8>>> + Send + Sync;
+
+pub(super) struct Watch {
+    pub(super) gather: Box<Gather>,
+    pub(super) timeout: Duration,
+}
+
+impl Watch {
+    /// Returns once `has_finished` has held on every rank. All ranks time out in the same round.
+    pub(super) fn wait(&self, mut has_finished: impl FnMut() -> Result<bool>) -> Result<()> {
+        let (start, mut is_done) = (Instant::now(), has_finished()?);
+        loop {
+            let round = Instant::now();
+            while !is_done && round.elapsed() < ROUND {
+                thread::sleep(PAUSE);
+                is_done = has_finished()?;
+            }
+            let notes = (self.gather)(&[is_done.into(), (start.elapsed() >= self.timeout).into()])?;
+            let busy: Vec<_> = (0..notes.len()).filter(|&rank| notes[rank][0] == 0).collect();
+            if busy.is_empty() {
+                return Ok(());
+            }
+            ensure!(
+                notes.iter().all(|note| note[1] == 0),
+                "NCCL did not finish on ranks {busy:?} in {:?}; raise collective_timeout if they are only slow",
+                self.timeout
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU8, Ordering};
+
+    use super::*;
+
+    /// Rank 0's watch, with `peer` giving rank 1's note for each round.
+    fn beside(peer: fn(u8) -> Result<[u8; 2]>) -> Watch {
+        let round = AtomicU8::new(0);
+        let gather =
+            move |own: &[u8]| Ok(vec![own.into(), peer(round.fetch_add(1, Ordering::SeqCst))?.into()]);
+        Watch { gather: Box::new(gather), timeout: Duration::MAX }
+    }
+
+    #[test]
+    fn a_finished_rank_waits_for_the_others_and_shares_their_timeout() {
+        beside(|round| Ok([(round == 3).into(), 0])).wait(|| Ok(true)).unwrap();
+        let error = beside(|round| Ok([0, (round == 3).into()])).wait(|| Ok(true)).unwrap_err();
+        assert!(error.to_string().contains("did not finish on ranks [1]"), "{error}");
+    }
+
+    #[test]
+    fn a_peer_that_dies_ends_a_wait_that_never_would() {
+        let watch = beside(|round| if round < 2 { Ok([0, 0]) } else { anyhow::bail!("rank 1 died") });
+        assert_eq!(watch.wait(|| Ok(false)).unwrap_err().to_string(), "rank 1 died");
+    }
+}
