@@ -79,7 +79,8 @@ impl Task for NextToken {
 
     fn configure_optimizers(&self, _: &LanguageModel, _: &Plan) -> Result<Optimization> {
         Ok(match self.architecture {
-            Architecture::Gpt | Architecture::GptLarge => Optimization::adamw(1e-3),
+            Architecture::Gpt => Optimization::adamw(1e-3),
+            Architecture::GptLarge => Optimization::adamw(1e-4),
             Architecture::Fairscale => Optimization::adam(0.01),
         })
     }
