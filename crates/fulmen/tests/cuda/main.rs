@@ -1,4 +1,5 @@
-//! A build with CUDA. `cargo xtask gpu` runs these tests, and the ignored ones where there is a GPU.
+//! A build with CUDA. `cargo xtask gpu` runs these tests, and picks the ignored ones by their modules'
+//! names, which say what hardware they need.
 #![cfg(target_os = "linux")]
 
 #[path = "../examples/process.rs"]
@@ -11,16 +12,52 @@ mod replay;
 #[path = "../trainer/support/mod.rs"]
 #[allow(dead_code, reason = "the trainer's tests use the rest")]
 mod support;
+mod with_a_gpu;
+mod with_two_gpus;
+
+use std::collections::BTreeMap;
 
 use fulmen::TrainerBuilder;
-use fulmen::accelerators::{Cuda, MemoryProfile};
+use fulmen::accelerators::Cuda;
 use fulmen::prelude::*;
-use process::{Scratch, printed};
+use process::Scratch;
 use recorded::cases;
-use support::{each_step, notes, numbers, quiet, steady};
+use support::process::{part, run_part_under};
+use support::{diagnostics, each_step, notes, numbers, quiet, steady};
 
 fn trainer() -> TrainerBuilder {
     quiet().accelerator("cuda").devices(1)
+}
+
+/// The first device's stats after one step.
+fn stats_of(cuda: Cuda) -> Result<BTreeMap<String, f64>> {
+    let watch = each_step(|ctx, _| Ok(ctx.device_stats().remove(0)));
+    let mut trainer = trainer().custom_accelerator(cuda).max_steps(1).callback(watch).build()?;
+    trainer.fit(steady(), numbers(1))?;
+    Ok(notes::<Vec<(String, f64)>>(&trainer).remove(0).into_iter().collect())
+}
+
+/// Checks that a job trains rightly, and that rank 0 warns once of `obstacle`.
+fn assert_sums_through_the_host(builder: TrainerBuilder, obstacle: &str) -> Result<()> {
+    let task = support::script(|pair, batch, _| Ok(pair.slope(batch[0] as f32).into()));
+    let rank = each_step(|ctx, _| Ok(ctx.rank()));
+    let mut trainer = builder.global_batch_size(2).max_epochs(1).callback(rank).build()?;
+    let (fitted, said) = diagnostics(|| trainer.fit(task, numbers(4)));
+    assert_eq!(fitted?.model.values(), [-3.0, 0.0]);
+    let warnings = said.lines().filter(|line| line.contains("through the host") && line.contains(obstacle));
+    assert_eq!(warnings.count(), usize::from(notes::<usize>(&trainer)[0] == 0), "{said}");
+    Ok(())
+}
+
+#[test]
+fn with_no_visible_gpu_cuda_is_not_available() -> Result<()> {
+    if part().is_none() {
+        run_part_under(&["env", "CUDA_VISIBLE_DEVICES="], "hidden", tempfile::tempdir()?.path())
+            .assert_success();
+        return Ok(());
+    }
+    assert!(!Cuda::is_available());
+    Ok(())
 }
 
 #[test]
@@ -38,49 +75,4 @@ fn with_no_visible_gpu_cuda_is_refused_and_auto_trains_on_the_cpu() {
     let (code, said) = run("classify --max-steps 2 --run-dir a");
     assert!(code == Some(0) && said.contains("using 1 device of cpu") && !said.contains("cuda"), "{said}");
     assert_eq!(scratch.summary("a")["global_step"], 2);
-}
-
-mod with_a_gpu {
-    use super::*;
-
-    #[test]
-    #[ignore = "needs an NVIDIA GPU"]
-    fn trajectories_match_pytorch() -> Result<()> {
-        assert!(Cuda::is_available());
-        replay::replay(TrainerBuilder::batch_size)
-    }
-
-    #[test]
-    #[ignore = "needs an NVIDIA GPU"]
-    fn classify_learns_in_every_mixed_precision_and_the_cpu_reads_its_checkpoint() {
-        for precision in ["32-true", "16-mixed", "bf16-mixed"] {
-            let scratch = Scratch::new();
-            scratch.run(&format!("classify --accelerator cuda --devices 1 --precision {precision}"));
-            assert!(
-                printed(&scratch.run("classify validate --accelerator cpu"), "val_acc") >= 0.95,
-                "{precision}"
-            );
-        }
-    }
-
-    #[test]
-    #[ignore = "needs an NVIDIA GPU"]
-    fn the_allocator_and_the_card_report_their_figures() -> Result<()> {
-        let cuda = Cuda::default().memory_profile(MemoryProfile::MinMax);
-        let watch = each_step(|ctx, _| Ok(ctx.device_stats().remove(0)));
-        let mut trainer = trainer().custom_accelerator(cuda).max_steps(1).callback(watch).build()?;
-        trainer.fit(steady(), numbers(1))?;
-        let stats = notes::<Vec<(String, f64)>>(&trainer).remove(0);
-        for name in [
-            "allocations",
-            "reserved_bytes",
-            "memory.used",
-            "memory.free",
-            "memory.used.min",
-            "memory.used.max",
-        ] {
-            assert!(stats.iter().any(|(own, value)| own == name && *value > 0.0), "{name} in {stats:?}");
-        }
-        Ok(())
-    }
 }
