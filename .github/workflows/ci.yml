@@ -63,6 +63,12 @@ jobs:
           path: |
             ~/.cargo/registry
             ~/.local/share/tracel
-            target/gpu
+            target/cuda
           key: gpu-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
       - run: cargo xtask gpu
+      - name: Keep the test report
+        if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: junit-gpu
+          path: target/fulmen-gpu/junit.xml

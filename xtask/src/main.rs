@@ -26,8 +26,12 @@ enum Command {
     },
     /// Runs the tests under SLURM and across network namespaces. It needs root, and installs their packages.
     Cluster,
-    /// Builds with CUDA and runs its tests. Those that need a GPU are skipped without one.
-    Gpu,
+    /// Builds with CUDA, and runs its tests and the comparison with Lightning. What needs a GPU is skipped without one.
+    Gpu {
+        /// Packs the same into an archive for a host with no Rust, and runs nothing.
+        #[arg(long)]
+        bundle: bool,
+    },
     /// Installs what the optional checks need.
     Setup,
 }
@@ -37,7 +41,7 @@ fn main() -> ExitCode {
     let outcome = Shell::new().and_then(|shell| match command {
         Command::Ci { only } => ci::run(&shell, &only),
         Command::Cluster => ci::cluster(&shell),
-        Command::Gpu => gpu::run(&shell),
+        Command::Gpu { bundle } => gpu::run(&shell, bundle),
         Command::Setup => setup::run(&shell),
     });
     outcome
