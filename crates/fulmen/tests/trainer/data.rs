@@ -45,6 +45,32 @@ fn the_order_for_a_seed_never_changes() {
 }
 
 #[test]
+fn only_workers_collate_the_next_batch_during_a_step() -> Result<()> {
+    for (workers, expected) in [(0, vec![0]), (1, vec![0, 1])] {
+        let (sender, collated) = std::sync::mpsc::channel();
+        let loader = Source::items(vec![0, 1]).collate(move |items: Batch, _| {
+            let _ = sender.send(items[0]);
+            items
+        });
+        let collated = Mutex::new(collated);
+        let task = script(move |pair, batch, _| {
+            if batch == [0] {
+                let collated = collated.lock().unwrap();
+                let awaited =
+                    expected.iter().flat_map(|_| collated.recv_timeout(std::time::Duration::from_secs(60)));
+                assert_eq!(Vec::from_iter(awaited.chain(collated.try_iter())), expected);
+            }
+            Ok(pair.slope(1.0).into())
+        });
+        assert_eq!(
+            quiet().max_epochs(1).build()?.fit(task, loader.num_workers(workers))?.task.slices(),
+            [[0], [1]]
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn workers_persist_across_epochs() {
     let threads = Arc::new(Mutex::new(HashSet::new()));
     let noted = threads.clone();
