@@ -49,7 +49,7 @@ impl Group {
         shard(len, self.rank, self.size())
     }
 
-    fn values_per_round(&self) -> usize {
+    pub(super) fn values_per_round(&self) -> usize {
         self.transport.capacity() / size_of::<f32>()
     }
 
@@ -81,12 +81,12 @@ impl Group {
         Ok(())
     }
 
-    fn received(&self, peer: usize) -> &[f32] {
+    pub(super) fn received(&self, peer: usize) -> &[f32] {
         cast_slice(self.transport.payload(peer))
     }
 
     /// Replaces `own` by the rank-order sum of it and what the peers just sent.
-    fn sum_received(&self, own: &mut [f32]) {
+    pub(super) fn sum_received(&self, own: &mut [f32]) {
         let mut block = [0.0; BLOCK];
         for (start, own) in (0..).step_by(BLOCK).zip(own.chunks_mut(BLOCK)) {
             let sum = &mut block[..own.len()];

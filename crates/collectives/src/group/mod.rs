@@ -4,6 +4,7 @@ mod agreement;
 mod bytes;
 mod call;
 mod floats;
+mod parts;
 
 use std::{fmt, ops::Range, time::Duration};
 
