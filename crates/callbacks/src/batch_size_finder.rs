@@ -101,7 +101,7 @@ impl Callback for Probe {
     /// A device that queues its work reports a failed allocation only to whoever reads the result.
     fn on_train_batch_end(&mut self, ctx: &mut Context, report: &StepReport) -> anyhow::Result<()> {
         report.read_loss();
-        if let Some(norm) = ctx.weights().norm() {
+        if let Some(norm) = ctx.norm(&ctx.weights())? {
             norm.try_into_data()?;
         }
         Ok(())

@@ -15,7 +15,7 @@ macro_rules! lambda_callback {
         /// ```
         /// # use fulmen_callbacks::LambdaCallback;
         /// let gradient_norm = LambdaCallback::new().on_before_optimizer_step(|ctx, gradients| {
-        ///     if ctx.is_log_step() && let Some(norm) = gradients.norm() {
+        ///     if ctx.is_log_step() && let Some(norm) = ctx.norm(gradients)? {
         ///         ctx.log("grad_norm", norm.into_scalar());
         ///     }
         ///     Ok(())

@@ -79,7 +79,9 @@ impl WeightAveraging {
             blend.update(|parameter, sample| match average.get(parameter.path()) {
                 // In this form a weight that never changes keeps its exact value.
                 Some(old) if self.average_buffers || !parameter.is_buffer() => {
-                    (sample - old.clone()).mul_scalar(share) + old.clone()
+                    // A pipeline may have moved the weight since.
+                    let old = old.clone().to_device(&sample.device());
+                    (sample - old.clone()).mul_scalar(share) + old
                 }
                 _ => sample,
             });

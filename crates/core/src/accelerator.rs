@@ -58,6 +58,11 @@ pub trait Processor: Send + Sync {
         work();
     }
 
+    /// The bytes of its memory, if it has memory of its own.
+    fn capacity(&self) -> Option<u64> {
+        None
+    }
+
     /// Whether operations finish before they return, so that reading a tensor waits for nothing.
     fn is_synchronous(&self) -> bool {
         false

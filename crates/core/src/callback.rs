@@ -85,6 +85,7 @@ pub trait Callback: Any + Send {
 
     /// This process has run the forward pass of one accumulated batch, with a loss for each slice
     /// that was not skipped. A rank with no items has no such batch, so use no collective here.
+    /// A pipeline interleaves the two passes, so there the backward pass has run too.
     fn on_before_backward(&mut self, ctx: &mut Context, losses: &[Tensor<1>]) -> Result<()> {
         Ok(())
     }
@@ -95,7 +96,8 @@ pub trait Callback: Any + Send {
     }
 
     /// The global batch's mean gradients are known, the same on all ranks and not yet clipped.
-    /// It is not called when every slice was skipped, or f16 overflowed.
+    /// It is not called when every slice was skipped, or f16 overflowed. Under `sharded` a rank sees only
+    /// its share of them; [`Context::norm`] covers all.
     fn on_before_optimizer_step(&mut self, ctx: &mut Context, gradients: &mut Tensors) -> Result<()> {
         Ok(())
     }

@@ -4,21 +4,24 @@ use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use burn::module::Module;
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{LAST, Store, check_name};
 use crate::error::{Result, refuse};
+use crate::interconnect::attempt;
 use crate::logger::Image;
 use crate::metrics::Metrics;
-use crate::model::Model;
+use crate::model::{AnyModule, Model};
 use crate::optim::Phase;
 use crate::options::Options;
+use crate::pipeline::{Chain, Placement};
 use crate::precision::LossScale;
-use crate::run::{Lane, Media, Ranks};
+use crate::run::{Lane, Media, Ranks, spread};
 use crate::seed::{self, Purpose};
 use crate::timeline::Timeline;
 use crate::{Parameter, Plan, Progress, Stage, StopReason, Tensors, Timing};
@@ -34,6 +37,12 @@ pub struct Context {
     pub(crate) lanes: Vec<Lane>,
     pub(crate) interconnect: Option<Box<dyn crate::Interconnect>>,
     pub(crate) model: Model,
+    /// The task's stages, if it has any.
+    pub(crate) chain: Option<Chain>,
+    /// Where they are, in a pipeline.
+    pub(crate) placement: Option<Placement>,
+    /// The time in each, while that is being measured.
+    pub(crate) stage_times: Option<Vec<Duration>>,
     pub(crate) evaluation_weights: Option<Tensors>,
     pub(crate) phases: Vec<Phase>,
     pub(crate) phase: usize,
@@ -170,7 +179,11 @@ impl Context {
 
     /// Goes on with another model of the same type, paths and shapes. Optimizer state is kept.
     pub fn replace_model<M: Module + 'static>(&mut self, model: M) -> Result<()> {
-        let settled = self.seeded(|| Model::new(&model, self.options.precision.weight_dtype()));
+        let module: Box<dyn AnyModule> = match &self.placement {
+            Some(placement) => spread(Box::new(model), &self.lanes, placement),
+            None => Box::new(model),
+        };
+        let settled = self.seeded(|| Model::new(module.as_ref(), self.options.precision.weight_dtype()));
         self.model.replace(settled)
     }
 
@@ -182,6 +195,17 @@ impl Context {
     /// The current value of every weight and buffer.
     pub fn weights(&self) -> Tensors {
         self.model.tensors(|parameter| parameter.dtype.is_float())
+    }
+
+    /// The Euclidean norm of all of `tensors` together, summed in a fixed order, unless there are none.
+    /// For the gradients of a sharded run it is a collective.
+    pub fn norm(&self, tensors: &Tensors) -> Result<Option<Tensor<1>>> {
+        let lane = &self.lanes[0];
+        let mut squares: Vec<_> = lane.run(|| tensors.squares(&lane.device)).into_iter().collect();
+        if tensors.elsewhere.is_some() {
+            self.all_reduce(&mut squares)?;
+        }
+        Ok(squares.pop().map(|squares| squares.sum().sqrt()))
     }
 
     /// Sets the model's weights and buffers.
@@ -285,7 +309,8 @@ impl Context {
 
 /// Devices and ranks. Every rank must make the same collective calls, in the same order.
 impl Context {
-    /// This process's first device, without autodiff. The model lives there.
+    /// This process's first device, without autodiff. The model lives there, or in a pipeline its
+    /// first stage.
     pub fn device(&self) -> &Device {
         &self.lanes[0].device
     }
@@ -336,5 +361,15 @@ impl Context {
     /// Every rank's `value`, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
         self.ranks.gather(value)
+    }
+
+    /// Sums over the ranks of a job with one device in each.
+    pub(crate) fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
+        match &self.interconnect {
+            Some(devices) => {
+                attempt("sum over the devices", || devices.all_reduce(std::slice::from_mut(tensors)))
+            }
+            None => self.ranks.all_reduce(tensors),
+        }
     }
 }

@@ -70,7 +70,9 @@ pub(crate) fn connect(
     stage: Stage,
 ) -> Result<Option<Box<dyn Interconnect>>, Error> {
     let (count, place) = (trainer.topology.devices_per_process, ranks.place);
-    if stage != Stage::Fit || ranks.size * count == 1 {
+    // The devices of a pipeline hold different parameters, so there is nothing to sum among them.
+    if stage != Stage::Fit || ranks.size * count == 1 || trainer.topology.division == crate::Division::Stages
+    {
         return Ok(None);
     }
     let own = trainer.devices.iter().skip(place.local_rank * count).take(count);

@@ -21,10 +21,16 @@ pub(crate) enum Purpose {
     Companions = 7,
     Hook = 8,
     Rounding = 9,
+    Stage = 10,
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, position: &[u64]) -> u64 {
     position.iter().fold(mix(mix(seed) ^ purpose as u64), |state, &part| mix(state ^ part))
+}
+
+/// Each stage has a seed of its own, so it draws the same on whichever device it runs.
+pub(crate) fn of_stage(slice_seed: u64, stage: usize) -> u64 {
+    derive(slice_seed, Purpose::Stage, &[stage as u64])
 }
 
 /// One round of SplitMix64.

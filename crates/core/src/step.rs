@@ -1,10 +1,15 @@
 //! What a step is told about its slice, and what it reports back.
 
+use std::any::type_name;
+
 use anyhow::{Context, Result};
 use burn::module::Module;
 use burn::tensor::{Device, FloatDType, Tensor};
 
 use crate::metrics::{Entry, Metric, Reading};
+use crate::model::AnyModule;
+use crate::pipeline::{Carry, Chain, Parcel};
+use crate::run::Turn;
 use crate::seed::{self, HostRng, Purpose};
 use crate::{Companions, Progress, Stage, suggest};
 
@@ -102,6 +107,14 @@ pub(crate) struct Notes {
     pub(crate) counts: Vec<(String, u64)>,
 }
 
+/// The stages that a step has yet to run: all of them, or in a pipeline the last.
+pub(crate) struct StagesLeft<'a> {
+    pub(crate) chain: &'a Chain,
+    pub(crate) model: &'a dyn AnyModule,
+    pub(crate) first: usize,
+    pub(crate) input: Parcel,
+}
+
 /// The surroundings of one call of a task's step.
 pub struct Step<'a> {
     pub(crate) setting: Setting<'a>,
@@ -110,11 +123,13 @@ pub struct Step<'a> {
     pub(crate) items: usize,
     pub(crate) seed: u64,
     pub(crate) rng: Option<HostRng>,
+    pub(crate) turn: Turn<'a>,
+    pub(crate) stages: Option<StagesLeft<'a>>,
     pub(crate) notes: Notes,
 }
 
 impl<'a> Step<'a> {
-    /// The device that holds this slice and its replica of the model.
+    /// The device that holds this slice and its replica of the model; in a pipeline, the last stage.
     pub fn device(&self) -> &'a Device {
         self.device
     }
@@ -165,6 +180,21 @@ impl<'a> Step<'a> {
         self.rng.get_or_insert_with(|| seed::host_rng(seed::derive(self.seed, Purpose::Host, &[])))
     }
 
+    /// The result of [the task's stages](crate::Task::configure_stages) for this slice, whose type `T` is
+    /// what the last one returns. A step can call it once.
+    pub fn run_stages<T: Carry>(&mut self) -> Result<T> {
+        let StagesLeft { chain, model, first, input } = self.stages.take().context(
+            "there are no stages to run; implement `Task::configure_stages`, and call `run_stages` once a step",
+        )?;
+        let output = (first..chain.len()).try_fold(input, |input, stage| {
+            self.turn.seed(seed::of_stage(self.seed, stage));
+            chain.forward(stage, model, input)
+        })?;
+        output
+            .open()
+            .with_context(|| format!("the stages give a {}, not a {}", chain.output, type_name::<T>()))
+    }
+
     /// A module from [`Task::configure_companions`](crate::Task::configure_companions).
     pub fn companion<M: Module + 'static>(&self, name: &str) -> Result<&'a M> {
         let all = &self.companions.modules;
@@ -173,7 +203,7 @@ impl<'a> Step<'a> {
             all.get(name).with_context(|| format!("no companion is called `{name}`; {}", known()))?;
         companion
             .downcast_ref()
-            .with_context(|| format!("the companion `{name}` is not a {}", std::any::type_name::<M>()))
+            .with_context(|| format!("the companion `{name}` is not a {}", type_name::<M>()))
     }
 
     /// Logs a value under `name`. Its weighted mean over all slices and ranks is reported: in training

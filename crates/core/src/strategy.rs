@@ -32,6 +32,17 @@ pub trait Strategy: Send + Sync {
         Ok(())
     }
 
+    /// Replaces `parts[r]` on rank `r` by its sum over the processes. The other parts may be emptied.
+    /// Only [`Division::Shards`] needs it.
+    fn reduce_scatter(&self, _parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Replaces `parts[r]` by rank `r`'s. Only [`Division::Shards`] needs it.
+    fn all_gather_parts(&self, _parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        Ok(())
+    }
+
     /// Every process's bytes, in rank order.
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         Ok(vec![bytes.to_vec()])
@@ -59,14 +70,35 @@ pub struct Topology {
     pub nodes: usize,
     /// Processes on each node.
     pub processes_per_node: usize,
-    /// Devices that each process drives, with a replica of the model on each.
+    /// Devices that each process drives.
     pub devices_per_process: usize,
+    /// What each device holds.
+    pub division: Division,
+}
+
+/// How the model and its optimizer state are divided among the devices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Division {
+    /// Each device has a replica of the model, and each process all of the optimizer state.
+    Replicas,
+    /// The same, but each process has only its share of the optimizer state and of the summed gradients.
+    /// A process has one device.
+    Shards,
+    /// Each process has one replica, whose [stages](crate::pipeline) are spread over its devices.
+    Stages,
 }
 
 impl Topology {
-    /// A topology of `nodes × processes_per_node × devices_per_process` devices.
+    /// A topology of `nodes × processes_per_node × devices_per_process` replicas.
     pub fn new(nodes: usize, processes_per_node: usize, devices_per_process: usize) -> Self {
-        Self { nodes, processes_per_node, devices_per_process }
+        Self { nodes, processes_per_node, devices_per_process, division: Division::Replicas }
+    }
+
+    /// The same devices, divided another way.
+    #[must_use]
+    pub fn divided_into(self, division: Division) -> Self {
+        Self { division, ..self }
     }
 
     /// Processes in the job.

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use crate::data::AnyBatch;
 use crate::model::{AnyModule, evaluation_copy_in};
+use crate::pipeline::{Chain, Stages};
 use crate::{Callback, Loss, Optimization, Plan, Stage, Step, codec};
 
 /// A training recipe. The model stays a plain burn module that knows nothing of Fulmen.
@@ -31,6 +32,12 @@ pub trait Task: Send + Sync + 'static {
     /// the modules are never trained or saved.
     fn configure_companions(&self, device: &Device, companions: &mut Companions) -> Result<()> {
         Ok(())
+    }
+
+    /// Describes the forward pass as a sequence of [stages](crate::pipeline), which the `pipeline` strategy
+    /// needs. The steps then get its result from [`Step::run_stages`].
+    fn configure_stages(&self, model: &Self::Model) -> Option<Stages<Self::Model, Self::Batch>> {
+        None
     }
 
     /// Chooses the optimizer, its parameter groups and its schedules.
@@ -113,6 +120,7 @@ pub(crate) type Rows = Vec<Box<dyn Row>>;
 pub(crate) trait AnyTask: Any + Send + Sync {
     fn model(&self, device: &Device) -> Result<Box<dyn AnyModule>>;
     fn companions(&self, device: &Device, companions: &mut Companions) -> Result<()>;
+    fn stages(&self, model: &dyn AnyModule) -> Option<Chain>;
     fn optimization(&self, model: &dyn AnyModule, plan: &Plan) -> Result<Optimization>;
     fn train(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Loss>;
     fn evaluate(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Rows>;
@@ -166,6 +174,10 @@ impl<T: Task> AnyTask for Erased<T> {
 
     fn companions(&self, device: &Device, companions: &mut Companions) -> Result<()> {
         self.task.configure_companions(device, companions)
+    }
+
+    fn stages(&self, model: &dyn AnyModule) -> Option<Chain> {
+        self.task.configure_stages(Self::typed(model)).map(|stages| stages.chain)
     }
 
     fn optimization(&self, model: &dyn AnyModule, plan: &Plan) -> Result<Optimization> {

@@ -8,10 +8,10 @@ use fulmen_callbacks::{ModelCheckpoint, ModelSummary, ProgressBar};
 use fulmen_collectives::Cluster;
 use fulmen_core::options::Options;
 use fulmen_core::{
-    Accelerator, Callback, Catalog, Error, Logger, Single, Span, Strategy, Trainer, TrainerBuilder, suggest,
+    Accelerator, Callback, Catalog, Error, Logger, Single, Strategy, Trainer, TrainerBuilder, suggest,
 };
 use fulmen_loggers::{CsvLogger, CurvesLogger};
-use fulmen_strategies::{DataParallel, SlurmRequeue, adapt_to_launcher};
+use fulmen_strategies::{Parallel, SlurmRequeue, adapt_to_launcher};
 
 /// Gives [`Trainer`] its usual entry point. It is in the prelude.
 pub trait TrainerDefaults {
@@ -52,17 +52,13 @@ impl Catalog for Standard {
         _: &dyn Accelerator,
         devices: usize,
     ) -> Result<Arc<dyn Strategy>, Error> {
-        let name = match options.strategy.as_str() {
-            "auto" if devices == 1 => return Ok(Arc::new(Single)),
-            "auto" => "ddp",
-            name => name,
-        };
-        let known = ["auto", "single"].into_iter().chain(DataParallel::NAMES);
-        let strategy = DataParallel::named(name).ok_or_else(|| unknown_strategy(name, known))?;
-        Ok(match options.collective_timeout {
-            Some(Span::Time(timeout)) => Arc::new(strategy.timeout(timeout)),
-            _ => Arc::new(strategy),
-        })
+        if options.strategy == "auto" && devices == 1 {
+            return Ok(Arc::new(Single));
+        }
+        let known = ["auto", "single"].iter().chain(Parallel::NAMES).copied();
+        Ok(Arc::new(
+            Parallel::from_options(options).ok_or_else(|| unknown_strategy(&options.strategy, known))?,
+        ))
     }
 
     fn default_callbacks(&self, options: &Options, given: &[Box<dyn Callback>]) -> Vec<Box<dyn Callback>> {

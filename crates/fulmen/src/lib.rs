@@ -28,6 +28,7 @@ pub mod prelude {
     pub use anyhow::Result;
     pub use burn::prelude::*;
     pub use fulmen_core::data::{Data, DataLoader, DataModule, Source};
+    pub use fulmen_core::pipeline::Stages;
     pub use fulmen_core::{Callback, Context, Loss, Optimization, Plan, Predict, Span, Step, Task, Trainer};
 
     pub use crate::TrainerDefaults;
@@ -38,6 +39,7 @@ pub mod prelude {
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/checkpoints.md")]
 #[doc = include_str!("../../../docs/data.md")]
+#[doc = include_str!("../../../docs/large-models.md")]
 #[doc = include_str!("../../../docs/precision.md")]
 #[doc = include_str!("../../../docs/tasks.md")]
 #[doc = include_str!("../../../docs/trainer.md")]

@@ -1,28 +1,23 @@
-//! Sums tensors over a group through host memory.
+//! Passes tensors through a group by way of host memory, in f32 whatever their type.
 
 use anyhow::Result;
-use burn::tensor::{Tensor, TensorData};
+use burn::tensor::{DType, Device, Tensor, TensorData};
 use fulmen_collectives::Group;
 
 /// Below this many elements, copying a tensor into the bucket costs less than a collective of its own.
 const SMALL: usize = 1 << 14;
 
-/// Small tensors share one flat, reused bucket. A large one is its own bucket: on the CPU its storage
-/// is summed in place, with no copy at all.
+/// Small tensors share one flat, reused bucket. A large one is its own bucket.
 #[derive(Default)]
 pub(crate) struct Buckets {
     shared: Vec<f32>,
 }
 
 impl Buckets {
-    /// The sum is taken in f32, whatever the tensors' type.
     pub(crate) fn all_reduce(&mut self, group: &mut Group, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
-        let homes: Vec<_> = tensors.iter().map(|tensor| (tensor.device(), tensor.dtype())).collect();
-        let on_host = tensors.drain(..).map(Tensor::try_into_data_as::<f32>);
-        let mut on_host = on_host.collect::<Result<Vec<TensorData>, _>>()?;
-        let values =
-            on_host.iter_mut().map(TensorData::as_mut_slice::<f32>).collect::<Result<Vec<_>, _>>()?;
-        let (small, large): (Vec<_>, Vec<_>) = values.into_iter().partition(|values| values.len() < SMALL);
+        let mut on_host = OnHost::take(tensors)?;
+        let (small, large): (Vec<_>, Vec<_>) =
+            on_host.values()?.into_iter().partition(|values| values.len() < SMALL);
 
         large.into_iter().try_for_each(|values| group.all_reduce(values))?;
         self.shared.clear();
@@ -33,9 +28,49 @@ impl Buckets {
             values.copy_from_slice(own);
             rest
         });
-
-        let back = |(data, (device, dtype))| Tensor::from_data(data, (&device, dtype));
-        tensors.extend(on_host.into_iter().zip(homes).map(back));
+        *tensors = on_host.into_tensors();
         Ok(())
+    }
+}
+
+pub(crate) fn reduce_scatter(group: &mut Group, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+    let mut on_host = exchange(parts, |values| group.reduce_scatter_parts(values))?;
+    parts[group.rank()] = on_host.swap_remove(group.rank()).into_tensors();
+    Ok(())
+}
+
+pub(crate) fn all_gather(group: &mut Group, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+    let on_host = exchange(parts, |values| group.all_gather_parts(values))?;
+    parts.iter_mut().zip(on_host).for_each(|(part, on_host)| *part = on_host.into_tensors());
+    Ok(())
+}
+
+fn exchange(
+    parts: &mut [Vec<Tensor<1>>],
+    collective: impl FnOnce(&mut [Vec<&mut [f32]>]) -> fulmen_collectives::Result<()>,
+) -> Result<Vec<OnHost>> {
+    let mut on_host = parts.iter_mut().map(OnHost::take).collect::<Result<Vec<_>>>()?;
+    collective(&mut on_host.iter_mut().map(OnHost::values).collect::<Result<Vec<_>>>()?)?;
+    Ok(on_host)
+}
+
+/// Tensors' values, and where they came from. On the CPU this is their own storage, with no copy.
+struct OnHost(Vec<(TensorData, Device, DType)>);
+
+impl OnHost {
+    fn take(tensors: &mut Vec<Tensor<1>>) -> Result<Self> {
+        let read = |tensor: Tensor<1>| {
+            let (device, dtype) = (tensor.device(), tensor.dtype());
+            Ok((tensor.try_into_data_as::<f32>()?, device, dtype))
+        };
+        tensors.drain(..).map(read).collect::<Result<_>>().map(Self)
+    }
+
+    fn values(&mut self) -> Result<Vec<&mut [f32]>> {
+        self.0.iter_mut().map(|(data, ..)| Ok(data.as_mut_slice()?)).collect()
+    }
+
+    fn into_tensors(self) -> Vec<Tensor<1>> {
+        self.0.into_iter().map(|(data, device, dtype)| Tensor::from_data(data, (&device, dtype))).collect()
     }
 }

@@ -25,7 +25,8 @@ pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
     if options.strategy == "auto" && cluster.world_size() > Some(1) {
         "ddp".clone_into(&mut options.strategy);
     }
-    let is_one_process_a_node = options.strategy == "ddp2";
+    let is_one_process_a_node =
+        options.strategy == "ddp2" || (options.strategy == "pipeline" && options.pipeline_devices.is_none());
     if options.num_nodes == 1 {
         options.num_nodes =
             cluster.world_size().filter(|_| is_one_process_a_node).or(cluster.nodes()).unwrap_or(1);
@@ -33,7 +34,8 @@ pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
     if let (Devices::Auto, Some(processes), false) =
         (&options.devices, cluster.world_size(), is_one_process_a_node)
     {
-        options.devices = Devices::Count(processes.div_ceil(options.num_nodes.max(1)));
+        let per_node = processes.div_ceil(options.num_nodes.max(1));
+        options.devices = Devices::Count(per_node.saturating_mul(options.pipeline_devices.unwrap_or(1)));
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Data-parallel strategies for Fulmen.
+//! Fulmen's strategies: data-parallel, sharded and pipelined.
 //!
 //! A strategy changes the speed of a run and not its result: the trainer cuts each global batch into
 //! weighted slices, and a strategy only decides where they run and how their sums meet. With the
@@ -11,11 +11,11 @@
 //! Processes on one machine need nothing installed. Across machines they need the feature `mpi`.
 
 mod buckets;
-mod data_parallel;
 mod launch;
 mod membership;
+mod parallel;
 mod requeue;
 
-pub use data_parallel::DataParallel;
 pub use launch::adapt_to_launcher;
+pub use parallel::Parallel;
 pub use requeue::SlurmRequeue;

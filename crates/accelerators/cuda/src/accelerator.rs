@@ -72,6 +72,11 @@ impl Processor for Gpu {
         self.device.clone()
     }
 
+    fn capacity(&self) -> Option<u64> {
+        let card = driver::read_card(self.uuid);
+        Some(card.used_bytes? + card.free_bytes?)
+    }
+
     fn end_step(&self) -> Result<()> {
         self.device.flush().context("the CUDA device failed")
     }

@@ -2,17 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{MODEL_FILE, RECORD_FILE, Store, TENSORS_FILE};
+use super::{MODEL_FILE, RECORD_FILE, Store, TENSORS_FILE, shard};
 use crate::error::{Error, Result};
 
 pub(super) const MANIFEST_FILE: &str = "manifest.json";
 const FORMAT: &str = "fulmen-checkpoint";
+const ALWAYS_LISTED: [&str; 3] = [MODEL_FILE, RECORD_FILE, TENSORS_FILE];
 const VERSION: u64 = 1;
 const LARGEST_MANIFEST: u64 = 1 << 20;
 
@@ -31,7 +32,7 @@ pub(super) struct Manifest {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Listing {
+pub(super) struct Listing {
     bytes: u64,
     sha256: String,
 }
@@ -48,26 +49,48 @@ impl Manifest {
         name: &str,
         fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
-        let path = dir.join(name);
-        let write = || {
-            let mut out =
-                Hashing { file: BufWriter::new(File::create(&path)?), hash: Sha256::new(), bytes: 0 };
-            fill(&mut out)?;
-            out.file.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
-            Ok(Listing { bytes: out.bytes, sha256: format!("{:x}", out.hash.finalize()) })
-        };
-        self.files.insert(name.to_owned(), write().map_err(Error::io("write", &path))?);
+        self.list(name.to_owned(), write_file(&dir.join(name), fill)?);
         Ok(())
     }
 
-    pub(super) fn write(self, dir: &Path) -> Result<()> {
-        Self::new().add(dir, MANIFEST_FILE, |out| Ok(serde_json::to_writer_pretty(out, &self)?))
+    pub(super) fn list(&mut self, name: String, listing: Listing) {
+        self.files.insert(name, listing);
     }
+
+    pub(super) fn write(self, dir: &Path) -> Result<()> {
+        write_file(&dir.join(MANIFEST_FILE), |out| Ok(serde_json::to_writer_pretty(out, &self)?)).map(drop)
+    }
+}
+
+pub(super) fn may_list(name: &str) -> bool {
+    ALWAYS_LISTED.contains(&name) || shard::is_file_name(name)
+}
+
+/// Writes a file and syncs it.
+pub(super) fn write_file(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<Listing> {
+    let write = || {
+        let mut out = Hashing::new(BufWriter::new(File::create(path)?));
+        fill(&mut out)?;
+        let (file, listing) = out.finish();
+        file.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
+        Ok(listing)
+    };
+    write().map_err(Error::io("write", path))
+}
+
+#[derive(Default)]
+pub(super) struct Verified {
+    pub(super) files: BTreeMap<String, Vec<u8>>,
+    /// They are left on disk, because together they may not fit in memory.
+    pub(super) shards: BTreeMap<String, Listing>,
 }
 
 /// Reads the files that the manifest in `dir` lists. Its numbers never size an allocation, and its
 /// names never leave the folder.
-pub(super) fn read_verified(dir: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
+pub(super) fn read_verified(dir: &Path) -> Result<Verified> {
     if !dir.is_dir() {
         let reason = if dir.exists() {
             "it is a file; give the checkpoint's folder"
@@ -84,11 +107,17 @@ pub(super) fn read_verified(dir: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
         ));
     }
     let manifest = read_manifest(&path).map_err(|reason| Error::checkpoint(&path, reason))?;
-    let read = |(name, listing): (String, Listing)| {
-        let path = dir.join(&name);
-        Ok((name, read_listed(&path, &listing).map_err(|reason| Error::checkpoint(&path, reason))?))
-    };
-    manifest.files.into_iter().map(read).collect()
+    let mut verified = Verified::default();
+    for (name, listing) in manifest.files {
+        if shard::is_file_name(&name) {
+            listing.copy(&dir.join(&name), |_| io::sink())?;
+            verified.shards.insert(name, listing);
+        } else {
+            let bytes = listing.read(&dir.join(&name))?;
+            verified.files.insert(name, bytes);
+        }
+    }
+    Ok(verified)
 }
 
 fn read_manifest(path: &Path) -> Result<Manifest, String> {
@@ -111,29 +140,39 @@ fn read_manifest(path: &Path) -> Result<Manifest, String> {
         }
     }
     let manifest: Manifest = serde_json::from_slice(bytes).map_err(malformed)?;
-    let expected = [MODEL_FILE, RECORD_FILE, TENSORS_FILE];
-    if let Some(stray) = manifest.files.keys().find(|name| !expected.contains(&name.as_str())) {
+    if let Some(stray) = manifest.files.keys().find(|name| !may_list(name)) {
         return Err(format!("it lists {stray:?}, which is not a file of a checkpoint"));
     }
-    match expected.iter().find(|name| !manifest.files.contains_key(**name)) {
+    match ALWAYS_LISTED.iter().find(|name| !manifest.files.contains_key(**name)) {
         Some(missing) => Err(format!("it does not list {missing}")),
         None => Ok(manifest),
     }
 }
 
-fn read_listed(path: &Path, listing: &Listing) -> Result<Vec<u8>, String> {
-    let size = file_size(path)?;
-    if size != listing.bytes {
-        return Err(format!(
-            "it has {size} bytes and the manifest says {}; one was truncated or altered",
-            listing.bytes
-        ));
+impl Listing {
+    pub(super) fn read(&self, path: &Path) -> Result<Vec<u8>> {
+        self.copy(path, Vec::with_capacity)
     }
-    let bytes = fs::read(path).map_err(|cause| cause.to_string())?;
-    let is_intact = format!("{:x}", Sha256::digest(&bytes)) == listing.sha256;
-    is_intact
-        .then_some(bytes)
-        .ok_or_else(|| "its checksum differs from the manifest's; one was altered".to_owned())
+
+    /// Copies the file to what `open` makes for its size, if it is as listed.
+    fn copy<W: Write>(&self, path: &Path, open: impl FnOnce(usize) -> W) -> Result<W> {
+        let refused = |reason: String| Error::checkpoint(path, reason);
+        let size = file_size(path).map_err(refused)?;
+        if size != self.bytes {
+            return Err(refused(format!(
+                "it has {size} bytes and the manifest says {}; one was truncated or altered",
+                self.bytes
+            )));
+        }
+        let mut out = Hashing::new(open(size as usize));
+        File::open(path)
+            .and_then(|file| io::copy(&mut BufReader::with_capacity(1 << 20, file), &mut out))
+            .map_err(|cause| refused(cause.to_string()))?;
+        let (copy, found) = out.finish();
+        (found.sha256 == self.sha256)
+            .then_some(copy)
+            .ok_or_else(|| refused("its checksum differs from the manifest's; one was altered".to_owned()))
+    }
 }
 
 /// Only a regular file has a size: opening a pipe could block for good.
@@ -142,13 +181,23 @@ pub(super) fn file_size(path: &Path) -> Result<u64, String> {
     metadata.is_file().then_some(metadata.len()).ok_or_else(|| "it is not a regular file".to_owned())
 }
 
-struct Hashing {
-    file: BufWriter<File>,
+struct Hashing<W> {
+    file: W,
     hash: Sha256,
     bytes: u64,
 }
 
-impl Write for Hashing {
+impl<W> Hashing<W> {
+    fn new(file: W) -> Self {
+        Self { file, hash: Sha256::new(), bytes: 0 }
+    }
+
+    fn finish(self) -> (W, Listing) {
+        (self.file, Listing { bytes: self.bytes, sha256: format!("{:x}", self.hash.finalize()) })
+    }
+}
+
+impl<W: Write> Write for Hashing<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.file.write(bytes)?;
         self.hash.update(&bytes[..written]);

@@ -6,6 +6,7 @@
 mod manifest;
 mod record;
 mod safetensors;
+mod shard;
 mod store;
 mod weights;
 mod writer;
@@ -15,8 +16,10 @@ use std::path::{Path, PathBuf};
 
 use burn::module::Module;
 use burn::store::burn_pack;
+use manifest::{Listing, Verified};
 pub(crate) use record::{Archive, Record, RunState, SavedState, Stash};
 pub(crate) use safetensors::{decode, encode};
+pub(crate) use shard::Shard;
 pub(crate) use store::{BEST, LAST, Store, check_name};
 pub(crate) use weights::require_fit;
 pub use weights::{Load, Loaded, export_for_pytorch};
@@ -35,6 +38,8 @@ pub struct Checkpoint {
     pub(crate) path: PathBuf,
     pub(crate) record: Record,
     files: BTreeMap<String, Vec<u8>>,
+    /// Only the rank that opened the checkpoint has them.
+    shards: BTreeMap<String, Listing>,
 }
 
 impl Checkpoint {
@@ -43,10 +48,10 @@ impl Checkpoint {
         Self::from_files(path.as_ref(), manifest::read_verified(path.as_ref())?)
     }
 
-    fn from_files(path: &Path, files: BTreeMap<String, Vec<u8>>) -> Result<Self> {
+    fn from_files(path: &Path, Verified { files, shards }: Verified) -> Result<Self> {
         let record = serde_json::from_slice(&files[RECORD_FILE]);
         let record = record.map_err(|cause| Error::checkpoint(&path.join(RECORD_FILE), cause))?;
-        Ok(Self { path: path.to_owned(), record, files })
+        Ok(Self { path: path.to_owned(), record, files, shards })
     }
 
     /// Where training stood.
@@ -77,6 +82,18 @@ impl Checkpoint {
         Ok(Archive::new(self.take_tensors(TENSORS_FILE)?, std::mem::take(&mut self.record.scalars)))
     }
 
+    /// The optimizer state that `rank` of a sharded run saved, which rank 0 reads for all. A collective.
+    pub(crate) fn shard(&self, rank: usize, ranks: &Ranks) -> Result<Vec<burn_pack::Tensor>> {
+        let name = shard::file_name(rank);
+        let (path, mut bytes) = (self.path.join(&name), Vec::new());
+        if ranks.is_first() {
+            let unlisted = || Error::checkpoint(&path, "the manifest does not list it; one was altered");
+            bytes = self.shards.get(&name).ok_or_else(unlisted)?.read(&path)?;
+        }
+        ranks.broadcast_bytes(&mut bytes)?;
+        decode(bytes).map_err(|cause| Error::checkpoint(&path, cause))
+    }
+
     fn take_tensors(&mut self, file: &str) -> Result<Vec<burn_pack::Tensor>> {
         let tensors = self.files.remove(file).map_or(Ok(Vec::new()), decode);
         tensors.map_err(|cause| Error::checkpoint(&self.path.join(file), cause))
@@ -87,10 +104,10 @@ impl Checkpoint {
         let listing =
             own.as_ref().map(|own| (own.path.clone(), own.files.keys().cloned().collect::<Vec<_>>()));
         let Some((path, names)) = ranks.broadcast(listing)? else { return Ok(None) };
-        let mut files = own.map(|own| own.files).unwrap_or_default();
+        let mut all = own.map(|own| Verified { files: own.files, shards: own.shards }).unwrap_or_default();
         for name in names {
-            ranks.broadcast_bytes(files.entry(name).or_default())?;
+            ranks.broadcast_bytes(all.files.entry(name).or_default())?;
         }
-        Self::from_files(&path, files).map(Some)
+        Self::from_files(&path, all).map(Some)
     }
 }

@@ -74,6 +74,10 @@ impl Stash {
         self.optimizer_states.push(Box::new(flatten));
     }
 
+    pub(crate) fn take_optimizer_states(&mut self) -> Self {
+        Self { tensors: Vec::new(), optimizer_states: std::mem::take(&mut self.optimizer_states) }
+    }
+
     /// Each state's handles are dropped as it is read, so the snapshot never exists twice.
     pub(super) fn unpack(mut self) -> (Vec<burn_pack::Tensor>, BTreeMap<String, Scalar>) {
         let mut sink = StateSink::default();
@@ -92,6 +96,11 @@ pub(crate) struct Archive {
 impl Archive {
     pub(super) fn new(tensors: Vec<burn_pack::Tensor>, scalars: BTreeMap<String, Scalar>) -> Self {
         Self { tensors: tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect(), scalars }
+    }
+
+    /// The same numbers with a shard's tensors.
+    pub(crate) fn with_tensors(&self, tensors: Vec<burn_pack::Tensor>) -> Self {
+        Self::new(tensors, self.scalars.clone())
     }
 
     pub(crate) fn tensors_under(&self, prefix: &str) -> impl Iterator<Item = (&String, &burn_pack::Tensor)> {

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::manifest::{MANIFEST_FILE, file_size};
-use super::{Checkpoint, MODEL_FILE, RECORD_FILE, Record, TENSORS_FILE};
+use super::manifest::{MANIFEST_FILE, file_size, may_list};
+use super::{Checkpoint, RECORD_FILE, Record};
 use crate::error::{Error, Result, refuse};
 
 pub(crate) const LAST: &str = "last";
@@ -16,6 +16,7 @@ pub(crate) const BEST: &str = "best";
 /// The `last` before the present one, kept in case that one is damaged.
 const PREVIOUS: &str = "previous";
 const STAGING: &str = ".staging";
+const SHARDS: &str = ".shards";
 const LINKING: &str = ".linking";
 const RETIRING: &str = ".retiring";
 const TRASH: &str = ".trash";
@@ -115,15 +116,25 @@ impl Store {
         self.fresh_folder(STAGING)
     }
 
+    /// An empty hidden folder for the ranks' shards. It is named for this process, so that a rank of a
+    /// killed run that is still writing cannot reach it.
+    pub(crate) fn stage_shards(&self) -> Result<PathBuf> {
+        self.delete(SHARDS)?;
+        self.fresh_folder(&format!("{SHARDS}/{}", std::process::id()))
+    }
+
     /// Frees the space that a failed write took.
     pub(super) fn abandon(&self) {
-        let _ = fs::remove_dir_all(self.path(STAGING));
+        let _ = (self.delete(STAGING), self.delete(SHARDS));
     }
 
     /// Gives the staged checkpoint its names. The files are written once and shared by hard links.
     pub(super) fn publish(&self, record: &Record) -> Result<()> {
         for name in &record.names {
             self.link(&self.path(STAGING), name)?;
+        }
+        if record.run.is_some() {
+            self.delete(SHARDS)?;
         }
         if record.is_exact {
             File::create(&self.marker).map_err(Error::io("write", &self.marker))?;
@@ -158,8 +169,12 @@ impl Store {
 
     fn link(&self, source: &Path, name: &str) -> Result<()> {
         let linking = self.fresh_folder(LINKING)?;
-        for file in [MODEL_FILE, TENSORS_FILE, RECORD_FILE, MANIFEST_FILE] {
-            let (from, to) = (source.join(file), linking.join(file));
+        let entries = fs::read_dir(source).and_then(|entries| entries.collect::<io::Result<Vec<_>>>());
+        let files = entries.map_err(Error::io("read", source))?.into_iter().map(|entry| entry.file_name());
+        for file in
+            files.filter(|file| file.to_str().is_some_and(|file| file == MANIFEST_FILE || may_list(file)))
+        {
+            let (from, to) = (source.join(&file), linking.join(&file));
             let copy = |_| fs::copy(&from, &to).and_then(|_| File::open(&to)?.sync_all());
             fs::hard_link(&from, &to).or_else(copy).map_err(Error::io("write", &to))?;
         }

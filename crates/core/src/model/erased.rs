@@ -10,6 +10,7 @@ use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 
 use super::layout::Survey;
+use super::spread::{Homes, Sketch, sketch, spread};
 use crate::precision::{recast, widen};
 
 /// Something in a module that can be frozen.
@@ -29,6 +30,8 @@ pub(crate) trait AnyModule: Any + Send {
     fn evaluation_copy(&self) -> Box<dyn AnyModule>;
     fn training_copy(&self) -> Box<dyn AnyModule>;
     fn moved_to(self: Box<Self>, device: &Device) -> Box<dyn AnyModule>;
+    fn spread(self: Box<Self>, homes: Homes<'_>) -> Box<dyn AnyModule>;
+    fn sketch(&self) -> Vec<Sketch>;
     fn survey(&self, survey: &mut Survey);
     /// Offers each slot's value, flattened.
     fn read(&self, reader: Reader<'_>);
@@ -58,6 +61,14 @@ impl<M: Module + 'static> AnyModule for M {
 
     fn moved_to(self: Box<Self>, device: &Device) -> Box<dyn AnyModule> {
         Box::new((*self).fork(device))
+    }
+
+    fn spread(self: Box<Self>, homes: Homes<'_>) -> Box<dyn AnyModule> {
+        Box::new(spread(*self, homes))
+    }
+
+    fn sketch(&self) -> Vec<Sketch> {
+        sketch(self)
     }
 
     fn survey(&self, survey: &mut Survey) {

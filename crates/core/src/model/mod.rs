@@ -3,6 +3,7 @@
 mod erased;
 mod layout;
 mod pattern;
+mod spread;
 mod tensors;
 
 use std::any::Any;
@@ -15,6 +16,8 @@ pub(crate) use erased::{AnyModule, Switch, evaluation_copy_in, flatten_any, unfl
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
 pub(crate) use pattern::matches;
+use spread::Homes;
+pub(crate) use spread::Sketch;
 pub use tensors::Tensors;
 
 use crate::error::{Result, refuse};
@@ -65,25 +68,19 @@ impl Model {
         self.with(evaluation_copy_in(self.module(), dtype))
     }
 
-    /// A copy in training mode on an autodiff `device`, with leaves and buffers of its own, in which only
-    /// the `owned` parameters get gradients. With the same type and device, the storage is shared.
+    /// Puts a copy in training mode, with leaves of its own of which only the `owned` get gradients. Its
+    /// tensors stay where they are, and share their storage.
     ///
-    /// burn's `train` would not do: it forgets the device's way of checkpointing activations.
-    pub(crate) fn working_copy(
-        &self,
-        device: &Device,
-        dtype: FloatDType,
-        owned: impl Fn(usize) -> bool,
-    ) -> Self {
+    /// burn's `train` would not do: it forgets the autodiff `device`'s way of checkpointing activations.
+    pub(crate) fn with_leaves(mut self, device: &Device, owned: impl Fn(usize) -> bool) -> Self {
+        let module = self.take();
         let Layout { parameters, slots, flags, .. } = self.layout.as_ref();
         let checkpointing = device.gradient_checkpointing_strategy().expect("the device has autodiff");
-        let module = evaluation_copy_in(self.module(), dtype).moved_to(&device.clone().without_autodiff());
         let module = module.converted(&|slot, tensor| {
             let gets_gradient = parameters[slots[slot]].is_trainable() && owned(slots[slot]);
-            tensor
-                .autodiff()
-                .with_gradient_checkpointing_strategy(checkpointing)
-                .set_require_grad(gets_gradient)
+            let leaf =
+                tensor.without_autodiff().autodiff().with_gradient_checkpointing_strategy(checkpointing);
+            leaf.set_require_grad(gets_gradient)
         });
         self.with(module.switched(&|switch| match switch {
             Switch::Flag(index) => Some(flags[index].is_on),
@@ -94,6 +91,23 @@ impl Model {
     pub(crate) fn on(mut self, device: &Device) -> Self {
         self.module = Some(self.take().moved_to(device));
         self
+    }
+
+    pub(crate) fn spread(&mut self, homes: Homes<'_>) {
+        self.settle_buffers();
+        self.module = Some(self.take().spread(homes));
+    }
+
+    /// A view that shares this model's leaves and buffers.
+    pub(crate) fn shared(&self) -> Self {
+        self.with(self.module().shared_copy())
+    }
+
+    /// Applies pending batch-norm updates. burn keeps one for each thread, and would average two.
+    pub(crate) fn settle_buffers(&self) {
+        if self.layout.has_buffers() {
+            drop(self.module().evaluation_copy());
+        }
     }
 
     /// A view that shares this model's buffers, in which only the `owned` parameters get gradients.
@@ -124,11 +138,15 @@ impl Model {
 
     /// The current values of the `wanted` parameters and buffers.
     pub(crate) fn tensors(&self, wanted: impl Fn(&Parameter) -> bool) -> Tensors {
+        self.tensors_at(|index| wanted(&self.layout.parameters[index]))
+    }
+
+    pub(crate) fn tensors_at(&self, wanted: impl Fn(usize) -> bool) -> Tensors {
         let mut tensors = Tensors::empty(self.layout.clone());
         // Visiting sees batch-norm statistics one update late, until a copy brings them up to date.
         self.module().evaluation_copy().read(&mut |slot, read| {
             let index = self.layout.slots[slot];
-            if wanted(&self.layout.parameters[index]) {
+            if wanted(index) {
                 tensors.values[index] = Some(read());
             }
         });
@@ -136,10 +154,8 @@ impl Model {
     }
 
     pub(crate) fn set_tensors(&mut self, tensors: &Tensors) {
-        if self.layout.has_buffers() {
-            // Or a pending batch-norm update would overwrite the new statistics.
-            drop(self.module().evaluation_copy());
-        }
+        // Or a pending batch-norm update would overwrite the new statistics.
+        self.settle_buffers();
         let layout = self.layout.clone();
         self.rewrite(&|index| tensors.values[index].is_some(), &mut |index, old| {
             let old = Tensor::<1>::from_bridge(old);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 
 use super::{Layout, Parameter};
 use crate::error::{Result, refuse};
@@ -14,11 +14,13 @@ use crate::suggest;
 pub struct Tensors {
     pub(crate) layout: Arc<Layout>,
     pub(crate) values: Vec<Option<Tensor<1>>>,
+    /// For a rank's share of some gradients, the parameters that are other ranks'.
+    pub(crate) elsewhere: Option<Arc<[bool]>>,
 }
 
 impl Tensors {
     pub(crate) fn empty(layout: Arc<Layout>) -> Self {
-        Self { values: vec![None; layout.parameters.len()], layout }
+        Self { values: vec![None; layout.parameters.len()], layout, elsewhere: None }
     }
 
     /// The tensors that are present, in the model's order.
@@ -35,7 +37,8 @@ impl Tensors {
         self.values[self.layout.index_of(path)?].as_ref()
     }
 
-    /// Sets the tensor of the parameter at `path`.
+    /// Sets the tensor of the parameter at `path`, on the device of the one that it replaces. In a rank's
+    /// share of the gradients, another rank's parameter is left to that rank.
     pub fn set(&mut self, path: &str, tensor: Tensor<1>) -> Result<()> {
         let Some(index) = self.layout.index_of(path) else {
             refuse!("the model has no parameter `{path}`; {}", suggest(path, self.layout.prefixes()));
@@ -44,7 +47,10 @@ impl Tensors {
         if given != expected {
             refuse!("`{path}` has {expected} elements, but a tensor of {given} was given for it");
         }
-        self.values[index] = Some(tensor.without_autodiff());
+        if self.elsewhere.as_ref().is_none_or(|elsewhere| !elsewhere[index]) {
+            let device = self.values[index].as_ref().unwrap_or(&tensor).device();
+            self.values[index] = Some(tensor.without_autodiff().to_device(&device));
+        }
         Ok(())
     }
 
@@ -55,17 +61,60 @@ impl Tensors {
         }
     }
 
-    /// The Euclidean norm of all the tensors together, summed in a fixed order, unless there are none.
-    pub fn norm(&self) -> Option<Tensor<1>> {
+    /// Partial sums of the squares on `device`, in the model's order, unless there are no tensors. A share
+    /// has zeros in place of what it lacks, so that the ranks' sums add up the same however it was dealt.
+    pub(crate) fn squares(&self, device: &Device) -> Option<Tensor<1>> {
         // Flex sums longer tensors in parallel, in an order that varies.
         const LONGEST_ORDERED_SUM: usize = 1 << 21;
-        let chunks = self.iter().flat_map(|(_, tensor)| tensor.clone().split(LONGEST_ORDERED_SUM, 0));
-        let sums: Vec<_> = chunks.map(|chunk| chunk.square().sum()).collect();
-        (!sums.is_empty()).then(|| Tensor::cat(sums, 0).sum().sqrt())
+        let mut sums = Vec::new();
+        for (parameter, value) in self.layout.parameters.iter().zip(&self.values) {
+            match value {
+                Some(tensor) => {
+                    let chunks = tensor.clone().split(LONGEST_ORDERED_SUM, 0).into_iter();
+                    sums.extend(chunks.map(|chunk| chunk.square().sum().to_device(device)));
+                }
+                None if self.elsewhere.is_some() => {
+                    sums.push(Tensor::zeros([parameter.elements().div_ceil(LONGEST_ORDERED_SUM)], device));
+                }
+                None => {}
+            }
+        }
+        (!sums.is_empty()).then(|| Tensor::cat(sums, 0))
     }
 
     pub(crate) fn into_present(self) -> impl Iterator<Item = (usize, Tensor<1>)> {
         self.values.into_iter().enumerate().filter_map(|(index, value)| Some((index, value?)))
+    }
+
+    /// The parameters whose tensors are present.
+    pub(crate) fn indices(&self) -> impl Iterator<Item = usize> {
+        (0..self.values.len()).filter(|&index| self.values[index].is_some())
+    }
+
+    pub(crate) fn take(&mut self, indices: &[usize]) -> Vec<Tensor<1>> {
+        indices.iter().map(|&index| self.values[index].take().expect("the tensor is present")).collect()
+    }
+
+    pub(crate) fn put(&mut self, indices: &[usize], tensors: Vec<Tensor<1>>) {
+        indices.iter().zip(tensors).for_each(|(&index, tensor)| self.values[index] = Some(tensor));
+    }
+
+    /// Lends the tensors at `indices`, if there are any, to a collective.
+    pub(crate) fn exchange(
+        &mut self,
+        indices: &[usize],
+        collective: impl FnOnce(&mut Vec<Tensor<1>>) -> Result<()>,
+    ) -> Result<()> {
+        let mut tensors = self.take(indices);
+        if !tensors.is_empty() {
+            collective(&mut tensors)?;
+        }
+        self.put(indices, tensors);
+        Ok(())
+    }
+
+    pub(crate) fn add_all(&mut self, others: Self) {
+        others.into_present().for_each(|(index, tensor)| self.add(index, tensor));
     }
 
     pub(crate) fn add(&mut self, index: usize, tensor: Tensor<1>) {

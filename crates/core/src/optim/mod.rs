@@ -23,6 +23,7 @@ mod phase;
 mod plateau;
 mod rule;
 mod schedule;
+mod shards;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::optim::Optimizer;
@@ -33,6 +34,7 @@ pub use rule::AdamSettings;
 use rule::Rule;
 use schedule::{Cosine, FromBurn, OneCycle, StepDecay};
 pub use schedule::{Moment, Schedule};
+pub(crate) use shards::Shards;
 
 use crate::{Bound, Span};
 

@@ -25,6 +25,8 @@ impl Options {
             ("batch_size", self.batch_size.map(|size| size as u64), MOST_ITEMS),
             ("global_batch_size", self.global_batch_size.map(|size| size as u64), MOST_ITEMS),
             ("accumulate_grad_batches", Some(self.accumulate_grad_batches as u64), MOST_PARTS),
+            ("pipeline_devices", self.pipeline_devices.map(|devices| devices as u64), MOST_PARTS),
+            ("pipeline_chunks", self.pipeline_chunks.map(|chunks| chunks as u64), MOST_PARTS),
             ("check_val_every_n_epoch", Some(self.check_val_every_n_epoch), u64::MAX),
             ("log_every_n_steps", Some(self.log_every_n_steps), u64::MAX),
             ("checkpoint_every_n_steps", self.checkpoint_every_n_steps, u64::MAX),

@@ -1,11 +1,13 @@
 //! The trainer's options, as one plain value that a configuration file can hold.
 
 mod check;
+mod pipeline;
 mod values;
 
 use std::path::PathBuf;
 
 pub(crate) use check::{MOST_ITEMS, MOST_PARTS};
+pub use pipeline::{Balance, Recompute};
 use serde::{Deserialize, Serialize};
 pub use values::{Batches, ClipAlgorithm, Devices, Resume, ValInterval};
 
@@ -28,6 +30,15 @@ pub struct Options {
     pub strategy: String,
     /// How long a rank waits for the others before the job fails. The default is 30 minutes.
     pub collective_timeout: Option<Span>,
+    /// The devices in one pipeline. The default is all of a node's; with fewer, each pipeline is a process,
+    /// and they train together as under `ddp`.
+    pub pipeline_devices: Option<usize>,
+    /// How the stages are placed on a pipeline's devices. The default is by size.
+    pub pipeline_balance: Option<Balance>,
+    /// The parts that each batch is cut into to flow through a pipeline. The default is four a device.
+    pub pipeline_chunks: Option<usize>,
+    /// For which chunks a pipeline runs the forward pass twice, to keep less. The default is none.
+    pub pipeline_recompute: Option<Recompute>,
     /// The float types that the model computes in and is kept in.
     pub precision: Precision,
     /// Rounds each update of a 16-bit weight up or down at random, without bias, so that updates
@@ -117,6 +128,10 @@ impl Default for Options {
             num_nodes: 1,
             strategy: "auto".to_owned(),
             collective_timeout: None,
+            pipeline_devices: None,
+            pipeline_balance: None,
+            pipeline_chunks: None,
+            pipeline_recompute: None,
             precision: Precision::True32,
             stochastic_rounding: false,
             activation_checkpointing: false,

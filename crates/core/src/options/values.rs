@@ -9,8 +9,13 @@ use toml::Value as Written;
 
 use crate::{Bound, Span};
 
-fn expected<E: serde::de::Error>(what: &str, found: &Written) -> E {
+pub(super) fn expected<E: serde::de::Error>(what: &str, found: &Written) -> E {
     E::custom(format!("expected {what}, found {found}"))
+}
+
+/// Reads `0,2` or `1,`.
+pub(super) fn numbers_in(text: &str) -> Option<Vec<usize>> {
+    text.trim().trim_end_matches(',').split(',').map(|number| number.trim().parse().ok()).collect()
 }
 
 /// A part of a loader: an integer counts batches, and a float is a fraction of them, rounded down.
@@ -153,11 +158,7 @@ impl<'de> Deserialize<'de> for Devices {
             Written::Integer(-1) => Some(Self::Auto),
             Written::Integer(count) => (*count).try_into().ok().map(Self::Count),
             Written::String(text) if text == "auto" => Some(Self::Auto),
-            Written::String(text) if text.contains(',') => {
-                let indices =
-                    text.trim().trim_end_matches(',').split(',').map(|index| index.trim().parse().ok());
-                indices.collect::<Option<_>>().map(Self::List)
-            }
+            Written::String(text) if text.contains(',') => numbers_in(text).map(Self::List),
             Written::String(text) => text.trim().parse().ok().map(Self::Count),
             list => list.clone().try_into().ok().map(Self::List),
         };

@@ -48,6 +48,10 @@ impl Precision {
     pub fn weight_dtype(self) -> FloatDType {
         if matches!(self, Self::Mixed16 | Self::MixedBf16) { FloatDType::F32 } else { self.compute_dtype() }
     }
+
+    pub(crate) fn weight_bytes(self, elements: usize) -> usize {
+        elements * DType::from(self.weight_dtype()).size()
+    }
 }
 
 impl fmt::Display for Precision {

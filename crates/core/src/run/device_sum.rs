@@ -22,7 +22,7 @@ pub(super) fn add_devices(
         return Ok(());
     }
     others.resize(lanes.len() - 1, Tensors::empty(first.layout.clone()));
-    let list = |(Tensors { layout, values }, lane): (&mut Tensors, &Lane)| {
+    let list = |(Tensors { layout, values, .. }, lane): (&mut Tensors, &Lane)| {
         let own_or_zeros = |&index: &usize| {
             let parameter = &layout.parameters[index];
             let zeros = || widen(Tensor::zeros([parameter.elements()], (&lane.device, parameter.dtype)));

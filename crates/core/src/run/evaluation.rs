@@ -1,7 +1,7 @@
 //! The evaluation pass, which the sanity check, validation, `validate`, `test` and `predict` share.
 
 use super::folder::Summary;
-use super::lanes::Round;
+use super::round::Round;
 use super::{Origin, Run, hook};
 use crate::checkpoint::Checkpoint;
 use crate::data::{AnyData, Batching, Draw, Feed};
@@ -87,7 +87,7 @@ impl Run<'_> {
     /// The stage's feeds, less any that a limit of 0 turns off.
     pub(super) fn evaluation_feeds(&self, data: &dyn AnyData, stage: Stage) -> Result<Vec<Feed>> {
         let ctx = &self.ctx;
-        let devices: Vec<_> = ctx.lanes.iter().map(|lane| lane.device.clone()).collect();
+        let devices = self.slice_devices(stage);
         let feed =
             |loader| Feed::new(loader, &ctx.options, stage, (ctx.rank(), ctx.world_size()), devices.clone());
         let mut feeds = data.loaders(stage)?.into_iter().map(feed).collect::<Result<Vec<_>>>()?;
@@ -113,8 +113,12 @@ impl Run<'_> {
         hook!(self, on_evaluation_start, &pass)?;
 
         let (model, dtype) = (self.ctx.model_to_evaluate(), self.ctx.options.precision.compute_dtype());
-        let mut replicas: Vec<_> =
-            self.ctx.lanes.iter().map(|lane| model.for_evaluation_in(dtype).on(&lane.device)).collect();
+        let mut replicas = match self.ctx.placement {
+            Some(_) => vec![model.for_evaluation_in(dtype)],
+            None => {
+                self.ctx.lanes.iter().map(|lane| model.for_evaluation_in(dtype).on(&lane.device)).collect()
+            }
+        };
         let (mut kept_rows, has_many) = (Rows::new(), feeds.len() > 1);
         for feed in feeds {
             pass.loader.clone_from(&feed.loader.name);

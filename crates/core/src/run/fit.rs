@@ -12,7 +12,7 @@ use serde_json::json;
 use super::signals::Signals;
 use super::training::{Flags, Training};
 use super::{Origin, Run, hook, memory, warn_on};
-use crate::checkpoint::{BEST, Checkpoint, LAST, Writer};
+use crate::checkpoint::{BEST, Checkpoint, LAST, Store, Writer};
 use crate::context::Requests;
 use crate::data::{AnyData, Feed};
 use crate::error::{Error, Result, guard_hook, guard_own, refuse};
@@ -124,19 +124,20 @@ impl<'t> Training<'t> {
             warn_on(run.ctx.ranks.disconnect());
         })?;
         run.trainer.latest_fit = Some(run.ctx.run_dir.clone());
-        let folder = run.folder.as_ref().filter(|_| run.ctx.options.enable_checkpointing);
+        let writes = run.ctx.options.enable_checkpointing && (run.ctx.ranks.is_first() || run.is_sharded());
         let mut training = Self {
             feed,
             validation_feeds,
             step_ledger: Ledger::default(),
             epoch_ledger: Ledger::default(),
-            writer: folder.map(|folder| Writer::new(folder.store())),
+            writer: run.ctx.run_dir().filter(|_| writes).map(|dir| Writer::new(Store::of_run(dir))),
             signals,
             limits: run.ctx.options.limits(),
             clock_at_start: (run.trainer.clock)(),
             elapsed_before: Duration::ZERO,
             flags: Flags::default(),
             stop_request: None,
+            steps_begun: 0,
             run,
         };
         training.attempt(|training| training.begin(checkpoint))?;
@@ -148,6 +149,8 @@ impl<'t> Training<'t> {
         self.flags.is_mid_update = true;
         self.run.configure_optimizers()?;
         hook!(self.run, setup)?;
+        self.run.shard_optimizers()?;
+        self.require_shared_folder()?;
         let is_resumed = checkpoint.is_some();
         if let Some(checkpoint) = checkpoint {
             self.resume(checkpoint)?;
@@ -235,7 +238,7 @@ impl<'t> Training<'t> {
             warn_on(guard_own(|| self.save_after_error()));
             warn_on(self.run.write_summary(json!(Status::Failed), Some(error.to_string())));
         }
-        warn_on(self.wait_for_writer());
+        warn_on(self.wait_for_writer_alone());
         self.signals = None;
         self.run.end_in_failure();
     }
@@ -244,7 +247,7 @@ impl<'t> Training<'t> {
 impl Run<'_> {
     fn training_feeds(&self, data: &dyn AnyData) -> Result<(Feed, Vec<Feed>)> {
         let ctx = &self.ctx;
-        let devices = ctx.lanes.iter().map(|lane| lane.training_device.clone()).collect();
+        let devices = self.slice_devices(Stage::Fit);
         let loader = data.loaders(Stage::Fit)?.remove(0);
         let feed = Feed::new(loader, &ctx.options, Stage::Fit, (ctx.rank(), ctx.world_size()), devices)?;
         ctx.ranks.require_agreement(|| {
@@ -252,6 +255,16 @@ impl Run<'_> {
             [("the training data".to_owned(), format!("{} ({plan})", feed.loader.size()))].into()
         })?;
         Ok((feed, self.evaluation_feeds(data, Stage::Validate)?))
+    }
+
+    /// Deals the optimizers' state out by what is frozen now.
+    pub(super) fn shard_optimizers(&mut self) -> Result<()> {
+        let (is_sharded, ctx) = (self.is_sharded(), &mut self.ctx);
+        let ranks = (ctx.rank(), ctx.world_size());
+        ctx.phases
+            .iter_mut()
+            .filter(|_| is_sharded)
+            .try_for_each(|phase| phase.shard(ctx.model.layout(), ranks))
     }
 
     fn configure_optimizers(&mut self) -> Result<()> {

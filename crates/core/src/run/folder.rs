@@ -58,6 +58,11 @@ impl RunFolder {
         versions(root).filter(|(_, dir)| dir.join(CONFIG_FILE).exists()).max().map(|(_, dir)| dir)
     }
 
+    /// Whether a rank other than 0 sees the folder that rank 0 holds.
+    pub(super) fn is_visible(dir: &Path) -> bool {
+        dir.join(LOCK_FILE).exists()
+    }
+
     fn lock(dir: &Path, is_new: bool) -> Result<Self> {
         let path = dir.join(LOCK_FILE);
         let lock =

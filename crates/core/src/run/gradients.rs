@@ -6,9 +6,11 @@ use anyhow::ensure;
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
+use super::flow::Flowed;
 use super::hook;
-use super::lanes::{Round, failed_step, on_devices};
+use super::lanes::on_devices;
 use super::replicas::Replicas;
+use super::round::{Round, failed_step};
 use super::training::Training;
 use crate::data::{Draw, Slice};
 use crate::error::{Result, guard};
@@ -25,7 +27,7 @@ pub(super) struct Tally {
     pub(super) items: u64,
     pub(super) counts: Vec<(String, u64)>,
     pub(super) has_more: bool,
-    pub(super) wants_log: bool,
+    wants_log: bool,
     /// Rank 0's, so that a limit on time stops every rank at the same step.
     pub(super) elapsed: Duration,
 }
@@ -56,6 +58,9 @@ pub(super) struct Outcome {
     pub(super) losses: Vec<(Tensor<1>, f64)>,
 }
 
+/// A slice's loss and its weight, unless it was skipped.
+type Weighed = Option<(Tensor<1>, f64)>;
+
 impl Training<'_> {
     pub(super) fn compute_gradients(&mut self, draw: &mut Draw) -> Result<Outcome> {
         let ctx = &self.run.ctx;
@@ -69,14 +74,19 @@ impl Training<'_> {
         let mut tally = Tally { items: draw.items(), has_more: draw.has_more, ..Tally::default() };
         let mut all_losses = Vec::new();
         for slices in &mut draw.rounds {
-            let losses = self.forward(slices, &mut replicas.models, &mut tally)?;
-            if let (true, Some((_, weight))) = (is_one_slice, &losses[0]) {
-                replicas.divisor = weight / loss_scale;
-            }
-            all_losses.extend(
-                losses.iter().flatten().map(|(loss, weight)| (loss.clone().without_autodiff(), *weight)),
-            );
-            self.backward(slices, losses, &mut replicas)?;
+            let losses = if self.run.ctx.placement.is_some() {
+                self.flow(slices, &mut replicas, &mut tally)?
+            } else {
+                let losses = self.forward(slices, &mut replicas.models, &mut tally)?;
+                if let (true, Some((_, weight))) = (is_one_slice, &losses[0]) {
+                    replicas.divisor = weight / loss_scale;
+                }
+                self.backward(slices, &losses, &mut replicas)?;
+                losses
+            };
+            replicas.models.iter().for_each(Model::settle_buffers);
+            all_losses
+                .extend(losses.into_iter().flatten().map(|(loss, weight)| (loss.without_autodiff(), weight)));
         }
 
         let ctx = &mut self.run.ctx;
@@ -86,53 +96,83 @@ impl Training<'_> {
         tally.wants_log = ctx.is_log_step;
         tally.elapsed = self.elapsed_before + (self.run.trainer.clock)().saturating_sub(self.clock_at_start);
         let tally = ctx.ranks.merge(tally, Tally::merge)?;
+        // A hook may make a collective at log steps.
+        ctx.is_log_step |= tally.wants_log;
         total.add_ranks(ctx, &tally.has_gradient, tally.weight)?;
         let gradients = total.into_mean(ctx)?;
         ctx.timeline.lap(Activity::Reduction);
         Ok(Outcome { gradients, tally, losses: all_losses })
     }
 
-    /// Each slice's loss and weight, unless it was skipped.
     fn forward(
         &mut self,
         slices: &mut [Slice],
         replicas: &mut [Model],
         tally: &mut Tally,
-    ) -> Result<Vec<Option<(Tensor<1>, f64)>>> {
+    ) -> Result<Vec<Weighed>> {
         let (ctx, task) = (&mut self.run.ctx, self.run.task.as_ref());
         let mut round = Round { feed: &self.feed, slices, replicas };
         let outputs = round
             .run(ctx, &mut self.run.draws[0], |model, batch, step| check(task.train(model, batch, step)?))?;
+        Ok(self.take_notes(outputs, slices, tally))
+    }
+
+    /// Both passes of a round through a pipeline, which interleaves them.
+    fn flow(
+        &mut self,
+        slices: &mut [Slice],
+        replicas: &mut Replicas,
+        tally: &mut Tally,
+    ) -> Result<Vec<Weighed>> {
+        let (ctx, task, divisor) = (&mut self.run.ctx, self.run.task.as_ref(), replicas.divisor);
+        let Flowed { outputs, gradients, times } =
+            Round { feed: &self.feed, slices, replicas: &mut replicas.models }.flow(
+                ctx,
+                &mut self.run.draws[0],
+                |model, batch, step| check(task.train(model, batch, step)?),
+                Some(&|loss, items| weigh(loss, items).map(|weighed| scale(weighed, divisor))),
+            )?;
+        ctx.stage_times.iter_mut().flatten().zip(times).for_each(|(sum, time)| *sum += time);
+        let losses = self.take_notes(outputs, slices, tally);
+        replicas.sums[0].gradients.add_all(gradients);
+        replicas.sums[0].weight += losses.iter().flatten().map(|(_, weight)| weight).sum::<f64>();
+        hook!(self.run, on_before_backward, &shown(&losses))?;
+        hook!(self.run, on_after_backward)?;
+        Ok(losses)
+    }
+
+    fn take_notes(
+        &mut self,
+        outputs: Vec<(Loss, Notes)>,
+        slices: &[Slice],
+        tally: &mut Tally,
+    ) -> Vec<Weighed> {
         let mut losses = Vec::with_capacity(outputs.len());
-        for ((Loss { mean, count }, Notes { entries, counts }), slice) in
-            outputs.into_iter().zip(slices.iter())
-        {
-            let weight = if mean.is_some() { count.unwrap_or(slice.items()) as f64 } else { 0.0 };
+        for ((loss, Notes { entries, counts }), slice) in outputs.into_iter().zip(slices) {
+            let weighed = losses.push_mut(weigh(&loss, slice.items()));
             for mut entry in entries {
-                entry.weight.get_or_insert(weight);
+                entry.weight.get_or_insert(weighed.as_ref().map_or(0.0, |(_, weight)| *weight));
                 if entry.per_epoch { &mut self.epoch_ledger } else { &mut self.step_ledger }.push(entry);
             }
             tally.counts.extend(counts);
-            losses.push(mean.map(|mean| (widen(mean), weight)));
         }
-        ctx.timeline.lap(Activity::Forward);
-        Ok(losses)
+        self.run.ctx.timeline.lap(Activity::Forward);
+        losses
     }
 
     fn backward(
         &mut self,
         slices: &[Slice],
-        losses: Vec<Option<(Tensor<1>, f64)>>,
+        losses: &[Weighed],
         Replicas { models, sums, divisor, .. }: &mut Replicas,
     ) -> Result<()> {
-        let shown: Vec<_> = losses.iter().flatten().map(|(loss, _)| loss.clone()).collect();
-        hook!(self.run, on_before_backward, &shown)?;
+        hook!(self.run, on_before_backward, &shown(losses))?;
         let ctx = &mut self.run.ctx;
         let outcomes =
-            on_devices(ctx, losses.into_iter().zip(models).zip(sums), |_, ((loss, replica), sum)| {
+            on_devices(ctx, losses.iter().cloned().zip(models).zip(sums), |_, ((loss, replica), sum)| {
                 let Some((loss, weight)) = loss else { return Ok(()) };
                 guard(|| {
-                    let scaled = if weight == *divisor { loss } else { loss.mul_scalar(weight / *divisor) };
+                    let scaled = scale((loss, weight), *divisor);
                     replica.take_gradients(&mut scaled.backward(), &mut sum.gradients);
                     sum.weight += weight;
                     Ok(())
@@ -146,6 +186,18 @@ impl Training<'_> {
         ctx.timeline.lap(Activity::Backward);
         hook!(self.run, on_after_backward)
     }
+}
+
+fn weigh(Loss { mean, count }: &Loss, items: usize) -> Weighed {
+    mean.clone().map(|mean| (widen(mean), count.unwrap_or(items) as f64))
+}
+
+fn scale((loss, weight): (Tensor<1>, f64), divisor: f64) -> Tensor<1> {
+    if weight == divisor { loss } else { loss.mul_scalar(weight / divisor) }
+}
+
+fn shown(losses: &[Weighed]) -> Vec<Tensor<1>> {
+    losses.iter().flatten().map(|(loss, _)| loss.clone()).collect()
 }
 
 fn check(loss: Loss) -> anyhow::Result<Loss> {

@@ -3,23 +3,31 @@
 mod device_sum;
 mod evaluation;
 mod fit;
+mod flow;
 mod folder;
+mod generator;
 mod gradients;
 mod lanes;
 mod memory;
+mod placing;
 mod ranks;
 mod recording;
 mod replicas;
+mod round;
 mod saving;
+mod sharding;
 mod signals;
 mod start;
 mod training;
 
+use burn::tensor::Device;
 pub(crate) use evaluation::evaluate_alone;
 pub use fit::{Fit, Fitted};
 pub(crate) use folder::RunFolder;
-use lanes::Draws;
+use generator::Draws;
+pub(crate) use generator::Turn;
 pub(crate) use lanes::Lane;
+pub(crate) use placing::spread;
 pub(crate) use ranks::Ranks;
 pub(crate) use recording::Media;
 pub(crate) use start::Origin;
@@ -27,7 +35,7 @@ pub(crate) use start::Origin;
 use crate::error::{Error, Result, guard};
 use crate::logger::Status;
 use crate::task::AnyTask;
-use crate::{Activity, Callback, Context, Trainer};
+use crate::{Activity, Callback, Context, Division, Stage, Trainer};
 
 /// What every stage has: the task, the hooks, their context and the folder.
 pub(crate) struct Run<'t> {
@@ -70,6 +78,18 @@ macro_rules! hook {
 use hook;
 
 impl Run<'_> {
+    /// The device that each slice of a round is collated on. In a pipeline that is where the loss is.
+    fn slice_devices(&self, stage: Stage) -> Vec<Device> {
+        let (lanes, is_pipeline) = (&self.ctx.lanes, self.ctx.placement.is_some());
+        let slices = 0..self.ctx.options.slices_per_batch(&self.trainer.topology);
+        let lane = |slice| &lanes[if is_pipeline { lanes.len() - 1 } else { slice }];
+        slices.map(|slice| lane(slice).device_for(stage).clone()).collect()
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.trainer.topology.division == Division::Shards && self.ctx.ranks.size > 1
+    }
+
     fn each_listener(
         &mut self,
         hook: &str,

@@ -89,6 +89,14 @@ impl Ranks {
         distributed(|| self.strategy.all_reduce(tensors))
     }
 
+    pub(crate) fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        distributed(|| self.strategy.reduce_scatter(parts))
+    }
+
+    pub(crate) fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        distributed(|| self.strategy.all_gather_parts(parts))
+    }
+
     /// Refuses a job whose ranks differ in any of these named facts.
     pub(crate) fn require_agreement(&self, facts: impl FnOnce() -> BTreeMap<String, String>) -> Result<()> {
         if self.size == 1 {

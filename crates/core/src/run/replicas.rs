@@ -3,13 +3,14 @@
 use burn::tensor::Tensor;
 
 use super::device_sum::add_devices;
+use super::sharding;
 use crate::error::{Error, Result};
 use crate::model::Model;
 use crate::options::Precision;
 use crate::{Context, Parameter, Tensors};
 
 pub(super) struct Replicas {
-    /// One for each device that has a slice.
+    /// One for each device that has a slice, or one for all the devices of a pipeline.
     pub(super) models: Vec<Model>,
     pub(super) sums: Vec<Sum>,
     /// The model's buffers before the phase, and the replicas' view of them, if they have their own.
@@ -41,12 +42,16 @@ impl Replicas {
     pub(super) fn new(ctx: &Context, count: usize, divisor: f64) -> Self {
         let owns = |parameter| ctx.phases[ctx.phase].owns(parameter);
         // Backward locks a graph, so every further device needs leaves of its own.
-        let can_share = ctx.options.precision == Precision::True32 && !ctx.options.activation_checkpointing;
+        let is_pipeline = ctx.placement.is_some();
+        let can_share = ctx.options.precision == Precision::True32
+            && !ctx.options.activation_checkpointing
+            && !is_pipeline;
         let dtype = ctx.options.precision.compute_dtype();
-        let lanes = ctx.lanes.iter().take(count.max(1)).enumerate();
+        let lanes = ctx.lanes.iter().take(if is_pipeline { 1 } else { count.max(1) }).enumerate();
         let models = lanes.map(|(index, lane)| match index {
             0 if can_share => ctx.model.restricted_to(owns),
-            _ => ctx.model.working_copy(&lane.training_device, dtype, owns),
+            0 => ctx.model.for_evaluation_in(dtype).with_leaves(&lane.training_device, owns),
+            _ => ctx.model.for_evaluation_in(dtype).on(&lane.device).with_leaves(&lane.training_device, owns),
         });
         let models: Vec<_> = models.collect();
         let nothing = || Sum { gradients: Tensors::empty(ctx.model.layout().clone()), weight: 0.0 };
@@ -92,29 +97,26 @@ impl Total {
     /// Sums over the ranks whatever any of them has; the others add zeros.
     pub(super) fn add_ranks(&mut self, ctx: &Context, is_present: &[bool], weight: f64) -> Result<()> {
         self.weight = weight;
-        if let Some(interconnect) = ctx.interconnect.as_deref() {
+        let shards = ctx.phases[ctx.phase].shards.as_ref();
+        if let (Some(interconnect), None) = (ctx.interconnect.as_deref(), shards) {
             let others = std::mem::take(&mut self.others);
             return add_devices(interconnect, &ctx.lanes, &mut self.tensors, others, is_present);
         }
         if ctx.ranks.size == 1 {
             return Ok(());
         }
-        let Tensors { layout, values } = &mut self.tensors;
+        let Tensors { layout, values, .. } = &mut self.tensors;
         let indices: Vec<_> = (0..is_present.len()).filter(|&index| is_present[index]).collect();
-        let own_or_zeros = |&index: &usize| {
+        for &index in &indices {
             let parameter = &layout.parameters[index];
-            let zeros = || {
-                crate::precision::widen(Tensor::zeros(
-                    [parameter.elements()],
-                    (ctx.device(), parameter.dtype),
-                ))
-            };
-            values[index].take().unwrap_or_else(zeros)
-        };
-        let mut tensors = indices.iter().map(own_or_zeros).collect();
-        ctx.ranks.all_reduce(&mut tensors)?;
-        indices.into_iter().zip(tensors).for_each(|(index, sum)| values[index] = Some(sum));
-        Ok(())
+            let zeros =
+                || Tensor::zeros([parameter.elements()], (ctx.home(parameter.path()), parameter.dtype));
+            values[index].get_or_insert_with(|| crate::precision::widen(zeros()));
+        }
+        match shards {
+            Some(shards) => sharding::scatter(ctx, shards, &mut self.tensors),
+            None => self.tensors.exchange(&indices, |sums| ctx.ranks.all_reduce(sums)),
+        }
     }
 
     /// Updates the model's buffers, and returns the mean gradients unless every slice was skipped or
@@ -141,8 +143,10 @@ impl Total {
 
 /// Adjusts the loss scale, if there is one. This is f16's one wait for the device in each step.
 fn has_overflowed(ctx: &mut Context, mean: &Tensors) -> Result<bool> {
-    let Some(scale) = &mut ctx.phases[ctx.phase].loss_scale else { return Ok(false) };
-    if mean.norm().is_none_or(|norm| norm.into_scalar::<f32>().is_finite()) {
+    let Some(scale) = ctx.phases[ctx.phase].loss_scale else { return Ok(false) };
+    let is_finite = ctx.norm(mean)?.is_none_or(|norm| norm.into_scalar::<f32>().is_finite());
+    let scale = ctx.phases[ctx.phase].loss_scale.insert(scale);
+    if is_finite {
         *scale = scale.after_clean_step();
         return Ok(false);
     }

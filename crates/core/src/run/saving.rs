@@ -1,16 +1,24 @@
 //! The run's state as one value: taking it, and putting it back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use anyhow::ensure;
 
+use super::placing::home;
 use super::training::Training;
-use super::{Run, call_hook, listeners};
-use crate::checkpoint::{Archive, Checkpoint, LAST, Record, RunState, SavedState, Snapshot, Stash};
+use super::{Run, RunFolder, call_hook, listeners, warn_on};
+use crate::checkpoint::{Archive, Checkpoint, LAST, Record, RunState, SavedState, Shard, Snapshot, Stash};
 use crate::context::Requests;
-use crate::error::{Error, Result, guard, guard_hook};
+use crate::error::{Error, Result, guard, guard_hook, refuse};
 use crate::metrics::{Ledger, Parts};
+use crate::optim::SavedPhase;
 use crate::{Activity, Callback, Stage};
+
+/// How long a shard that has been written may take to show on a network file system.
+const SHARD_DELAY: Duration = Duration::from_secs(120);
+/// The same after a failure, when it may never come.
+const SHARD_GRACE: Duration = Duration::from_secs(2);
 
 impl Training<'_> {
     /// Carries out the ranks' agreed requests. A collective.
@@ -29,6 +37,7 @@ impl Training<'_> {
         }
         self.flags.is_saved |= requests.checkpoints.contains(LAST);
         let epoch_sums = self.epoch_ledger.merged(&self.run.ctx.ranks)?;
+        self.wait_for_writer()?;
         self.write(requests, epoch_sums, is_exact)
     }
 
@@ -46,25 +55,54 @@ impl Training<'_> {
         let mut requests = std::mem::take(&mut self.run.ctx.requests);
         // `last` is what a rerun continues from, so a doubtful state must not replace it.
         requests.checkpoints.remove(LAST);
-        if self.flags.is_mid_update {
+        // Other ranks hold the rest of a sharded state.
+        if self.flags.is_mid_update || self.run.is_sharded() {
             requests.weights.append(&mut requests.checkpoints);
         }
         if !requests.checkpoints.is_empty() || !requests.weights.is_empty() {
             let epoch_sums = self.epoch_ledger.parts()?;
+            warn_on(self.wait_for_writer_alone());
             self.write(requests, epoch_sums, false)?;
         }
-        self.wait_for_writer()
+        self.wait_for_writer_alone()
     }
 
+    /// A collective in a sharded run: rank 0 waits for the others' shards where it hears of their failure.
     pub(super) fn wait_for_writer(&mut self) -> Result<()> {
-        self.writer.as_mut().map_or(Ok(()), |writer| writer.wait())
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        if self.run.is_sharded() {
+            if !self.run.ctx.ranks.is_first() {
+                writer.wait(Duration::ZERO)?;
+            }
+            self.run.ctx.ranks.barrier()?;
+        }
+        writer.wait(SHARD_DELAY)
+    }
+
+    pub(super) fn wait_for_writer_alone(&mut self) -> Result<()> {
+        self.writer.as_mut().map_or(Ok(()), |writer| writer.wait(SHARD_GRACE))
+    }
+
+    /// Finds out at the start, and not at the first save. A collective in a sharded run.
+    pub(super) fn require_shared_folder(&self) -> Result<()> {
+        let ctx = &self.run.ctx;
+        let Some(dir) = ctx.run_dir().filter(|_| self.run.is_sharded() && self.writer.is_some()) else {
+            return Ok(());
+        };
+        match ctx.ranks.gather(RunFolder::is_visible(dir))?.iter().position(|sees| !sees) {
+            Some(rank) => refuse!(
+                "rank {rank} cannot see {}, where each rank of a sharded run writes its part of a checkpoint; \
+                 put run_dir on a file system that all nodes share",
+                dir.display()
+            ),
+            None => Ok(()),
+        }
     }
 
     fn write(&mut self, requests: Requests, epoch_sums: Parts, is_exact: bool) -> Result<()> {
         let Requests { checkpoints, mut weights, mut removals, .. } = requests;
         weights.retain(|name| !checkpoints.contains(name));
         removals.retain(|name| !checkpoints.contains(name) && !weights.contains(name));
-        self.wait_for_writer()?;
         // A resumed run only rewinds its logs, so they must never be behind a checkpoint.
         self.run.flush_loggers()?;
 
@@ -75,13 +113,27 @@ impl Training<'_> {
         if !checkpoints.is_empty() {
             let mut stash = Stash::default();
             let state = self.capture(epoch_sums, &mut stash)?;
-            snapshots.push(self.snapshot(checkpoints, Some(state), stash, is_exact));
+            let shard = self.split_off_shard(&mut stash)?;
+            snapshots.push(Snapshot { shard, ..self.snapshot(checkpoints, Some(state), stash, is_exact) });
         }
         if let Some(writer) = &mut self.writer {
-            writer.start(snapshots, removals.into_iter().collect())?;
+            if self.run.ctx.ranks.is_first() {
+                writer.start(snapshots, removals.into_iter().collect())?;
+            } else if let Some(shard) = snapshots.pop().and_then(|snapshot| snapshot.shard) {
+                writer.start_shard(shard)?;
+            }
         }
         self.run.ctx.timeline.lap(Activity::Checkpoint);
         Ok(())
+    }
+
+    /// A collective in a sharded run.
+    fn split_off_shard(&self, stash: &mut Stash) -> Result<Option<Shard>> {
+        let Some(writer) = self.writer.as_ref().filter(|_| self.run.is_sharded()) else { return Ok(None) };
+        let ranks = &self.run.ctx.ranks;
+        let folder = if ranks.is_first() { writer.store.stage_shards()? } else { Default::default() };
+        let (folder, stash) = (ranks.broadcast(folder)?, stash.take_optimizer_states());
+        Ok(Some(Shard { folder, rank: ranks.place.rank, ranks: ranks.size, stash }))
     }
 
     fn snapshot(
@@ -103,18 +155,22 @@ impl Training<'_> {
             run,
             scalars: BTreeMap::new(),
         };
-        Snapshot { record, weights, stash }
+        Snapshot { record, weights, stash, shard: None }
     }
 
     fn capture(&mut self, epoch_sums: Parts, stash: &mut Stash) -> Result<RunState> {
         let callbacks = self.run.capture_callbacks(stash)?;
         let ctx = &self.run.ctx;
         let phases = || ctx.phases.iter().map(|phase| phase.save(ctx.model.layout(), stash)).collect();
+        let mut phases: Vec<SavedPhase> = guard_hook(|| "saving a schedule".to_owned(), phases)?;
+        if self.run.is_sharded() {
+            phases.iter_mut().try_for_each(|phase| phase.list_shards(&ctx.ranks))?;
+        }
         Ok(RunState {
             seed: ctx.options.seed,
             training_data: self.feed.loader.size(),
             frozen: ctx.model.layout().frozen_paths(),
-            phases: guard_hook(|| "saving a schedule".to_owned(), phases)?,
+            phases,
             callbacks,
             metrics: ctx.metrics.clone(),
             epoch_sums,
@@ -132,8 +188,9 @@ impl Training<'_> {
                           load it with `checkpoint::Load` in `configure_model`";
             return Err(Error::checkpoint(&checkpoint.path, reason));
         };
-        guard(|| self.restore_optimization(&state, &archive))
-            .map_err(|cause| Error::checkpoint(&checkpoint.path, format!("{cause:#}")))?;
+        guard(|| self.restore_optimization(&state, &archive, checkpoint)).map_err(|cause| {
+            Error::unwrap_or(cause, |cause| Error::checkpoint(&checkpoint.path, format!("{cause:#}")))
+        })?;
         self.run.ctx.metrics = state.metrics;
         if self.run.ctx.ranks.is_first() {
             self.epoch_ledger = Ledger::from_parts(state.epoch_sums);
@@ -145,7 +202,12 @@ impl Training<'_> {
         self.run.restore_callbacks(state.callbacks, &archive)
     }
 
-    fn restore_optimization(&mut self, state: &RunState, archive: &Archive) -> anyhow::Result<()> {
+    fn restore_optimization(
+        &mut self,
+        state: &RunState,
+        archive: &Archive,
+        checkpoint: &Checkpoint,
+    ) -> anyhow::Result<()> {
         const FIX: &str = "change that back to resume, or start a new run from its weights";
         let ctx = &mut self.run.ctx;
         let (seed, data) = (ctx.options.seed, self.feed.loader.size());
@@ -167,8 +229,19 @@ impl Training<'_> {
         );
 
         ctx.model.set_frozen(&state.frozen);
+        self.run.shard_optimizers()?;
+        let ctx = &mut self.run.ctx;
+        let home = |path: &str| &home(&ctx.lanes, ctx.placement.as_ref(), path).device;
         for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
-            phase.load(saved, ctx.model.layout(), archive, &ctx.lanes[0].device)?;
+            phase.load(saved, archive)?;
+            phase.load_states(saved, (None, archive), ctx.model.layout(), home)?;
+        }
+        // One at a time, so that no rank holds the whole state.
+        for shard in state.phases.iter().flat_map(SavedPhase::shards).collect::<BTreeSet<_>>() {
+            let archive = archive.with_tensors(checkpoint.shard(shard, &ctx.ranks)?);
+            for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
+                phase.load_states(saved, (Some(shard), &archive), ctx.model.layout(), home)?;
+            }
         }
         Ok(())
     }

@@ -3,17 +3,20 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use sha2::{Digest, Sha256};
+
 use super::folder::RunFolder;
-use super::{Lane, Ranks, Run};
+use super::{Lane, Ranks, Run, spread};
 use crate::checkpoint::{self, BEST, Checkpoint, LAST, Store};
 use crate::context::Context;
 use crate::data::AnyData;
 use crate::error::{Error, Result, guard, guard_hook, guard_own, refuse};
 use crate::model::{AnyModule, Model};
 use crate::options::{Options, Resume};
+use crate::pipeline::{Chain, Placement};
 use crate::seed::{self, Purpose};
 use crate::task::AnyTask;
-use crate::{Companions, Inventory, Plan, Seat, Stage, Trainer};
+use crate::{Companions, Division, Inventory, Plan, Seat, Stage, Trainer};
 
 /// Where a run's weights come from.
 pub(crate) enum Origin {
@@ -48,7 +51,7 @@ impl<'t> Run<'t> {
             let mut checkpoint = Checkpoint::share(checkpoint, &ranks)?;
 
             let lanes = open_lanes(trainer, task.as_ref(), &ranks)?;
-            let model = build_model(task.as_ref(), origin, &lanes[0], &trainer.options)?;
+            let Built { model, chain, placement } = build_model(trainer, task.as_ref(), origin, &lanes)?;
             let model = agree_on_weights(model, checkpoint.as_mut(), &ranks, &trainer.options)?;
             let ctx = Context {
                 options: trainer.options.clone(),
@@ -59,6 +62,9 @@ impl<'t> Run<'t> {
                 lanes,
                 interconnect: crate::interconnect::connect(trainer, &ranks, stage)?,
                 model,
+                chain,
+                placement,
+                stage_times: None,
                 evaluation_weights: None,
                 phases: Vec::new(),
                 phase: 0,
@@ -174,31 +180,65 @@ fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Ve
     {
         tracing::warn!("{among} devices share {cores} cores, which works but is slower than {cores} devices");
     }
-    let open = |&index: &usize| {
-        let seat = Seat { index, among };
-        let processor = guard(|| trainer.accelerator.open(seat))
+    let mut lanes = Vec::new();
+    for &index in trainer.devices.iter().skip(ranks.place.local_rank * count).take(count) {
+        let processor = guard(|| trainer.accelerator.open(Seat { index, among }))
             .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
-        let mut lane = Lane::new(processor, &trainer.options)?;
+        lanes.push(Lane::new(processor, &trainer.options, &lanes)?);
+    }
+    // Only a pipeline's last device runs steps.
+    let first_with_steps = if trainer.topology.division == Division::Stages { count - 1 } else { 0 };
+    let seed = seed::derive(trainer.options.seed, Purpose::Companions, &[]);
+    for lane in &mut lanes[first_with_steps..] {
         let mut companions = Companions::new(trainer.options.precision.compute_dtype());
-        let seed = seed::derive(trainer.options.seed, Purpose::Companions, &[]);
         let configure = || lane.seeded(seed, || task.companions(&lane.device, &mut companions));
         guard_hook(|| "configure_companions".to_owned(), configure)?;
         lane.companions = companions;
-        Ok(lane)
-    };
-    trainer.devices.iter().skip(ranks.place.local_rank * count).take(count).map(open).collect()
+    }
+    Ok(lanes)
 }
 
-fn build_model(task: &dyn AnyTask, origin: Origin, lane: &Lane, options: &Options) -> Result<Model> {
-    let dtype = options.precision.weight_dtype();
-    let build = move || match origin {
-        Origin::Model(module) => Ok(Model::new(module.as_ref(), dtype).on(&lane.training_device)),
-        _ => Ok(Model::new(task.model(&lane.training_device)?.as_ref(), dtype)),
+struct Built {
+    model: Model,
+    chain: Option<Chain>,
+    placement: Option<Placement>,
+}
+
+fn build_model(trainer: &Trainer, task: &dyn AnyTask, origin: Origin, lanes: &[Lane]) -> Result<Built> {
+    let (options, first) = (trainer.options.as_ref(), &lanes[0]);
+    let (dtype, is_pipeline) =
+        (options.precision.weight_dtype(), trainer.topology.division == Division::Stages);
+    let build = move || {
+        let is_given = matches!(origin, Origin::Model(_));
+        let module = match origin {
+            Origin::Model(module) => module,
+            _ => task.model(&first.training_device)?,
+        };
+        let chain = guard_hook(|| "configure_stages".to_owned(), || Ok(task.stages(module.as_ref())))?;
+        if !is_pipeline {
+            let model = Model::new(module.as_ref(), dtype);
+            let model = if is_given { model.on(&first.training_device) } else { model };
+            return Ok(Built { model, chain, placement: None });
+        }
+        let capacities: Vec<_> = lanes.iter().map(|lane| lane.processor.capacity()).collect();
+        let placement = Placement::new(chain.as_ref(), &module.sketch(), options, &capacities)?;
+        // A model that the caller keeps must not have its shared statistics moved.
+        let module = if is_given { module.evaluation_copy() } else { module };
+        let model = Model::new(spread(module, lanes, &placement).as_ref(), dtype);
+        Ok(Built { model, chain, placement: Some(placement) })
     };
     guard_hook(
         || "configure_model".to_owned(),
-        || lane.seeded(seed::derive(options.seed, Purpose::Initialization, &[]), build),
+        || first.seeded(seed::derive(options.seed, Purpose::Initialization, &[]), build),
     )
+}
+
+/// One seed usually gives them, and then no rank need hold a second copy.
+fn have_equal_weights(model: &Model, ranks: &Ranks) -> Result<bool> {
+    let mut hash = Sha256::new();
+    checkpoint::encode(model.saved_tensors(), &mut hash).map_err(|cause| Error::Internal(cause.into()))?;
+    let hashes = ranks.gather(hash.finalize().to_vec())?;
+    Ok(hashes.iter().all(|hash| *hash == hashes[0]))
 }
 
 /// Gives every rank the checkpoint's weights, or else rank 0's.
@@ -221,7 +261,7 @@ fn agree_on_weights(
         model
             .load(checkpoint.take_weights()?, dtype)
             .map_err(|reason| Error::checkpoint(&checkpoint.model_file(), reason))?;
-    } else if ranks.size > 1 {
+    } else if ranks.size > 1 && !have_equal_weights(&model, ranks)? {
         let mut bytes = Vec::new();
         if ranks.is_first() {
             checkpoint::encode(model.saved_tensors(), &mut bytes)

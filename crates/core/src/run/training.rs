@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::gradients::{Outcome, Tally};
 use super::signals::Signals;
-use super::{Run, hook};
+use super::{Run, hook, sharding};
 use crate::checkpoint::{LAST, Writer};
 use crate::context::Requests;
 use crate::data::{Draw, Feed};
@@ -29,6 +29,8 @@ pub(super) struct Training<'t> {
     pub(super) flags: Flags,
     /// A hook's request, which waits for `min_epochs` and `min_steps`.
     pub(super) stop_request: Option<String>,
+    /// Since the run began or resumed.
+    pub(super) steps_begun: u64,
 }
 
 #[derive(Default)]
@@ -49,6 +51,8 @@ impl Training<'_> {
     pub(super) fn step(&mut self) -> Result<()> {
         let Some(mut draw) = self.next_draw()? else { return self.conclude() };
         let ctx = &mut self.run.ctx;
+        self.steps_begun += 1;
+        ctx.rebalance(self.steps_begun);
         let mut report = StepReport { before: ctx.progress.clone(), ..StepReport::default() };
         ctx.is_log_step = (ctx.progress.global_step + 1).is_multiple_of(ctx.options.log_every_n_steps);
         self.step_ledger.clear();
@@ -122,23 +126,23 @@ impl Training<'_> {
         hook!(self.run, on_before_optimizer_step, &mut gradients)?;
         self.flags.is_mid_update = true;
         let ctx = &mut self.run.ctx;
+        optim::clip(ctx, &mut gradients)?;
+        let own_share = gradients.elsewhere.is_some().then(|| gradients.indices().collect());
         let (phase, model, options, progress) =
             (&mut ctx.phases[ctx.phase], &mut ctx.model, &ctx.options, &ctx.progress);
-        let apply = || {
-            if let Some(limit) = options.gradient_clip_val {
-                optim::clip(&mut gradients, options.gradient_clip_algorithm, limit);
-            }
-            phase.update(model, gradients, progress, options.stochastic_rounding);
-        };
-        if options.stochastic_rounding {
-            // Every rank has the same seed, or the replicas would drift apart.
-            let seed =
-                seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, ctx.phase as u64]);
-            ctx.lanes[0].seeded(seed, apply);
-        } else {
-            ctx.lanes[0].run(apply);
-        }
+        // Every rank has the same seed, or the replicas would drift apart.
+        let seed = options.stochastic_rounding.then(|| {
+            seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, ctx.phase as u64])
+        });
+        ctx.lanes[0].run(|| {
+            let _turn = seed.map(|_| seed::take_turn());
+            phase.update(model, gradients, progress, seed);
+        });
         ctx.timeline.lap(Activity::Optimizer);
+        if let Some(updated) = own_share {
+            sharding::gather(ctx, updated)?;
+            ctx.timeline.lap(Activity::Reduction);
+        }
         self.detect_anomaly(None, report)?;
         hook!(self.run, on_after_optimizer_step)
     }
@@ -166,7 +170,6 @@ impl Training<'_> {
         (self.flags.is_mid_update, self.flags.is_saved) = (true, false);
         let ctx = &mut self.run.ctx;
         ctx.lanes.iter().try_for_each(|lane| lane.processor.end_step()).map_err(Error::Device)?;
-        ctx.is_log_step |= tally.wants_log;
         let progress = &mut ctx.progress;
         progress.global_step += 1;
         progress.step_in_epoch += 1;

@@ -9,9 +9,11 @@ use serde::Serialize;
 use super::placement::device_indices;
 use super::{Catalog, Clock, Trainer};
 use crate::error::{Error, Result, refuse};
-use crate::options::{Batches, ClipAlgorithm, Devices, Options, Precision, Resume, ValInterval};
+use crate::options::{
+    Balance, Batches, ClipAlgorithm, Devices, Options, Precision, Recompute, Resume, ValInterval,
+};
 use crate::strategy::Single;
-use crate::{Accelerator, Bound, Callback, Logger, Span, Strategy};
+use crate::{Accelerator, Bound, Callback, Division, Logger, Span, Strategy};
 
 /// Collects a trainer's parts. Mistakes are reported by [`build`](Self::build).
 #[must_use]
@@ -62,6 +64,10 @@ impl TrainerBuilder {
         num_nodes: usize => usize::from,
         strategy: &str => str::to_owned,
         collective_timeout: Duration => some,
+        pipeline_devices: usize => Some,
+        pipeline_balance: impl Into<Balance> => some,
+        pipeline_chunks: usize => Some,
+        pipeline_recompute: Recompute => Some,
         precision: Precision => Precision::from,
         stochastic_rounding: bool => bool::from,
         activation_checkpointing: bool => bool::from,
@@ -170,6 +176,10 @@ impl TrainerBuilder {
                 devices.len()
             );
         }
+        if topology.division == Division::Shards && topology.devices_per_process > 1 {
+            refuse!("strategy = `{}` shards over processes, so each must have one device", strategy.name());
+        }
+        options.check_pipeline(&topology, strategy.name())?;
 
         let (option_table, task_table) = tables(&options, task_table)?;
         options.accelerator = accelerator.name().to_owned();

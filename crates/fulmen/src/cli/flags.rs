@@ -22,7 +22,7 @@ use Form::{Switch, Text, Typed};
 type Flag = (&'static str, Form, &'static str);
 
 #[rustfmt::skip]
-const SECTIONS: [(&str, &[Flag]); 5] = [
+const SECTIONS: [(&str, &[Flag]); 6] = [
     ("Run", &[
         ("run_dir", Text("DIR"), "The run folder, in place of a numbered one"),
         ("default_root_dir", Text("DIR"), "Where numbered run folders go"),
@@ -61,6 +61,12 @@ const SECTIONS: [(&str, &[Flag]); 5] = [
         ("precision", Text("NAME"), "32-true, 16-mixed, bf16-mixed, 16-true or bf16-true"),
         ("stochastic_rounding", Switch("BOOL"), "Round updates of 16-bit weights at random, without bias"),
         ("activation_checkpointing", Switch("BOOL"), "Recompute cheap activations to save memory"),
+    ]),
+    ("Pipeline", &[
+        ("pipeline_devices", Typed("N"), "Devices in one pipeline, if not all of a node's"),
+        ("pipeline_balance", Typed("size|time|LIST"), "How stages are placed, or how many on each device: `3,1`"),
+        ("pipeline_chunks", Typed("N"), "The parts that a batch flows in, if not four a device"),
+        ("pipeline_recompute", Text("always|except_last|never"), "Which chunks run forward twice to save memory"),
     ]),
     ("Validation and debugging", &[
         ("val_check_interval", Typed("N|FRACTION|SPAN"), "When to validate, if not at the end of an epoch"),

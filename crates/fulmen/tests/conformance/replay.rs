@@ -72,8 +72,19 @@ struct Net {
     b2: Param<Tensor<1>>,
 }
 
+impl Net {
+    fn hidden(&self, x: Tensor<2>) -> Tensor<2> {
+        (x.matmul(self.w1.val()) + self.b1.val().unsqueeze()).tanh()
+    }
+
+    fn logits(&self, hidden: Tensor<2>) -> Tensor<2> {
+        hidden.matmul(self.w2.val()) + self.b2.val().unsqueeze()
+    }
+}
+
 struct Replay {
     case: Arc<Case>,
+    is_staged: bool,
     losses: Vec<f32>,
 }
 
@@ -95,6 +106,13 @@ impl Task for Replay {
         })
     }
 
+    fn configure_stages(&self, _: &Net) -> Option<Stages<Net, Self::Batch>> {
+        let stages = Stages::with_input(|(x, _): &Self::Batch, _| x.clone())
+            .stage("*1", |net: &Net, x| Ok(net.hidden(x)))
+            .stage("*2", |net, hidden| Ok(net.logits(hidden)));
+        self.is_staged.then(|| stages.build())
+    }
+
     fn configure_optimizers(&self, _: &Net, _: &Plan) -> Result<Optimization> {
         let Optimizer { name, lr, momentum, weight_decay } = &self.case.optimizer;
         let optimization = match name.as_str() {
@@ -113,8 +131,7 @@ impl Task for Replay {
     }
 
     fn training_step(&self, net: &Net, (x, y): Self::Batch, step: &mut Step) -> Result<Loss> {
-        let hidden = (x.matmul(net.w1.val()) + net.b1.val().unsqueeze()).tanh();
-        let logits = hidden.matmul(net.w2.val()) + net.b2.val().unsqueeze();
+        let logits = if self.is_staged { step.run_stages()? } else { net.logits(net.hidden(x)) };
         let loss = CrossEntropyLossConfig::new().init(step.device()).forward(logits, y);
         step.log("loss", &loss);
         Ok(loss.into())
@@ -162,7 +179,9 @@ pub(crate) fn replay_first(
             }
             None => builder,
         };
-        let fitted = builder.build()?.fit(Replay { case: case.clone(), losses: Vec::new() }, loader)?;
+        let mut trainer = builder.build()?;
+        let is_staged = trainer.options().strategy == "pipeline";
+        let fitted = trainer.fit(Replay { case: case.clone(), is_staged, losses: Vec::new() }, loader)?;
 
         let (net, Values { w1, b1, w2, b2 }) = (fitted.model, &case.expect.weights);
         let weights = Tensor::<1>::cat(

@@ -1,6 +1,7 @@
 //! Each step's loss and the final weights, however the global batch is cut.
 
 use fulmen::TrainerBuilder;
+use fulmen::options::Recompute;
 use fulmen::prelude::*;
 
 use crate::replay::replay;
@@ -33,6 +34,26 @@ fn ddp_with_a_batch_size_per_process_matches_pytorch() -> Result<()> {
     })
 }
 
+#[test]
+fn a_pipeline_matches_pytorch_with_any_chunks_and_recomputation() -> Result<()> {
+    for chunks in [1, 2, 4] {
+        for recompute in [Recompute::Always, Recompute::ExceptLast, Recompute::Never] {
+            replay(|builder, global| {
+                let pipeline = builder.strategy("pipeline").devices(2).batch_size(global);
+                pipeline.pipeline_chunks(chunks).pipeline_recompute(recompute)
+            })?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn two_pipelines_on_one_node_match_pytorch() -> Result<()> {
+    replay(|builder, global| {
+        builder.strategy("pipeline").devices(4).pipeline_devices(2).batch_size(global / 2)
+    })
+}
+
 macro_rules! topologies {
     ($($test:ident: $strategy:literal, $nodes:literal x $devices:literal;)*) => {$(
         #[test]
@@ -52,4 +73,8 @@ topologies! {
     ddp_spawn_on_three_ranks_matches_pytorch: "ddp_spawn", 1 x 3;
     ddp2_on_two_nodes_matches_pytorch: "ddp2", 2 x 2;
     ddp2_on_three_nodes_matches_pytorch: "ddp2", 3 x 2;
+    sharded_on_two_ranks_matches_pytorch: "sharded", 1 x 2;
+    sharded_on_three_ranks_matches_pytorch: "sharded", 1 x 3;
+    a_pipeline_on_one_device_matches_pytorch: "pipeline", 1 x 1;
+    a_pipeline_on_each_of_three_nodes_matches_pytorch: "pipeline", 3 x 2;
 }

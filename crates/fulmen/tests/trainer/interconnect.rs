@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
 use fulmen::prelude::*;
 use fulmen::{Accelerator, Cpu, Error, Interconnect, Inventory, Peers, Processor, Seat, TrainerBuilder};
 
@@ -69,12 +69,17 @@ impl Interconnect for Link {
         Ok(())
     }
 
-    fn reduce(&self, _: usize, _: &mut Vec<Tensor<1>>) -> Result<()> {
-        bail!("data parallelism has no root")
+    fn reduce(&self, root: usize, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
+        self.all_reduce(std::slice::from_mut(tensors))?;
+        tensors.retain(|_| self.1.place.rank == root);
+        Ok(())
     }
 
-    fn broadcast(&self, _: usize, _: &mut Vec<Tensor<1>>) -> Result<()> {
-        bail!("data parallelism has no root")
+    fn broadcast(&self, root: usize, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
+        if self.1.place.rank != root {
+            *tensors = tensors.iter().map(Tensor::zeros_like).collect();
+        }
+        self.all_reduce(std::slice::from_mut(tensors))
     }
 }
 
@@ -124,6 +129,18 @@ fn batch_norm_statistics_meet_as_they_do_through_the_host() -> Result<()> {
     };
     let through_the_host = fit(quiet().strategy("ddp2").devices(2).max_epochs(1))?;
     assert_close(&values(&fit(on(&Linked::default(), "ddp2", 2))?), &values(&through_the_host));
+    Ok(())
+}
+
+#[test]
+fn sharded_over_an_interconnect_equals_sharded_through_the_host() -> Result<()> {
+    let fit = |builder: TrainerBuilder| -> Result<_> {
+        Ok(values(&builder.gradient_clip_val(0.1).build()?.fit(noisy::task(), noisy::data())?.model))
+    };
+    let linked = Linked::default();
+    assert_eq!(fit(on(&linked, "sharded", 2))?, fit(quiet().strategy("sharded").devices(2).max_epochs(1))?);
+    // In each of two steps: the buffers, the norm, and there and back for each of two owners.
+    assert_eq!(*linked.sums.lock().unwrap(), 2 * 6);
     Ok(())
 }
 

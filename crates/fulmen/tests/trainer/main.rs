@@ -10,6 +10,7 @@ mod memory;
 mod metrics;
 mod optimization;
 mod options;
+mod pipeline;
 mod planning;
 mod precision;
 mod ranks;

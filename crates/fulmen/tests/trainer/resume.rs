@@ -22,9 +22,17 @@ pub(crate) fn assert_resumes_exactly(
     configure: impl Fn(TrainerBuilder) -> TrainerBuilder,
     data: Data<Batch>,
 ) -> Result<()> {
+    assert_task_resumes_exactly(noisy::task, root, configure, data)
+}
+
+pub(crate) fn assert_task_resumes_exactly(
+    task: fn() -> Script<noisy::Net>,
+    root: &Path,
+    configure: impl Fn(TrainerBuilder) -> TrainerBuilder,
+    data: Data<Batch>,
+) -> Result<()> {
     let run = |name: &str, steps: u64| -> Result<_> {
-        let fitted =
-            configure(continuing(&root.join(name))).max_steps(steps).build()?.fit(noisy::task(), &data)?;
+        let fitted = configure(continuing(&root.join(name))).max_steps(steps).build()?.fit(task(), &data)?;
         let dir = fitted.run_dir.clone().unwrap();
         Ok((
             last_weights(&dir),

@@ -3,6 +3,7 @@
 
 mod classify;
 mod device;
+mod pipeline;
 mod trajectory;
 
 #[path = "../examples/process.rs"]

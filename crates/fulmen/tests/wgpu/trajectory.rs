@@ -32,6 +32,11 @@ fn ddp_matches_pytorch() -> Result<()> {
 }
 
 #[test]
+fn sharded_matches_pytorch() -> Result<()> {
+    replay_on("sharded", 1, 2)
+}
+
+#[test]
 fn ddp2_matches_pytorch() -> Result<()> {
     replay_on("ddp2", 2, 2)
 }

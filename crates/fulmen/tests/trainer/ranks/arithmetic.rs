@@ -14,7 +14,7 @@ use crate::support::noisy::{self, values};
 use crate::support::*;
 
 /// One epoch, after each step of which all ranks must hold the same bits.
-fn fit<M: Module + 'static>(
+pub(super) fn fit<M: Module + 'static>(
     builder: TrainerBuilder,
     task: Script<M>,
     data: impl Into<Data<Batch>>,
@@ -53,6 +53,11 @@ fn token_weights_clipping_and_ties_hold_under_ddp_spawn() {
 #[test]
 fn token_weights_clipping_and_ties_hold_under_ddp2() {
     assert_weights_clipping_and_ties_hold(|| two_ranks().strategy("ddp2").num_nodes(2));
+}
+
+#[test]
+fn token_weights_clipping_and_ties_hold_under_sharded() {
+    assert_weights_clipping_and_ties_hold(|| two_ranks().strategy("sharded"));
 }
 
 #[test]

@@ -190,7 +190,7 @@ fn a_failing_rank_ends_the_job_with_its_name_and_cause() -> Result<()> {
         quiet().strategy(&strategy).devices(3).callback(Witness(dir)).build()?.fit(task, numbers(64))?;
         return Ok(());
     }
-    for strategy in ["ddp", "ddp_spawn"] {
+    for strategy in ["ddp", "ddp_spawn", "sharded"] {
         for (victim, fate, cause) in [
             (1, "error", "bad luck"),
             (2, "panic", "bad luck"),

@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod lifecycle;
+mod sharded;
 mod topology_changes;
 
 use fulmen::TrainerBuilder;

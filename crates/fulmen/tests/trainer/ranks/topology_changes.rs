@@ -17,14 +17,20 @@ type Outcome = (Vec<f32>, Vec<Batch>, f64);
 fn train(part: &str, root: &Path) -> Result<()> {
     let [source, strategy, nodes, devices, steps, from] =
         part.split(' ').collect::<Vec<_>>().try_into().unwrap();
-    let regress = |layer: &Linear, batch: Batch, step: &mut Step| {
-        let (x, y) = features(&batch, step.device());
-        let loss = (layer.forward(x) - y).square().mean();
+    let regress = |_: &Linear, batch: Batch, step: &mut Step| {
+        let (_, y) = features(&batch, step.device());
+        let loss = (step.run_stages::<Tensor<2>>()? - y).square().mean();
         step.log("epoch_loss", &loss).per_epoch();
         Ok(loss.into())
     };
     let task = Script::new(|device| LinearConfig::new(2, 1).init(device), regress)
-        .optimized(|| Optimization::adam(0.05).cosine(8));
+        .optimized(|| Optimization::adam(0.05).cosine(8))
+        .staged(|| {
+            Stages::with_input(|batch: &Batch, _| features(batch, &Device::flex()).0)
+                .stage("weight", |layer: &Linear, x| Ok(x.matmul(layer.weight.val())))
+                .stage("bias", |layer, x| Ok(x + layer.bias.as_ref().unwrap().val().unsqueeze()))
+                .build()
+        });
     let (own, root_copy, name) = (task.clone(), root.to_owned(), format!("{part}.json"));
     let report = each_step(move |ctx, _| {
         let seen = by_step(ctx.all_gather(own.seen())?.concat());
@@ -70,12 +76,19 @@ fn a_run_saved_on_two_ranks_finishes_alike_on_any_topology() -> Result<()> {
     };
     for source in ["dataset", "stream"] {
         let (weights, steps, loss) = run(format!("{source} single 1 1 8 -"));
-        assert_eq!(run(format!("{source} ddp 1 2 6 -")).1, steps[..6]);
-        for topology in ["single 1 1", "ddp 1 3", "dp 1 2", "ddp_spawn 1 2", "ddp2 2 2"] {
-            let resumed = run(format!("{source} {topology} 8 {source}+ddp+1+2+6+-"));
-            assert_eq!(resumed.1, steps[6..], "{source} on {topology}");
-            assert_close(&resumed.0, &weights);
-            assert_near(resumed.2, loss);
+        for (saved_on, others) in [
+            ("ddp 1 2", &["single 1 1", "ddp 1 3", "dp 1 2", "ddp_spawn 1 2", "ddp2 2 2", "sharded 1 2"][..]),
+            ("sharded 1 2", &["single 1 1", "sharded 1 3", "ddp 1 2", "pipeline 1 2"]),
+            ("pipeline 1 2", &["single 1 1", "pipeline 2 2"]),
+        ] {
+            let first_part = format!("{source} {saved_on} 6 -");
+            assert_eq!(run(first_part.clone()).1, steps[..6]);
+            for topology in others {
+                let resumed = run(format!("{source} {topology} 8 {}", first_part.replace(' ', "+")));
+                assert_eq!(resumed.1, steps[6..], "{source} from {saved_on} on {topology}");
+                assert_close(&resumed.0, &weights);
+                assert_near(resumed.2, loss);
+            }
         }
     }
     Ok(())

@@ -75,6 +75,7 @@ pub(crate) struct Script<M = Pair> {
     optimization: Arc<dyn Fn() -> Optimization + Send + Sync>,
     train: StepFn<M, Loss>,
     validate: StepFn<M, ()>,
+    stages: Option<Arc<dyn Fn() -> Stages<M, Batch> + Send + Sync>>,
     seen: Arc<Mutex<Vec<(u64, Batch)>>>,
 }
 
@@ -103,8 +104,13 @@ impl<M> Script<M> {
             optimization: Arc::new(|| Optimization::sgd(1.0)),
             train: Arc::new(train),
             validate: Arc::new(|_, _, _| Ok(())),
+            stages: None,
             seen: Arc::default(),
         }
+    }
+
+    pub(crate) fn with_model(self, model: impl Fn(&Device) -> M + Send + Sync + 'static) -> Self {
+        Self { model: Arc::new(model), ..self }
     }
 
     pub(crate) fn optimized(self, optimization: impl Fn() -> Optimization + Send + Sync + 'static) -> Self {
@@ -116,6 +122,10 @@ impl<M> Script<M> {
         validate: impl Fn(&M, Batch, &mut Step) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         Self { validate: Arc::new(validate), ..self }
+    }
+
+    pub(crate) fn staged(self, stages: impl Fn() -> Stages<M, Batch> + Send + Sync + 'static) -> Self {
+        Self { stages: Some(Arc::new(stages)), ..self }
     }
 
     /// This process's training slices so far, each with its step.
@@ -134,6 +144,10 @@ impl<M: Module + 'static> Task for Script<M> {
 
     fn configure_model(&self, device: &Device) -> Result<M> {
         Ok((self.model)(device))
+    }
+
+    fn configure_stages(&self, _: &M) -> Option<Stages<M, Batch>> {
+        self.stages.as_ref().map(|stages| stages())
     }
 
     fn configure_optimizers(&self, _: &M, _: &Plan) -> Result<Optimization> {

@@ -48,8 +48,27 @@ pub(crate) fn features(batch: &Batch, device: &Device) -> (Tensor<2>, Tensor<2>)
 
 /// Dropout, batch norm, Adam, a warm-up, two schedules, a counter and per-epoch metrics.
 pub(crate) fn task() -> Script<Net> {
-    let train = |net: &Net, batch: Batch, step: &mut Step| {
-        let loss = net.loss(&batch, step.device()) * step.rng().random_range(0.9..1.1);
+    task_with(|net, batch, step| Ok(net.loss(batch, step.device())))
+}
+
+/// The same in three stages, with a connection that skips the second.
+pub(crate) fn staged_task() -> Script<Net> {
+    let loss = |_: &Net, batch: &Batch, step: &mut Step| {
+        let (_, y) = features(batch, step.device());
+        Ok((step.run_stages::<Tensor<2>>()?.cast(y.dtype()) - y).square().mean())
+    };
+    task_with(loss).staged(|| {
+        Stages::with_input(|batch: &Batch, dtype| features(batch, &Device::flex()).0.cast(dtype))
+            .stage("input", |net: &Net, x| Ok(net.input.forward(x)))
+            .stage("norm", |net, x| Ok((net.dropout.forward(net.norm.forward(x.clone()).tanh()), x)))
+            .stage("output", |net, (x, skip)| Ok(net.output.forward(net.dropout.forward(x + skip))))
+            .build()
+    })
+}
+
+fn task_with(loss: fn(&Net, &Batch, &mut Step) -> Result<Tensor<1>>) -> Script<Net> {
+    let train = move |net: &Net, batch: Batch, step: &mut Step| {
+        let loss = loss(net, &batch, step)? * step.rng().random_range(0.9..1.1);
         step.log("train_loss", &loss);
         step.log("epoch_loss", &loss).per_epoch();
         step.track("slice_loss", Mean::default(), loss.clone());
@@ -63,8 +82,9 @@ pub(crate) fn task() -> Script<Net> {
                 .cosine(20)
                 .plateau(Plateau::max("val_loss").patience(0).factor(0.7))
         })
-        .validated(|net, batch, step| {
-            step.log("val_loss", net.loss(&batch, step.device()));
+        .validated(move |net, batch, step| {
+            let loss = loss(net, &batch, step)?;
+            step.log("val_loss", loss);
             Ok(())
         })
 }

@@ -1,4 +1,4 @@
-//! `dp`, `ddp`, `ddp_spawn` and `ddp2`. They differ only in how devices are grouped into processes.
+//! The strategies. They differ only in how devices are grouped into processes, and in what each holds.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -7,15 +7,17 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use burn::tensor::Tensor;
 use fulmen_collectives::Group;
-use fulmen_core::{Place, Strategy, Topology, Work};
+use fulmen_core::options::Options;
+use fulmen_core::{Division, Place, Span, Strategy, Topology, Work};
 
-use crate::buckets::Buckets;
+use crate::buckets::{self, Buckets};
 use crate::membership::Membership;
 
-/// A replica of the model on each device, each with its slice of the batch.
-pub struct DataParallel {
+/// Training on several devices.
+pub struct Parallel {
     kind: Kind,
     timeout: Duration,
+    pipeline_devices: Option<usize>,
     /// Present during a run of more than one process.
     link: Mutex<Option<Link>>,
 }
@@ -26,6 +28,8 @@ enum Kind {
     Ddp,
     DdpSpawn,
     Ddp2,
+    Sharded,
+    Pipeline,
 }
 
 struct Link {
@@ -33,27 +37,30 @@ struct Link {
     buckets: Buckets,
 }
 
-impl DataParallel {
-    /// The names that [`named`](Self::named) knows.
-    pub const NAMES: [&str; 4] = ["dp", "ddp", "ddp_spawn", "ddp2"];
-    const KINDS: [Kind; 4] = [Kind::Dp, Kind::Ddp, Kind::DdpSpawn, Kind::Ddp2];
+impl Parallel {
+    /// The names that [`from_options`](Self::from_options) knows.
+    pub const NAMES: &[&str] = &["dp", "ddp", "ddp_spawn", "ddp2", "sharded", "pipeline"];
+    const KINDS: [Kind; 6] = [Kind::Dp, Kind::Ddp, Kind::DdpSpawn, Kind::Ddp2, Kind::Sharded, Kind::Pipeline];
 
-    /// One of the four strategies:
+    /// The strategy that `options` name, or `ddp` for `auto`:
     ///
     /// - `dp`: one process, with a thread for each device.
     /// - `ddp`: a process for each device. Every rank runs the whole program.
     /// - `ddp_spawn`: the same, but the code after the last trainer call runs in the caller alone.
     /// - `ddp2`: a process for each node, with a thread for each of its devices.
-    pub fn named(name: &str) -> Option<Self> {
-        let kind = Self::KINDS[Self::NAMES.iter().position(|known| *known == name)?];
-        Some(Self { kind, timeout: Duration::from_secs(30 * 60), link: Mutex::new(None) })
-    }
-
-    /// Sets how long a rank waits for the others; the default is 30 minutes. A dead rank is noticed
-    /// at once, whatever this is.
-    #[must_use]
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+    /// - `sharded`: `ddp`, in which each rank keeps only its share of the optimizer state.
+    /// - `pipeline`: a process for each pipeline, with the model's stages spread over its devices.
+    pub fn from_options(options: &Options) -> Option<Self> {
+        let name = if options.strategy == "auto" { "ddp" } else { &options.strategy };
+        Some(Self {
+            kind: Self::KINDS[Self::NAMES.iter().position(|known| *known == name)?],
+            timeout: match options.collective_timeout {
+                Some(Span::Time(timeout)) => timeout,
+                _ => Duration::from_secs(30 * 60),
+            },
+            pipeline_devices: options.pipeline_devices,
+            link: Mutex::new(None),
+        })
     }
 
     fn link(&self) -> MutexGuard<'_, Option<Link>> {
@@ -73,7 +80,7 @@ impl DataParallel {
     }
 }
 
-impl Strategy for DataParallel {
+impl Strategy for Parallel {
     fn name(&self) -> &str {
         Self::NAMES[self.kind as usize]
     }
@@ -83,9 +90,16 @@ impl Strategy for DataParallel {
             self.kind != Kind::Dp || nodes == 1,
             "it runs on one node, but num_nodes = {nodes}; choose `ddp2`"
         );
+        let depth = self.pipeline_devices.unwrap_or(devices);
+        ensure!(
+            self.kind != Kind::Pipeline || devices.is_multiple_of(depth),
+            "devices = {devices} cannot be cut into pipelines of pipeline_devices = {depth}; give a multiple"
+        );
         Ok(match self.kind {
             Kind::Dp | Kind::Ddp2 => Topology::new(nodes, 1, devices),
             Kind::Ddp | Kind::DdpSpawn => Topology::new(nodes, devices, 1),
+            Kind::Sharded => Topology::new(nodes, devices, 1).divided_into(Division::Shards),
+            Kind::Pipeline => Topology::new(nodes, devices / depth, depth).divided_into(Division::Stages),
         })
     }
 
@@ -113,6 +127,14 @@ impl Strategy for DataParallel {
 
     fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
         self.collective(|| (), |group, buckets| buckets.all_reduce(group, tensors))
+    }
+
+    fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        self.collective(|| (), |group, _| buckets::reduce_scatter(group, parts))
+    }
+
+    fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        self.collective(|| (), |group, _| buckets::all_gather(group, parts))
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {

@@ -1,22 +1,20 @@
 //! One optimizer at work on a model. It owns the state of burn's optimizers, keyed by path.
 
-use std::collections::BTreeMap;
+mod saved;
+
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
-use burn::optim::{DynOptimizer, DynState, StateSink, StateSource};
-use burn::store::bridge;
-use burn::store::burn_pack::Scalar;
+use burn::optim::{DynOptimizer, DynState};
 use burn::tensor::{DType, Device};
-use serde::{Deserialize, Serialize};
+pub(crate) use saved::SavedPhase;
 
 use super::rule::{Rule, not_negative};
-use super::{Moment, Optimization, PhaseSpec, Schedule};
-use crate::checkpoint::{Archive, SavedState, Stash};
+use super::{Moment, Optimization, PhaseSpec, Schedule, Shards};
 use crate::error::{Error, Result, guard_hook, refuse};
 use crate::metrics::Metrics;
 use crate::model::{Layout, Model, flatten_any, matches, unflatten};
 use crate::precision::{LossScale, is_half, round_stochastically, widen};
+use crate::seed::{self, Purpose};
 use crate::{Processor, Progress, Tensors, suggest};
 
 pub(crate) struct Phase {
@@ -32,6 +30,8 @@ pub(crate) struct Phase {
     /// A hook's factor, in place of the schedules'.
     forced_factor: Option<f64>,
     pub(crate) loss_scale: Option<LossScale>,
+    /// There are none when this rank keeps all the states.
+    pub(crate) shards: Option<Shards>,
 }
 
 struct BuiltGroup {
@@ -47,17 +47,6 @@ impl BuiltGroup {
         let lr = not_negative("lr", lr).map_err(Error::Config)?;
         Ok(Self { name, rule: rule.name(), settings: rule.settings(), optimizer: rule.build(fuser), lr })
     }
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct SavedPhase {
-    pub(crate) name: String,
-    updates: u64,
-    forced_factor: Option<f64>,
-    loss_scale: Option<LossScale>,
-    schedules: Vec<Option<SavedState>>,
-    /// The optimizer of each parameter that has state.
-    optimizers: BTreeMap<String, String>,
 }
 
 impl Phase {
@@ -130,11 +119,32 @@ impl Phase {
             updates: 0,
             forced_factor: None,
             loss_scale: None,
+            shards: None,
         })
     }
 
     pub(crate) fn owns(&self, parameter: usize) -> bool {
         self.membership[parameter].is_some()
+    }
+
+    /// Shares the states out among `ranks`, before there are any.
+    pub(crate) fn shard(&mut self, layout: &Layout, ranks: (usize, usize)) -> Result<()> {
+        if let Some(wide) = layout.parameters.iter().find(|parameter| parameter.dtype == DType::F64) {
+            refuse!("`{}` is in f64, and a sharded run passes weights in f32; choose `ddp`", wide.path());
+        }
+        self.shards = Some(Shards::deal(&layout.parameters, |index| self.owns(index), ranks));
+        Ok(())
+    }
+
+    pub(crate) fn move_states<'a>(&mut self, layout: &Layout, home: impl Fn(&str) -> &'a Device) {
+        for ((parameter, state), group) in
+            layout.parameters.iter().zip(&mut self.states).zip(&self.membership)
+        {
+            let moved = |(state, group): (_, usize)| {
+                self.groups[group].optimizer.to_device_dyn(state, home(parameter.path()))
+            };
+            *state = state.take().zip(*group).map(moved);
+        }
     }
 
     /// What all ranks must agree on.
@@ -185,16 +195,17 @@ impl Phase {
 
     /// Updates the parameters that have a gradient. The others stay as they are, weight decay or not.
     ///
-    /// A 16-bit weight is updated in f32, with f32 state, and rounded once.
+    /// A 16-bit weight is updated in f32, with f32 state, and rounded once: at random if there is a
+    /// `rounding_seed`, for which the caller must hold the generator's turn.
     pub(crate) fn update(
         &mut self,
         model: &mut Model,
         gradients: Tensors,
         progress: &Progress,
-        rounds_stochastically: bool,
+        rounding_seed: Option<u64>,
     ) {
         let factor = self.factor(progress);
-        let Tensors { layout, values: mut gradients } = gradients;
+        let Tensors { layout, values: mut gradients, .. } = gradients;
         let is_due: Vec<_> =
             gradients.iter().zip(&self.membership).map(|(g, group)| g.is_some() && group.is_some()).collect();
         model.rewrite(&|index| is_due[index], &mut |index, weight| {
@@ -215,14 +226,10 @@ impl Phase {
                 return weight;
             }
             let exact = flatten_any(weight, shape.len());
-            unflatten(
-                if rounds_stochastically {
-                    round_stochastically(exact, dtype.into())
-                } else {
-                    exact.cast(dtype)
-                },
-                shape,
-            )
+            let Some(seed) = rounding_seed else { return unflatten(exact.cast(dtype), shape) };
+            // A seed for each parameter, so that it does not matter which rank updates which.
+            exact.device().seed(seed::derive(seed, Purpose::Rounding, &[index as u64]));
+            unflatten(round_stochastically(exact, dtype.into()), shape)
         });
         self.updates += 1;
     }
@@ -234,72 +241,5 @@ impl Phase {
         }
         let observe = || self.schedules.iter_mut().try_for_each(|schedule| schedule.observe(metrics));
         guard_hook(|| "a learning-rate schedule".to_owned(), observe)
-    }
-
-    pub(crate) fn save(&self, layout: &Layout, stash: &mut Stash) -> anyhow::Result<SavedPhase> {
-        let mut optimizers = BTreeMap::new();
-        for ((parameter, state), group) in layout.parameters.iter().zip(&self.states).zip(&self.membership) {
-            let (Some(state), Some(group)) = (state.clone(), group) else { continue };
-            let BuiltGroup { rule, optimizer, .. } = &self.groups[*group];
-            optimizers.insert(parameter.path().to_owned(), (*rule).to_owned());
-            let (optimizer, prefix) = (optimizer.clone(), self.state_prefix(parameter.path()));
-            stash.defer(move |sink: &mut StateSink| optimizer.state_flatten(&prefix, &state, sink));
-        }
-        let mut schedules = Vec::new();
-        for (index, schedule) in self.schedules.iter().enumerate() {
-            schedules.push(schedule.save()?.map(|state| stash.keep(&self.schedule_prefix(index), state)));
-        }
-        Ok(SavedPhase {
-            name: self.name.clone(),
-            updates: self.updates,
-            forced_factor: self.forced_factor,
-            loss_scale: self.loss_scale,
-            schedules,
-            optimizers,
-        })
-    }
-
-    pub(crate) fn load(
-        &mut self,
-        saved: &SavedPhase,
-        layout: &Layout,
-        archive: &Archive,
-        device: &Device,
-    ) -> anyhow::Result<()> {
-        (self.updates, self.forced_factor) = (saved.updates, saved.forced_factor);
-        self.loss_scale = self.loss_scale.map(|initial| saved.loss_scale.unwrap_or(initial));
-        for (path, rule) in &saved.optimizers {
-            let index =
-                layout.index_of(path).with_context(|| format!("the model has no parameter `{path}`"))?;
-            let Some(group) = self.membership[index].map(|group| &self.groups[group]) else { continue };
-            ensure!(group.rule == rule, "`{path}` was trained with {rule}, and now has {}", group.rule);
-            let prefix = self.state_prefix(path);
-            let scalars: BTreeMap<String, Scalar> = archive.scalars_under(&prefix);
-            let mut source = StateSource::new(scalars);
-            for (name, tensor) in archive.tensors_under(&prefix) {
-                source.insert_tensor(name.clone(), bridge::to_data(tensor)?);
-            }
-            let rank = layout.parameters[index].shape().len();
-            let state = group.optimizer.state_unflatten(rank, &prefix, &mut source, device);
-            self.states[index] =
-                Some(state.with_context(|| format!("{rule} cannot read its state of `{path}`"))?);
-        }
-        for (index, state) in saved.schedules.iter().enumerate() {
-            let Some(state) = state else { continue };
-            let state = archive.state(&self.schedule_prefix(index), state);
-            let schedule = self.schedules.get_mut(index);
-            schedule
-                .with_context(|| format!("it has the state of a schedule {}, which is gone", index + 1))?
-                .load(&state)?;
-        }
-        Ok(())
-    }
-
-    fn state_prefix(&self, path: &str) -> String {
-        format!("optimizer/{}/{path}/state", self.name)
-    }
-
-    fn schedule_prefix(&self, index: usize) -> String {
-        format!("schedule/{}/{index}/state", self.name)
     }
 }

@@ -1,0 +1,120 @@
+//! What passes from one stage to the next.
+
+use std::any::Any;
+
+use burn::tensor::kind::Autodiff;
+use burn::tensor::{Bool, Device, Int, Tensor};
+
+/// Tensors of any kind, and tuples, `Vec`s and `Option`s of them. Gradients flow back through every
+/// float tensor. For a struct of your own, call `cross` on each of its tensors.
+pub trait Carry: Clone + Send + 'static {
+    /// The same value, on the other side of `border`.
+    #[must_use]
+    fn cross(self, border: &mut Border) -> Self;
+}
+
+/// The place between two stages.
+pub struct Border<'a> {
+    /// There is none when the tensors are only being listed.
+    destination: Option<&'a Device>,
+    wants_gradients: bool,
+    floats: Vec<Tensor<1>>,
+}
+
+/// `tensor` on `device`, with no history.
+pub(crate) fn arrive<const D: usize, K: Autodiff>(tensor: Tensor<D, K>, device: &Device) -> Tensor<D, K> {
+    let tensor = tensor.without_autodiff().to_device(device);
+    match device.gradient_checkpointing_strategy() {
+        Some(strategy) => tensor.autodiff().with_gradient_checkpointing_strategy(strategy),
+        None => tensor,
+    }
+}
+
+impl<const D: usize> Carry for Tensor<D> {
+    fn cross(self, border: &mut Border) -> Self {
+        let shape = self.shape();
+        // An empty tensor has no gradient, and burn cannot reshape one.
+        if shape.num_elements() == 0 {
+            return border.destination.into_iter().fold(self, arrive);
+        }
+        let Some(device) = border.destination else {
+            border.floats.push(self.clone().reshape([shape.num_elements()]));
+            return self;
+        };
+        let flat = arrive(self.without_autodiff().reshape([shape.num_elements()]), device);
+        if !border.wants_gradients {
+            return flat.reshape(shape);
+        }
+        border.floats.push_mut(flat.require_grad()).clone().reshape(shape)
+    }
+}
+
+macro_rules! without_gradients {
+    ($($kind:ty)*) => {$(
+        impl<const D: usize> Carry for Tensor<D, $kind> {
+            fn cross(self, border: &mut Border) -> Self {
+                border.destination.into_iter().fold(self, arrive)
+            }
+        }
+    )*};
+}
+without_gradients!(Int Bool);
+
+impl<T: Carry> Carry for Option<T> {
+    fn cross(self, border: &mut Border) -> Self {
+        self.map(|value| value.cross(border))
+    }
+}
+
+impl<T: Carry> Carry for Vec<T> {
+    fn cross(self, border: &mut Border) -> Self {
+        self.into_iter().map(|value| value.cross(border)).collect()
+    }
+}
+
+macro_rules! tuples {
+    ($(($($part:ident $index:tt),*))*) => {$(
+        impl<$($part: Carry),*> Carry for ($($part,)*) {
+            fn cross(self, border: &mut Border) -> Self {
+                ($(self.$index.cross(border),)*)
+            }
+        }
+    )*};
+}
+tuples!((A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4));
+
+/// A [`Carry`] without its type.
+pub(crate) struct Parcel(Box<dyn AnyCarry>);
+
+trait AnyCarry: Any + Send {
+    fn crossed(&self, border: &mut Border) -> Parcel;
+}
+
+impl<T: Carry> AnyCarry for T {
+    fn crossed(&self, border: &mut Border) -> Parcel {
+        Parcel::new(self.clone().cross(border))
+    }
+}
+
+impl Parcel {
+    pub(super) fn new(value: impl Carry) -> Self {
+        Self(Box::new(value))
+    }
+
+    pub(crate) fn open<T: 'static>(self) -> Option<T> {
+        (self.0 as Box<dyn Any>).downcast().ok().map(|value| *value)
+    }
+
+    /// A copy on `device` with no history, and the leaves that its gradients will reach.
+    pub(crate) fn enter(&self, device: &Device, wants_gradients: bool) -> (Self, Vec<Tensor<1>>) {
+        let mut border = Border { destination: Some(device), wants_gradients, floats: Vec::new() };
+        (self.0.crossed(&mut border), border.floats)
+    }
+
+    /// Its float tensors with their history, in the order of the leaves.
+    pub(crate) fn floats(&self) -> Vec<Tensor<1>> {
+        let mut border = Border { destination: None, wants_gradients: false, floats: Vec::new() };
+        self.0.crossed(&mut border);
+        border.floats
+    }
+}

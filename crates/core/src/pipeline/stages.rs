@@ -1,0 +1,116 @@
+//! The description of a staged forward pass.
+
+use std::any::{Any, type_name};
+use std::marker::PhantomData;
+
+use anyhow::{Context, Result};
+use burn::tensor::FloatDType;
+
+use super::{Carry, Parcel};
+use crate::error::guard;
+use crate::model::{AnyModule, matches};
+
+/// The forward pass of a model `M` on a batch `B`, in stages.
+pub struct Stages<M, B> {
+    pub(crate) chain: Chain,
+    types: PhantomData<fn(&M, &B)>,
+}
+
+/// [`Stages`] under construction, the latest of which gives an `X`.
+#[must_use]
+pub struct StagesBuilder<M, B, X> {
+    chain: Chain,
+    types: PhantomData<fn(&M, &B) -> X>,
+}
+
+impl<M: 'static, B: 'static> Stages<M, B> {
+    /// Starts with the part of a batch that the first stage takes. `input` also gets the type that the
+    /// model computes in.
+    pub fn with_input<X: Carry>(
+        input: impl Fn(&B, FloatDType) -> X + Send + Sync + 'static,
+    ) -> StagesBuilder<M, B, X> {
+        let input = move |batch: &dyn Any, dtype| {
+            Parcel::new(input(batch.downcast_ref().expect("the batch has the task's type"), dtype))
+        };
+        let chain = Chain { input: Box::new(input), links: Vec::new(), output: type_name::<X>() };
+        StagesBuilder { chain, types: PhantomData }
+    }
+}
+
+impl<M: 'static, B: 'static, X: Carry> StagesBuilder<M, B, X> {
+    /// Adds a stage, which uses the parameters under the [pattern](crate::optim) `name` and no others.
+    ///
+    /// `forward` may be called again for the backward pass, so it should only compute.
+    pub fn stage<Y: Carry>(
+        self,
+        name: impl Into<String>,
+        forward: impl Fn(&M, X) -> Result<Y> + Send + Sync + 'static,
+    ) -> StagesBuilder<M, B, Y> {
+        let forward = move |model: &dyn Any, input: Parcel| {
+            let model = model.downcast_ref().expect("the model has the task's type");
+            forward(model, input.open().expect("a stage takes what the one before gives")).map(Parcel::new)
+        };
+        let mut chain = Chain { output: type_name::<Y>(), ..self.chain };
+        chain.links.push(Link { patterns: vec![name.into()], forward: Box::new(forward) });
+        StagesBuilder { chain, types: PhantomData }
+    }
+
+    /// Gives the latest stage the parameters under `pattern` too.
+    ///
+    /// # Panics
+    ///
+    /// If there is no stage yet.
+    pub fn owning(mut self, pattern: impl Into<String>) -> Self {
+        self.chain.links.last_mut().expect("`owning` follows a `stage`").patterns.push(pattern.into());
+        self
+    }
+
+    /// The stages, whose result is an `X`.
+    pub fn build(self) -> Stages<M, B> {
+        Stages { chain: self.chain, types: PhantomData }
+    }
+}
+
+type Input = Box<dyn Fn(&dyn Any, FloatDType) -> Parcel + Send + Sync>;
+type Forward = Box<dyn Fn(&dyn Any, Parcel) -> Result<Parcel> + Send + Sync>;
+
+/// [`Stages`] without their types.
+pub(crate) struct Chain {
+    input: Input,
+    links: Vec<Link>,
+    /// The name of the result's type.
+    pub(crate) output: &'static str,
+}
+
+struct Link {
+    patterns: Vec<String>,
+    forward: Forward,
+}
+
+impl Chain {
+    pub(crate) fn len(&self) -> usize {
+        self.links.len()
+    }
+
+    pub(crate) fn name(&self, stage: usize) -> &str {
+        &self.links[stage].patterns[0]
+    }
+
+    pub(super) fn patterns(&self) -> impl Iterator<Item = &str> {
+        self.links.iter().flat_map(|link| &link.patterns).map(String::as_str)
+    }
+
+    /// The stages whose patterns match `path`.
+    pub(super) fn owners(&self, path: &str) -> impl Iterator<Item = usize> {
+        (0..self.len()).filter(move |&stage| self.links[stage].patterns.iter().any(|own| matches(own, path)))
+    }
+
+    pub(crate) fn input(&self, batch: &dyn Any, dtype: FloatDType) -> Result<Parcel> {
+        guard(|| Ok((self.input)(batch, dtype))).context("taking the first stage's input from the batch")
+    }
+
+    pub(crate) fn forward(&self, stage: usize, model: &dyn AnyModule, input: Parcel) -> Result<Parcel> {
+        guard(|| (self.links[stage].forward)(model, input))
+            .with_context(|| format!("in the stage `{}`", self.name(stage)))
+    }
+}

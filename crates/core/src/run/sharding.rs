@@ -1,0 +1,48 @@
+//! The two exchanges of a sharded step: gradients go to their owners, and weights come back from them.
+
+use crate::error::Result;
+use crate::interconnect::attempt;
+use crate::optim::Shards;
+use crate::{Context, Tensors};
+
+/// Sums the gradients and leaves each rank its own. Changes to buffers go to all.
+pub(super) fn scatter(ctx: &Context, shards: &Shards, sums: &mut Tensors) -> Result<()> {
+    let layout = sums.layout.clone();
+    let (buffers, weights): (Vec<_>, Vec<_>) =
+        sums.indices().partition(|&index| layout.parameters[index].is_buffer());
+    sums.exchange(&buffers, |changes| ctx.all_reduce(changes))?;
+
+    let owned = by_owner(ctx, shards, &weights);
+    let mut parts: Vec<_> = owned.iter().map(|indices| sums.take(indices)).collect();
+    match &ctx.interconnect {
+        Some(devices) => attempt("sum the gradients over the devices", || {
+            parts.iter_mut().enumerate().try_for_each(|(owner, part)| devices.reduce(owner, part))
+        })?,
+        None => ctx.ranks.reduce_scatter(&mut parts)?,
+    }
+    sums.put(&owned[ctx.rank()], parts.swap_remove(ctx.rank()));
+    sums.elsewhere = Some((0..layout.parameters.len()).map(|index| !shards.is_own(index)).collect());
+    Ok(())
+}
+
+/// Gives every rank the new values of the weights that their owners have `updated`.
+pub(super) fn gather(ctx: &mut Context, updated: Vec<usize>) -> Result<()> {
+    let owned = ctx.ranks.gather(updated)?;
+    let mut weights = ctx.model.tensors_at(|index| owned.iter().any(|own| own.binary_search(&index).is_ok()));
+    let mut parts: Vec<_> = owned.iter().map(|indices| weights.take(indices)).collect();
+    match &ctx.interconnect {
+        Some(devices) => attempt("pass the weights between the devices", || {
+            parts.iter_mut().enumerate().try_for_each(|(owner, part)| devices.broadcast(owner, part))
+        })?,
+        None => ctx.ranks.all_gather_parts(&mut parts)?,
+    }
+    owned.iter().zip(parts).for_each(|(indices, part)| weights.put(indices, part));
+    ctx.model.set_tensors(&weights);
+    Ok(())
+}
+
+fn by_owner(ctx: &Context, shards: &Shards, indices: &[usize]) -> Vec<Vec<usize>> {
+    let mut owned = vec![Vec::new(); ctx.world_size()];
+    indices.iter().for_each(|&index| owned[shards.owner(index)].push(index));
+    owned
+}
