@@ -71,10 +71,16 @@ pub(crate) struct Batch {
     /// The places of those inputs, if there is padding.
     pub(crate) unpadded: Option<Tensor<1, Int>>,
     pub(crate) lengths: Vec<usize>,
+    /// The words among the targets; for bytes, the spaces and line ends.
+    pub(crate) words: usize,
 }
 
 /// Cuts at least two `tokens` into windows in which each but the first is a target once.
-pub(crate) fn windows(tokens: Vec<u16>, context: usize) -> DataLoader<Batch> {
+pub(crate) fn windows(tokens: Vec<u16>, context: usize, vocabulary: &Vocabulary) -> DataLoader<Batch> {
+    let words_ended_by: fn(&i32) -> usize = match vocabulary {
+        Vocabulary::Bytes => |&byte| usize::from((byte as u8).is_ascii_whitespace()),
+        Vocabulary::Words(_) => |_| 1,
+    };
     let count = (tokens.len() - 1).div_ceil(context);
     let window = move |index: usize| {
         Ok(tokens[index * context..].iter().take(context + 1).map(|&token| i32::from(token)).collect())
@@ -94,6 +100,7 @@ pub(crate) fn windows(tokens: Vec<u16>, context: usize) -> DataLoader<Batch> {
             inputs: Tensor::from_data(TensorData::new(inputs, [windows.len(), context]), device),
             targets: Tensor::from_data(&targets[..], device),
             lengths,
+            words: targets.iter().map(words_ended_by).sum(),
         }
     })
 }

@@ -3,9 +3,12 @@
 use burn::module::Param;
 use burn::nn::activation::ActivationConfig;
 use burn::nn::attention::generate_autoregressive_mask;
-use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig};
 use burn::nn::{Embedding, EmbeddingConfig, Initializer, Linear, LinearConfig, generate_sinusoids};
 use burn::prelude::*;
+
+/// Activations, and the places that attention must not see.
+type Masked = (Tensor<3>, Tensor<3, Bool>);
 
 #[derive(Module, Debug)]
 pub(crate) struct LanguageModel {
@@ -54,13 +57,28 @@ impl LanguageModel {
         }
     }
 
-    /// From `[windows, context]` tokens to `[windows × context, vocabulary]` logits of each one's successor.
-    pub(crate) fn forward(&self, tokens: Tensor<2, Int>) -> Tensor<2> {
-        let [windows, context] = tokens.dims();
-        let future = generate_autoregressive_mask(windows, context, &tokens.device());
-        let x =
-            self.embedding.forward(tokens) * self.embedding_scale + self.positions.weight.val().unsqueeze();
-        let x = self.encoder.forward(TransformerEncoderInput::new(x).mask_attn(future));
+    pub(crate) fn layers(&self) -> usize {
+        self.encoder.layers.len()
+    }
+
+    /// Takes `[windows, context]` tokens.
+    pub(crate) fn embed(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
+        self.embedding.forward(tokens) * self.embedding_scale
+    }
+
+    /// Adds the positions, and masks the future of each.
+    pub(crate) fn place(&self, x: Tensor<3>) -> Masked {
+        let [windows, context, _] = x.dims();
+        let future = generate_autoregressive_mask(windows, context, &x.device());
+        (x + self.positions.weight.val().unsqueeze(), future)
+    }
+
+    pub(crate) fn encode(&self, layer: usize, (x, future): Masked) -> Masked {
+        (self.encoder.layers[layer].forward(x, None, Some(future.clone())), future)
+    }
+
+    /// Gives `[windows × context, vocabulary]` logits of each token's successor.
+    pub(crate) fn score(&self, (x, _): Masked) -> Tensor<2> {
         self.output.forward(x.flatten(0, 1))
     }
 }

@@ -90,6 +90,34 @@ fn gpt_learns_bytes() {
 }
 
 #[test]
+fn the_transformer_reaches_one_loss_under_sharded_and_pipeline_and_reports_each_device() {
+    let scratch = Scratch::new();
+    scratch.write("a.txt", sentences(100));
+    let fit = |name: &str, flags: &str| {
+        let common = "transformer --model fairscale --data a.txt --global-batch-size 6 --max-steps 3";
+        (scratch.run(&format!("{common} --run-dir {name} {flags}")), scratch.metric(name, "val_perplexity"))
+    };
+    let (_, alone) = fit("single", "");
+    for (name, flags) in [
+        ("sharded", "--strategy sharded --devices 2"),
+        ("even", "--strategy pipeline --devices 2"),
+        ("given", "--strategy pipeline --devices 2 --pipeline-balance 3,1 --pipeline-recompute except_last"),
+        ("both", "--strategy pipeline --devices 4 --pipeline-devices 2 --pipeline-balance time"),
+    ] {
+        let (stdout, perplexity) = fit(name, flags);
+        assert!((perplexity / alone - 1.0).abs() < 1e-3, "{name}: {perplexity} and {alone}");
+        assert!(
+            printed(&stdout, "words_per_second") > 0.0 && printed(&stdout, "peak_memory_mib/device_1") > 0.0
+        );
+    }
+    assert!(scratch.have_equal_weights("even", "given"));
+    scratch.run("transformer validate --run-dir given --strategy pipeline");
+    let five = "transformer --model fairscale --data a.txt --strategy pipeline --devices 5";
+    scratch.refuses(five, 2, &["5 devices", "has 4", "`encoder.layers.0`"]);
+    scratch.refuses("classify --strategy pipeline --devices 2", 2, &["configure_stages"]);
+}
+
+#[test]
 fn a_text_trains_the_same_as_windows_saves_it() {
     let (scratch, text) = (Scratch::new(), sentences(20));
     scratch.write("clean.txt", &text);
