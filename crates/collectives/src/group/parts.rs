@@ -39,13 +39,15 @@ impl Group {
         parts: &'a mut [Vec<&mut [f32]>],
     ) -> Result<(Call, Pieces<'a>)> {
         if parts.len() != self.size() {
-            let problem = format!("{} parts were given for {} ranks: give one for each", parts.len(), self.size());
+            let problem =
+                format!("{} parts were given for {} ranks: give one for each", parts.len(), self.size());
             return Err(Error::InvalidArgument(problem));
         }
         let call = collective.call(parts.iter().flatten().map(|buffer| buffer.len()).sum());
         let capacity = self.values_per_round();
-        let pieces =
-            parts.iter_mut().map(|part| part.iter_mut().flat_map(|buffer| buffer.chunks_mut(capacity)).collect());
+        let pieces = parts
+            .iter_mut()
+            .map(|part| part.iter_mut().flat_map(|buffer| buffer.chunks_mut(capacity)).collect());
         Ok((call, Pieces(pieces.collect())))
     }
 }

@@ -35,6 +35,7 @@ macro_rules! suite {
 suite! {
     all_reduce_gives_the_bits_of_a_sum_in_rank_order: 3,
     reduce_scatter_and_all_gather_make_an_all_reduce: 3,
+    parts_of_any_size_reach_their_owners_and_come_back: 3,
     broadcast_delivers_any_length_from_any_root: 3,
     gathered_bytes_may_differ_in_length: 3,
     more_ranks_than_cores_stay_in_step: 7,
@@ -104,6 +105,26 @@ fn reduce_scatter_and_all_gather_make_an_all_reduce(mut job: Job) {
         group.all_gather(&mut values).unwrap();
         assert!(same_bits(&values, &sum), "{len} values, gathered");
     }
+}
+
+fn parts_of_any_size_reach_their_owners_and_come_back(mut job: Job) {
+    fn lend(parts: &mut [Vec<Vec<f32>>]) -> Vec<Vec<&mut [f32]>> {
+        parts.iter_mut().map(|part| part.iter_mut().map(Vec::as_mut_slice).collect()).collect()
+    }
+    let (group, lengths) = (job.group(), [&LENGTHS[..], &[], &[5, 3000]]);
+    let rank = group.rank();
+    let filled = |fill: &dyn Fn(usize) -> Vec<f32>| {
+        lengths.map(|part| part.iter().copied().map(fill).collect::<Vec<_>>())
+    };
+    let (mut parts, sums) = (filled(&|len| values_of(rank, len)), filled(&|len| sum_over(0..3, len)));
+    assert_mentions(group.reduce_scatter_parts(&mut lend(&mut parts[..2])), &["2 parts", "3 ranks"]);
+
+    let mut expected = parts.clone();
+    expected[rank].clone_from(&sums[rank]);
+    group.reduce_scatter_parts(&mut lend(&mut parts)).unwrap();
+    assert!(parts == expected, "scattered");
+    group.all_gather_parts(&mut lend(&mut parts)).unwrap();
+    assert!(parts == sums, "gathered");
 }
 
 fn broadcast_delivers_any_length_from_any_root(mut job: Job) {
