@@ -72,3 +72,18 @@ jobs:
         with:
           name: junit-gpu
           path: target/fulmen-gpu/junit.xml
+
+  benchmark:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install
+      - name: Cache crates and builds
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cargo/registry
+            target/release
+          key: benchmark-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
+      - run: cargo xtask bench

@@ -4,10 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
 
-use crate::report;
 use crate::shell::{self, Shell};
+use crate::{programs, report};
 
 pub(crate) const WITH_LLVM: &str = "scripts/with-system-llvm.sh";
 
@@ -21,8 +20,8 @@ const BUILD: &[&str] = &[
     "--test=cuda", "--example=classify", "--example=transformer",
 ];
 /// Each program's place in the folder. The tests look for the examples where cargo would put them.
-const PROGRAMS: &[(&str, &str)] =
-    &[("classify", "examples/classify"), ("transformer", "examples/transformer"), ("cuda", "tests/cuda")];
+const PROGRAMS: [(&str, &str); 3] =
+    [("classify", "examples/classify"), ("transformer", "examples/transformer"), ("cuda", "tests/cuda")];
 const FILES: &[(&str, &str)] = &[
     ("scripts/gpu/run", "run"),
     ("scripts/gpu/compare", "compare"),
@@ -33,14 +32,14 @@ const FILES: &[(&str, &str)] = &[
 pub(crate) fn run(shell: &Shell, bundle: bool) -> Result<()> {
     report::environment(shell);
     ensure!(!bundle || shell.succeeds(&["xz", "--version"]), "--bundle needs `xz`; install xz-utils");
-    shell.run(BUILD)?;
+    let built = programs::build(shell, BUILD, PROGRAMS.map(|(name, _)| name))?;
     let target = shell.root.join("target");
     let folder = target.join(FOLDER);
-    fill(shell, &folder)?;
+    fill(shell, &built, &folder)?;
     if bundle { pack(shell, &target) } else { shell::run(shell.command(&["bash"]).arg(folder.join("run"))) }
 }
 
-fn fill(shell: &Shell, folder: &Path) -> Result<()> {
+fn fill(shell: &Shell, built: &[PathBuf], folder: &Path) -> Result<()> {
     if folder.exists() {
         fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;
     }
@@ -49,24 +48,8 @@ fn fill(shell: &Shell, folder: &Path) -> Result<()> {
         let copied = fs::create_dir_all(to.parent().unwrap_or(folder)).and_then(|()| fs::copy(from, &to));
         copied.map(drop).with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
     };
-    let messages = shell.read(&[BUILD, &["--message-format=json"]].concat())?;
-    PROGRAMS.iter().try_for_each(|(name, to)| copy(&executable(&messages, name)?, to))?;
+    built.iter().zip(PROGRAMS).try_for_each(|(from, (_, to))| copy(from, to))?;
     FILES.iter().try_for_each(|(from, to)| copy(&shell.root.join(from), to))
-}
-
-fn executable(messages: &str, name: &str) -> Result<PathBuf> {
-    #[derive(Deserialize)]
-    struct Artifact {
-        target: Target,
-        executable: PathBuf,
-    }
-    #[derive(Deserialize)]
-    struct Target {
-        name: String,
-    }
-    let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Artifact>(line).ok());
-    let artifact = artifacts.find(|artifact| artifact.target.name == name);
-    Ok(artifact.with_context(|| format!("cargo built no program `{name}`"))?.executable)
 }
 
 fn pack(shell: &Shell, target: &Path) -> Result<()> {
@@ -96,14 +79,5 @@ mod tests {
     fn an_archive_at_the_limit_fails() {
         assert_eq!(check_size(59 << 20).unwrap(), 59.0);
         assert!(check_size(60 << 20).unwrap_err().to_string().contains("60.0 MiB"));
-    }
-
-    #[test]
-    fn a_program_is_told_from_a_library_of_the_same_name() {
-        let messages = r#"{"target": {"name": "cuda"}, "executable": null}
-            {"target": {"name": "cuda"}, "executable": "deps/cuda-1"}
-            {"reason": "build-finished"}"#;
-        assert_eq!(executable(messages, "cuda").unwrap(), Path::new("deps/cuda-1"));
-        assert!(executable(messages, "classify").is_err());
     }
 }

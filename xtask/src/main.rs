@@ -1,9 +1,11 @@
 //! Fulmen's development commands.
 
+mod bench;
 mod ci;
 mod gpu;
 mod layers;
 mod optional;
+mod programs;
 mod report;
 mod setup;
 mod shell;
@@ -18,6 +20,8 @@ use crate::shell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
+    /// Runs the transformer benchmark, and fails if its loss, speed or memory is worse than the stored figures.
+    Bench,
     /// Runs every check whose tools are present. With CI=true, a skipped check fails.
     Ci {
         /// Runs only these checks.
@@ -39,6 +43,7 @@ enum Command {
 fn main() -> ExitCode {
     let command = Command::parse();
     let outcome = Shell::new().and_then(|shell| match command {
+        Command::Bench => bench::run(&shell),
         Command::Ci { only } => ci::run(&shell, &only),
         Command::Cluster => ci::cluster(&shell),
         Command::Gpu { bundle } => gpu::run(&shell, bundle),

@@ -23,7 +23,7 @@ pub(crate) fn environment(shell: &Shell) {
     line("target", Some(&env::var("CARGO_TARGET_DIR").unwrap_or_else(|_| "target".into())));
 }
 
-fn field(file: &str, name: &str) -> Option<String> {
+pub(crate) fn field(file: &str, name: &str) -> Option<String> {
     let text = fs::read_to_string(file).ok()?;
     text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(':')?.1.trim().to_owned()))
 }
