@@ -58,6 +58,17 @@ pub trait Processor: Send + Sync {
         work();
     }
 
+    /// [`run`](Self::run), for the work of an optimizer's update.
+    fn run_update(&self, work: Work<'_>) {
+        self.run(work);
+    }
+
+    /// Hears the `stochastic_rounding` option, and says whether the device now rounds 16-bit results at random
+    /// itself. If not, the trainer does that to the updates.
+    fn round_stochastically(&self, _is_wanted: bool) -> bool {
+        false
+    }
+
     /// The bytes of its memory, if it has memory of its own.
     fn capacity(&self) -> Option<u64> {
         None

@@ -147,7 +147,7 @@ impl Plan {
 
     /// The most training items that a process takes at once.
     pub(crate) fn items_at_once(&self) -> u64 {
-        self.batching.batch.div_ceil((self.topology.world_size() * self.batching.cuts) as u64)
+        self.batching.batch.div_ceil((self.topology.batches() * self.batching.cuts) as u64)
     }
 
     pub(crate) fn batches_per_step(&self, epoch: u64) -> usize {

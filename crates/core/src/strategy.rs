@@ -62,7 +62,7 @@ pub trait Strategy: Send + Sync {
     }
 }
 
-/// How a job's devices are grouped into processes. `batch_size` counts per process.
+/// How a job's devices are grouped into processes. `batch_size` counts per process, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Topology {
@@ -74,6 +74,8 @@ pub struct Topology {
     pub devices_per_process: usize,
     /// What each device holds.
     pub division: Division,
+    /// Whether each device takes a whole `batch_size`, and not a share of its process's.
+    pub has_a_batch_per_device: bool,
 }
 
 /// How the model and its optimizer state are divided among the devices.
@@ -92,13 +94,30 @@ pub enum Division {
 impl Topology {
     /// A topology of `nodes × processes_per_node × devices_per_process` replicas.
     pub fn new(nodes: usize, processes_per_node: usize, devices_per_process: usize) -> Self {
-        Self { nodes, processes_per_node, devices_per_process, division: Division::Replicas }
+        Self {
+            nodes,
+            processes_per_node,
+            devices_per_process,
+            division: Division::Replicas,
+            has_a_batch_per_device: false,
+        }
     }
 
     /// The same devices, divided another way.
     #[must_use]
     pub fn divided_into(self, division: Division) -> Self {
         Self { division, ..self }
+    }
+
+    /// The same devices, each of which takes a whole `batch_size`.
+    #[must_use]
+    pub fn with_a_batch_per_device(self) -> Self {
+        Self { has_a_batch_per_device: true, ..self }
+    }
+
+    /// How many times `batch_size` the job takes at once.
+    pub(crate) fn batches(&self) -> usize {
+        self.world_size() * if self.has_a_batch_per_device { self.devices_per_process } else { 1 }
     }
 
     /// Processes in the job.

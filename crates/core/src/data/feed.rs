@@ -11,10 +11,10 @@ use super::cut::{Cutter, Cutting, Window};
 use super::loader::{Extent, Load, Ticket};
 use super::workers::Workers;
 use super::{AnyBatch, Batching, Loader};
-use crate::Stage;
 use crate::error::{Error, Result};
 use crate::options::Options;
 use crate::seed::{self, Purpose};
+use crate::{Stage, Topology};
 
 /// This process's part of one step.
 pub(crate) struct Draw {
@@ -79,9 +79,10 @@ impl Feed {
         loader: Loader,
         options: &Options,
         stage: Stage,
-        (rank, processes): (usize, usize),
+        (rank, topology): (usize, Topology),
         devices: Vec<Device>,
     ) -> Result<Self> {
+        let processes = topology.world_size();
         let loader = loader.for_stage(options, stage);
         if let Extent::Stream { partitions, .. } = loader.extent
             && partitions % processes != 0
@@ -89,7 +90,7 @@ impl Feed {
         {
             tracing::warn!("the {stage} stream's {partitions} partitions load {processes} ranks unevenly");
         }
-        let batching = Batching::new(&loader, options, stage, processes)?;
+        let batching = Batching::new(&loader, options, stage, topology.batches())?;
         let cutting = Cutting {
             batching,
             batches_per_step: 1,

@@ -88,8 +88,9 @@ impl Run<'_> {
     pub(super) fn evaluation_feeds(&self, data: &dyn AnyData, stage: Stage) -> Result<Vec<Feed>> {
         let ctx = &self.ctx;
         let devices = self.slice_devices(stage);
-        let feed =
-            |loader| Feed::new(loader, &ctx.options, stage, (ctx.rank(), ctx.world_size()), devices.clone());
+        let feed = |loader| {
+            Feed::new(loader, &ctx.options, stage, (ctx.rank(), self.trainer.topology), devices.clone())
+        };
         let mut feeds = data.loaders(stage)?.into_iter().map(feed).collect::<Result<Vec<_>>>()?;
         feeds.retain(|feed| feed.batching().end != Some(0));
         let sizes: Vec<_> = feeds.iter().map(|feed| (feed.loader.size(), feed.batching().batch)).collect();

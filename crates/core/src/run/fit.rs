@@ -249,7 +249,7 @@ impl Run<'_> {
         let ctx = &self.ctx;
         let devices = self.slice_devices(Stage::Fit);
         let loader = data.loaders(Stage::Fit)?.remove(0);
-        let feed = Feed::new(loader, &ctx.options, Stage::Fit, (ctx.rank(), ctx.world_size()), devices)?;
+        let feed = Feed::new(loader, &ctx.options, Stage::Fit, (ctx.rank(), self.trainer.topology), devices)?;
         ctx.ranks.require_agreement(|| {
             let plan = ctx.plan.as_ref().map(|plan| plan.fingerprint()).unwrap_or_default();
             [("the training data".to_owned(), format!("{} ({plan})", feed.loader.size()))].into()

@@ -14,6 +14,7 @@ pub(crate) struct Lane {
     pub(super) companions: Companions,
     /// burn would give each new thread a stream of its own, and each stream a memory pool.
     stream: StreamId,
+    pub(super) rounds_stochastically: bool,
 }
 
 impl Lane {
@@ -32,7 +33,20 @@ impl Lane {
         }
         let is_shared = earlier.iter().any(|lane| lane.device == device);
         let stream = if is_shared { StreamId::allocate() } else { StreamId::current() };
-        Ok(Self { processor, device, training_device, companions: Companions::new(dtype), stream })
+        let rounds_stochastically = processor.round_stochastically(options.stochastic_rounding);
+        Ok(Self {
+            processor,
+            device,
+            training_device,
+            companions: Companions::new(dtype),
+            stream,
+            rounds_stochastically,
+        })
+    }
+
+    pub(super) fn update(&self, work: impl FnOnce() + Send) {
+        let mut work = Some(work);
+        self.processor.run_update(&mut || work.take().map_or((), |work| work()));
     }
 
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {

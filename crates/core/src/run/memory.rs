@@ -18,7 +18,7 @@ pub(super) fn explain(error: Error, ctx: &Context) -> Error {
 
 /// Options that halve what a process takes at once, and leave each update as it was.
 fn smaller_batches(plan: &Plan, ctx: &Context) -> String {
-    let (global, processes) = (plan.global_batch_size(ctx.progress.epoch), ctx.world_size() as u64);
+    let (global, processes) = (plan.global_batch_size(ctx.progress.epoch), plan.topology().batches() as u64);
     let half = plan.items_at_once() / 2;
     if half == 0 {
         return "one item at a time is already too much, so shrink the model or the items".to_owned();

@@ -131,10 +131,10 @@ impl Training<'_> {
         let (phase, model, options, progress) =
             (&mut ctx.phases[ctx.phase], &mut ctx.model, &ctx.options, &ctx.progress);
         // Every rank has the same seed, or the replicas would drift apart.
-        let seed = options.stochastic_rounding.then(|| {
+        let seed = (options.stochastic_rounding && !ctx.lanes[0].rounds_stochastically).then(|| {
             seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, ctx.phase as u64])
         });
-        ctx.lanes[0].run(|| {
+        ctx.lanes[0].update(|| {
             let _turn = seed.map(|_| seed::take_turn());
             phase.update(model, gradients, progress, seed);
         });

@@ -238,7 +238,7 @@ impl Trainer {
         let Some(loader) = data.loaders(Stage::Fit)?.pop() else {
             refuse!("there is no training data; give a loader for it")
         };
-        let batching = Batching::new(&loader, &self.options, Stage::Fit, self.topology.world_size())?;
+        let batching = Batching::new(&loader, &self.options, Stage::Fit, self.topology.batches())?;
         Plan::new(&self.options, self.topology, batching, accumulation)
     }
 
@@ -246,7 +246,7 @@ impl Trainer {
     pub(crate) fn check_loaders(&self, data: &dyn AnyData, stage: Stage) -> Result<usize> {
         let loaders = data.loaders(stage)?;
         for loader in &loaders {
-            Batching::new(loader, &self.options, stage, self.topology.world_size())?;
+            Batching::new(loader, &self.options, stage, self.topology.batches())?;
         }
         Ok(loaders.len())
     }
