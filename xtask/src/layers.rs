@@ -15,7 +15,13 @@ const CORE: &str = "fulmen-core";
 const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/core", Some(&[])),
     ("crates/collectives", Some(&[])),
-    ("crates/accelerators/Cargo.toml", Some(&[CORE, "fulmen-cpu", "fulmen-cuda", "fulmen-wgpu"])),
+    (
+        "crates/accelerators/Cargo.toml",
+        Some(&[CORE, "fulmen-cpu", "fulmen-cuda", "fulmen-ipu", "fulmen-tpu", "fulmen-wgpu", "fulmen-xla"]),
+    ),
+    ("crates/accelerators/ipu", Some(&[CORE, "fulmen-lazy"])),
+    ("crates/accelerators/tpu", Some(&[CORE, "fulmen-xla"])),
+    ("crates/accelerators/xla", Some(&[CORE, "fulmen-lazy"])),
     ("crates/accelerators", Some(&[CORE])),
     ("crates/callbacks", Some(&[CORE])),
     ("crates/loggers", Some(&[CORE])),

@@ -6,17 +6,23 @@
 //! # Ok::<(), fulmen_core::Error>(())
 //! ```
 
+mod recorded;
+
 use std::sync::Arc;
 
 use fulmen_core::{Accelerator, Error, Inventory, suggest};
 pub use fulmen_cpu::Cpu;
 #[cfg(feature = "cuda")]
 pub use fulmen_cuda::{Cuda, MemoryProfile};
+#[cfg(feature = "ipu")]
+pub use fulmen_ipu::{IpuConfig, IpuSim, IpuStrategy, Overflow};
+#[cfg(feature = "tpu")]
+pub use fulmen_tpu::{PerCore, Tpu};
 #[cfg(feature = "wgpu")]
 pub use fulmen_wgpu::Wgpu;
-
-/// Hardware that people ask for by name, and that no feature provides.
-const UNSUPPORTED: [&str; 4] = ["tpu", "ipu", "xla", "ipu-sim"];
+#[cfg(feature = "tpu")]
+pub use fulmen_xla::Xla;
+pub use recorded::own_strategy;
 
 /// The CPU, and the accelerators that drive GPUs in order of preference.
 ///
@@ -50,6 +56,7 @@ impl Accelerators {
             "auto" => Ok(self.gpu().cloned().unwrap_or_else(|| Arc::new(Cpu))),
             "cpu" => Ok(Arc::new(Cpu) as _),
             "gpu" => self.gpu().cloned().ok_or_else(|| self.why_no_gpu()),
+            _ if recorded::NAMES.contains(&name) => return recorded::named(name),
             _ => match self.for_gpus.iter().find(|known| known.name() == name) {
                 Some(known) if has_nothing(known.as_ref()) => {
                     Err("finds no device here; install the GPU's driver, or choose `cpu`".to_owned())
@@ -102,13 +109,7 @@ impl Accelerators {
         let known = ["auto", "cpu", "gpu"].into_iter().chain(self.for_gpus.iter().map(|known| known.name()));
         match name {
             "cuda" | "wgpu" => format!("is not compiled in; build with the `{name}` feature of `fulmen`"),
-            _ if UNSUPPORTED.contains(&name) => {
-                format!(
-                    "is not in this version of Fulmen; choose from `{}`",
-                    Vec::from_iter(known).join("`, `")
-                )
-            }
-            _ => format!("is unknown; {}", suggest(name, known)),
+            _ => format!("is unknown; {}", suggest(name, known.chain(recorded::NAMES))),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::any::{Any, TypeId};
 use std::sync::Arc;
 
-use fulmen_accelerators::Accelerators;
+use fulmen_accelerators::{Accelerators, own_strategy};
 use fulmen_callbacks::{ModelCheckpoint, ModelSummary, ProgressBar};
 use fulmen_collectives::Cluster;
 use fulmen_core::options::Options;
@@ -49,9 +49,12 @@ impl Catalog for Standard {
     fn strategy(
         &self,
         options: &Options,
-        _: &dyn Accelerator,
+        accelerator: &dyn Accelerator,
         devices: usize,
     ) -> Result<Arc<dyn Strategy>, Error> {
+        if let Some(own) = own_strategy(&options.strategy, accelerator, devices)? {
+            return require_one_process(accelerator).map(|()| own);
+        }
         if options.strategy == "auto" && devices == 1 {
             return Ok(Arc::new(Single));
         }
@@ -84,6 +87,17 @@ fn not_given<T: ?Sized>(
     kind: fn(&T) -> TypeId,
 ) -> Vec<Box<T>> {
     defaults.into_iter().filter(|default| given.iter().all(|own| kind(own) != kind(default))).collect()
+}
+
+/// An accelerator's own strategy has no ranks, so each of several launched processes would do all the work.
+fn require_one_process(accelerator: &dyn Accelerator) -> Result<(), Error> {
+    match Cluster::detect().ok().flatten().and_then(|cluster| cluster.world_size()) {
+        Some(size @ 2..) => Err(Error::Config(format!(
+            "a launcher started {size} processes, but one drives all of `{}`; start the program directly",
+            accelerator.name()
+        ))),
+        _ => Ok(()),
+    }
 }
 
 fn unknown_strategy<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {

@@ -8,6 +8,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cuda`, `wgpu` | the GPU [`accelerators`] |
+//! | `tpu`, `ipu` | the [`accelerators`] `tpu` and `xla`, and `ipu-sim` |
 //! | `mpi` | ranks on several machines |
 //! | `mlflow` | the MLflow logger |
 

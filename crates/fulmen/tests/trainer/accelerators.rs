@@ -123,8 +123,8 @@ fn a_name_that_is_not_compiled_in_says_where_it_is_to_be_had() {
         assert_refused(named(name), &[name, "the `wgpu` feature"]);
     }
     assert_refused(named("cuda"), &["the `cuda` feature"]);
-    for name in ["tpu", "ipu", "xla", "ipu-sim"] {
-        assert_refused(named(name), &[name, "not in this version"]);
+    for (name, feature) in [("tpu", "tpu"), ("xla", "tpu"), ("ipu", "ipu"), ("ipu-sim", "ipu")] {
+        assert_refused(named(name), &[name, &format!("the `{feature}` feature")]);
     }
     assert_refused(named("cpuu"), &["`cpuu`", "did you mean `cpu`?"]);
 }

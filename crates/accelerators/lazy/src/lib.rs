@@ -1,0 +1,27 @@
+//! A burn device that records its operations, and hands each step to an [`Executor`] as one [`Graph`].
+//!
+//! burn's set of devices is closed, but one of them is a client of a server that can host any backend. A
+//! [`Machine`] runs such a server inside the process, on loopback and behind a random token. Models, backward
+//! passes and optimizers all reach it as plain operations.
+//!
+//! The crate is empty without its `backend` feature. The `tpu` and `ipu` features of `fulmen` turn that on.
+#![cfg(feature = "backend")]
+
+mod executor;
+mod flex;
+mod graph;
+mod machine;
+mod programs;
+mod recompiles;
+mod recorder;
+mod router;
+mod server;
+mod store;
+mod tape;
+
+pub use burn_ir as ir;
+pub use executor::{Executor, OutOfMemory};
+pub use flex::run_on_flex;
+pub use graph::{Arguments, Graph, Node, name_of};
+pub use machine::{LazyDevice, Machine};
+pub use tape::{is_random, mix};

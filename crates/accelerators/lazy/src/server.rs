@@ -1,0 +1,89 @@
+//! Serves a recorder's devices to this process alone.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+
+use anyhow::{Context, Result, anyhow};
+use burn::remote::RemoteHost;
+use burn::tensor::{DType, Device};
+use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
+use burn_router::BackendRouter;
+use tokio::runtime::{Builder, Runtime};
+
+use crate::recorder::Record;
+use crate::router::{Address, Channel, SharedRecorder, lock};
+
+/// It only moves bytes: each device's operations are taken on a thread of burn's own.
+static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
+    Builder::new_multi_thread().worker_threads(1).thread_name("fulmen-lazy").enable_all().build()
+});
+
+/// It lasts as long as the process, because a `fit` returns a model that still lives on it.
+pub(crate) struct Server {
+    pub(crate) recorder: SharedRecorder,
+    host: RemoteHost,
+    connections: Vec<OnceLock<Device>>,
+    is_broken: AtomicBool,
+}
+
+impl Server {
+    /// A server of so many `devices` that is the caller's until it drops the `Arc` and every tensor.
+    ///
+    /// burn never closes a connection, and each has a thread that polls. A sweep of many runs would spend its
+    /// cores on those if it did not reuse them.
+    pub(crate) fn lease(devices: usize, recorder: Box<dyn Record>) -> Result<Arc<Self>> {
+        static SERVERS: Mutex<Vec<Arc<Server>>> = Mutex::new(Vec::new());
+        let mut servers = lock(&SERVERS);
+        let is_free = |server: &&Arc<Self>| {
+            Arc::strong_count(server) == 1 && server.connections.len() == devices && server.is_unused()
+        };
+        if let Some(server) = servers.iter().find(is_free) {
+            *server.recorder.lock() = recorder;
+            return Ok(server.clone());
+        }
+        let (recorder, addresses) = SharedRecorder::register(recorder, devices)?;
+        let (host, connections) = (serve(addresses)?, vec![OnceLock::new(); devices]);
+        let server = Self { recorder, host, connections, is_broken: AtomicBool::new(false) };
+        Ok(servers.push_mut(Arc::new(server)).clone())
+    }
+
+    fn is_unused(&self) -> bool {
+        // A panic in burn's server ends that connection for good, and each later call on it panics too.
+        let catch_up = AssertUnwindSafe(|| self.catch_up(0..self.connections.len()));
+        let is_broken = self.is_broken.load(Relaxed) || catch_unwind(catch_up).is_err();
+        self.is_broken.store(is_broken, Relaxed);
+        !is_broken && self.recorder.lock().is_unused()
+    }
+
+    pub(crate) fn connect(&self, index: usize) -> Result<Device> {
+        let count = self.connections.len();
+        let missing = || format!("there is no device {index}, only {count} in all; ask for fewer devices");
+        let connection = self.connections.get(index).with_context(missing)?;
+        let device = Device::remote_options(&self.host).device_index(index).init();
+        let device = device.context("cannot reach the lazy device over loopback")?;
+        Ok(connection.get_or_init(|| device).clone())
+    }
+
+    /// Returns once the recorder has every operation that was issued on these devices.
+    pub(crate) fn catch_up(&self, indices: impl IntoIterator<Item = usize>) {
+        for device in indices.into_iter().filter_map(|index| self.connections[index].get()) {
+            // A device answers in order, and this is the one question that makes it run nothing.
+            device.supports_dtype(DType::F32);
+        }
+    }
+}
+
+fn serve(devices: Vec<Address>) -> Result<RemoteHost> {
+    let runtime = RUNTIME.as_ref().map_err(|error| anyhow!("cannot start a thread: {error}"))?;
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
+    let url = format!("ws://{}", listener.local_addr()?);
+    // Other users of the machine can reach loopback too.
+    let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+    let server = BackendServer::<BackendRouter<Channel>>::new(devices)
+        .with_authorizer(TokenAuthorizer::new(token.as_str())?);
+    // `serve` would install signal handlers and a logger.
+    runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));
+    Ok(RemoteHost::websocket(&url).with_credential(token.as_str()))
+}

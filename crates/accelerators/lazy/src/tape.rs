@@ -1,0 +1,67 @@
+//! What one device has been asked to do and has not done yet.
+
+use std::collections::VecDeque;
+
+use burn_ir::{AllReduceOpIr, FloatOperationIr, NumericOperationIr, OperationIr, TensorId, TensorIr};
+
+#[derive(Default)]
+pub(crate) struct Tape {
+    pub(crate) entries: VecDeque<Entry>,
+    pub(crate) is_updating: bool,
+    seed: u64,
+    draws: u64,
+}
+
+#[expect(clippy::large_enum_variant, reason = "nearly every entry is the large one")]
+pub(crate) enum Entry {
+    Compute(Recorded),
+    /// A copy of another device's tensor, which may itself be waiting on that device's tape.
+    Receive {
+        source: TensorIr,
+        copy: TensorId,
+    },
+    AllReduce(AllReduceOpIr),
+}
+
+pub(crate) struct Recorded {
+    pub(crate) operation: OperationIr,
+    pub(crate) key: Option<u64>,
+    pub(crate) is_update: bool,
+}
+
+impl Tape {
+    pub(crate) fn seed(&mut self, seed: u64) {
+        (self.seed, self.draws) = (seed, 0);
+    }
+
+    pub(crate) fn record(&mut self, operation: OperationIr, draws: bool) {
+        self.draws += u64::from(draws);
+        let key = draws.then(|| mix(self.seed, self.draws));
+        self.entries.push_back(Entry::Compute(Recorded { operation, key, is_update: self.is_updating }));
+    }
+
+    /// The sums that are next in line.
+    pub(crate) fn leading_sums(&self) -> impl Iterator<Item = &AllReduceOpIr> {
+        self.entries
+            .iter()
+            .map_while(|entry| if let Entry::AllReduce(sum) = entry { Some(sum) } else { None })
+    }
+}
+
+/// Whether `operation` makes a random tensor.
+pub fn is_random(operation: &OperationIr) -> bool {
+    matches!(
+        operation,
+        OperationIr::Float(_, FloatOperationIr::Random(_))
+            | OperationIr::NumericInt(_, NumericOperationIr::IntRandom(_))
+    )
+}
+
+/// The number at `position` in SplitMix64's sequence from `seed`. Resumed runs rely on it staying the same.
+#[inline]
+pub fn mix(seed: u64, position: u64) -> u64 {
+    let bits = seed.wrapping_add(position.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    bits ^ (bits >> 31)
+}

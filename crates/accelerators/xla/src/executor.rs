@@ -1,0 +1,129 @@
+//! Runs the lazy device's graphs on a PJRT client.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+use burn::tensor::{DType, TensorData};
+use fulmen_lazy::ir::{OperationIr, TensorIr};
+use fulmen_lazy::{Arguments, Executor, Graph};
+
+use crate::lower::{self, Extras};
+use crate::pjrt::{self, Buffer, Client, Event, Executable};
+
+/// The variable that names a folder for the text of every program that is compiled.
+const DUMP_VARIABLE: &str = "FULMEN_XLA_DUMP";
+/// Which parameters have gradients seldom changes, so a run needs only a few all-reduces.
+const MOST_SUMS: usize = 16;
+
+pub(crate) struct XlaExecutor {
+    client: &'static Client,
+    devices: usize,
+    running: Vec<Event>,
+    sums: HashMap<Sum, Executable>,
+}
+
+/// All that an all-reduce's program depends on.
+#[derive(Hash, PartialEq, Eq)]
+struct Sum {
+    devices: Vec<usize>,
+    types: Vec<(Vec<usize>, DType)>,
+}
+
+impl XlaExecutor {
+    pub(crate) fn new(client: &'static Client) -> Result<Self> {
+        Ok(Self { client, devices: client.device_count()?, running: Vec::new(), sums: HashMap::new() })
+    }
+
+    fn build(&self, module: &str, outputs: usize, devices: Option<&[usize]>) -> Result<Executable> {
+        if let Some(folder) = std::env::var_os(DUMP_VARIABLE) {
+            dump(module, folder.as_ref())
+                .with_context(|| format!("cannot write to {DUMP_VARIABLE}={}", folder.display()))?;
+        }
+        self.client.compile(module, outputs, devices)
+    }
+}
+
+fn dump(module: &str, folder: &Path) -> std::io::Result<()> {
+    static DUMPED: AtomicUsize = AtomicUsize::new(0);
+    fs::create_dir_all(folder)?;
+    fs::write(folder.join(format!("{:03}.mlir", DUMPED.fetch_add(1, Ordering::Relaxed))), module)
+}
+
+impl Executor for XlaExecutor {
+    type Buffer = Buffer;
+    type Program = (Executable, Extras);
+
+    fn devices(&self) -> usize {
+        self.devices
+    }
+
+    fn has_dtype(&self, dtype: DType) -> bool {
+        pjrt::element_type(dtype).is_some()
+    }
+
+    fn can_run(&self, operation: &OperationIr) -> bool {
+        lower::has_lowering(operation)
+    }
+
+    fn compile(&mut self, graph: &Graph) -> Result<Self::Program> {
+        Ok((self.build(&lower::lower(graph)?, graph.outputs.len(), None)?, Extras::of(graph)))
+    }
+
+    fn run(
+        &mut self,
+        (executable, extras): &Self::Program,
+        device: usize,
+        mut inputs: Vec<Buffer>,
+        arguments: &Arguments,
+    ) -> Result<Vec<Buffer>> {
+        for data in extras.pack(arguments) {
+            inputs.push(self.client.upload(&data, device)?);
+        }
+        let (mut outputs, ends) = self.client.execute(executable, &[(device, inputs)])?;
+        self.running.extend(ends);
+        Ok(outputs.remove(0))
+    }
+
+    fn all_reduce(
+        &mut self,
+        tensors: &[TensorIr],
+        lists: Vec<(usize, Vec<Buffer>)>,
+    ) -> Result<Vec<Vec<Buffer>>> {
+        let sum = Sum {
+            devices: lists.iter().map(|(device, _)| *device).collect(),
+            types: tensors.iter().map(|tensor| (tensor.shape.to_vec(), tensor.dtype)).collect(),
+        };
+        let executable = match self.sums.remove(&sum) {
+            Some(executable) => executable,
+            None => {
+                self.build(&lower::all_reduce(tensors, lists.len()), tensors.len(), Some(&sum.devices))?
+            }
+        };
+        let (outputs, ends) = self.client.execute(&executable, &lists)?;
+        self.running.extend(ends);
+        if self.sums.len() == MOST_SUMS {
+            self.sums.clear();
+        }
+        self.sums.insert(sum, executable);
+        Ok(outputs)
+    }
+
+    fn upload(&mut self, data: &TensorData, device: usize) -> Result<Buffer> {
+        self.client.upload(data, device)
+    }
+
+    fn download(&mut self, buffer: &Buffer, tensor: &TensorIr) -> Result<TensorData> {
+        self.client.download(buffer, &tensor.shape, tensor.dtype)
+    }
+
+    fn copy(&mut self, buffer: &Buffer, device: usize) -> Result<Buffer> {
+        self.client.copy(buffer, device)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.running.drain(..).try_for_each(Event::wait)
+    }
+}

@@ -1,0 +1,72 @@
+//! Linear layers, embeddings, normalization and attention.
+
+use burn::tensor::IndexingUpdateOp;
+use fulmen_lazy::ir::{AttentionOpIr, ModuleOperationIr as Op, TensorIr};
+
+use super::numeric::matmul;
+use super::{Lowered, Scope, indexing};
+use crate::hlo::{Fold, Value};
+
+impl<'f> Scope<'f> {
+    pub(super) fn layer(&self, op: &Op) -> Lowered<'f> {
+        let (get, wide) = (|tensor| self.get(tensor), |tensor| self.wide(tensor));
+        let rows = |tensor: &TensorIr| {
+            let last = tensor.shape.len() - 1;
+            self.get(tensor).regroup(0..last, &[tensor.shape[..last].iter().product()])
+        };
+        let plus = |x: Value<'f>, bias: &Option<TensorIr>| bias.as_ref().map_or(x, |bias| x + self.get(bias));
+        Some(vec![match op {
+            Op::Linear(op) => plus(rows(&op.x).contract(1, get(&op.weight), 0, 0), &op.bias),
+            Op::LinearXBackward(op) => rows(&op.output_grad).contract(1, get(&op.weight), 1, 0),
+            Op::LinearWeightBackward(op) => rows(&op.x).contract(0, rows(&op.output_grad), 0, 0),
+            Op::LinearBiasBackward(op) => rows(&op.output_grad).widen().fold(Fold::Sum, [0]),
+            Op::Embedding(op) => indexing::select(get(&op.weights), 0, get(&op.indices)),
+            Op::EmbeddingBackward(op) => {
+                let gradient = wide(&op.out_grad);
+                let zeros = gradient.scalar(0.0).expand(&op.out.shape);
+                indexing::select_assign(zeros, 0, get(&op.indices), gradient, IndexingUpdateOp::Add)
+            }
+            Op::LayerNorm(op) => {
+                let (x, last) = (wide(&op.input), op.input.shape.len() - 1);
+                let centred = x - x.mean(last);
+                let deviation = ((centred * centred).mean(last) + self.scalar(op.epsilon)).unary("sqrt");
+                plus(centred / deviation * get(&op.gamma), &op.beta)
+            }
+            Op::BatchNorm(op) => {
+                let channels = |values: Value<'f>| values.reshape(&op.x.shape[1..2]).spread([1], &op.x.shape);
+                let deviation = (wide(&op.variance) + self.scalar(op.epsilon)).unary("sqrt");
+                (wide(&op.x) - channels(get(&op.mean))) * channels(wide(&op.gamma) / deviation)
+                    + channels(get(&op.beta))
+            }
+            Op::Attention(op) => self.attention(op),
+            _ => return None,
+        }])
+    }
+
+    /// Over `[batch, heads, positions, features]`. A query that may see no key gives zeros.
+    fn attention(&self, op: &AttentionOpIr) -> Value<'f> {
+        let products = matmul(self.get(&op.query), self.get(&op.key).swap(2, 3));
+        let mut scores = match op.options.scale {
+            Some(scale) => products * self.scalar(scale),
+            None => products / (op.query.shape[3] as f64).sqrt(),
+        };
+        if let Some(cap) = op.options.softcap.map(|cap| self.scalar(cap)) {
+            scores = (scores / cap).unary("tanh") * cap;
+        }
+        if let Some(mask) = &op.mask {
+            scores = scores.replace(self.get(mask), f64::NEG_INFINITY);
+        }
+        if op.options.is_causal {
+            // The last query lines up with the last key.
+            let pairs = [op.query.shape[2], op.key.shape[2]];
+            let latest = self.function.iota(&pairs, 0) + (pairs[1] as f64 - pairs[0] as f64);
+            scores = scores.replace(self.function.iota(&pairs, 1).compare("GT", latest), f64::NEG_INFINITY);
+        }
+        if let Some(bias) = &op.attn_bias {
+            scores = scores + self.get(bias);
+        }
+        let weights = (scores - scores.fold(Fold::Max, [3]).max(f64::from(f32::MIN))).exp();
+        let weights = weights / weights.fold(Fold::Sum, [3]).max(f64::from(f32::MIN_POSITIVE));
+        matmul(weights.cast(op.value.dtype), self.get(&op.value))
+    }
+}
