@@ -39,7 +39,7 @@ jobs:
         uses: actions/cache@v4
         with:
           path: ~/.cache/fulmen
-          key: tools-${{ runner.os }}-${{ hashFiles('.ci/requirements.txt', 'xtask/src/setup.rs') }}
+          key: tools-${{ runner.os }}-${{ hashFiles('.ci/*.txt', 'xtask/src/setup.rs') }}
       - run: cargo xtask setup
       - run: cargo xtask ci
       - name: Keep the test reports

@@ -12,7 +12,7 @@ use fulmen::prelude::*;
 use fulmen_benches::timed_trainer;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
 
 const LR: f64 = 1e-3;
 

@@ -28,7 +28,9 @@ def main() -> None:
     torch.manual_seed(args.seed)
     text = words(args.data)
     ids = {word: index for index, word in enumerate(dict.fromkeys(["<unk>", *text]))}
-    train, held_out = (windows([ids.get(w, 0) for w in part], CONTEXT) for part in (text, words(args.val_data)))
+    train, held_out = (
+        windows([ids.get(w, 0) for w in part], CONTEXT) for part in (text, words(args.val_data))
+    )
 
     model = LanguageModel(len(ids), 50, 2, 50, 1, CONTEXT, modern=False)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)

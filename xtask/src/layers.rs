@@ -15,6 +15,7 @@ const CORE: &str = "fulmen-core";
 const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/core", Some(&[])),
     ("crates/collectives", Some(&[])),
+    ("crates/kernels", Some(&[])),
     (
         "crates/accelerators/Cargo.toml",
         Some(&[CORE, "fulmen-cpu", "fulmen-cuda", "fulmen-ipu", "fulmen-tpu", "fulmen-wgpu", "fulmen-xla"]),

@@ -9,6 +9,7 @@ mod programs;
 mod report;
 mod setup;
 mod shell;
+mod tpu;
 
 use std::process::ExitCode;
 
@@ -21,7 +22,7 @@ use crate::shell::Shell;
 #[command(bin_name = "cargo xtask")]
 enum Command {
     /// Runs the transformer benchmark, and fails if its loss, speed or memory is worse than the stored figures.
-    Bench,
+    Bench(bench::Arguments),
     /// Runs every check whose tools are present. With CI=true, a skipped check fails.
     Ci {
         /// Runs only these checks.
@@ -38,16 +39,23 @@ enum Command {
     },
     /// Installs what the optional checks need.
     Setup,
+    /// Has libtpu compile the examples' training steps, and prints the memory that each takes. It needs no TPU.
+    TpuCheck {
+        /// What to compile for.
+        #[arg(default_values = ["v4:2x2x1", "v5e:2x2", "v6e:2x2"])]
+        topologies: Vec<String>,
+    },
 }
 
 fn main() -> ExitCode {
     let command = Command::parse();
     let outcome = Shell::new().and_then(|shell| match command {
-        Command::Bench => bench::run(&shell),
+        Command::Bench(arguments) => bench::run(&shell, &arguments),
         Command::Ci { only } => ci::run(&shell, &only),
         Command::Cluster => ci::cluster(&shell),
         Command::Gpu { bundle } => gpu::run(&shell, bundle),
         Command::Setup => setup::run(&shell),
+        Command::TpuCheck { topologies } => tpu::run(&shell, &topologies),
     });
     outcome
         .inspect_err(|error| eprintln!("error: {error:#}"))

@@ -23,6 +23,12 @@ const VERSIONS: &str =
     "import sys, importlib.metadata as m; print(*(f'{name} {m.version(name)}' for name in sys.argv[1:]))";
 const RESNET_18: &str = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/config.json";
 
+#[rustfmt::skip]
+pub(crate) const BUILD_LAZY: &[&str] = &[
+    "cargo", "build", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu",
+    "--example=classify", "--example=transformer",
+];
+
 pub(crate) const JUNIT: &str = "junit";
 pub(crate) const MPI: &str = "mpi";
 
@@ -59,9 +65,18 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         probe: &["sh", "-c", "/sbin/ldconfig -p | grep -q libvulkan.so.1 && ls /usr/share/vulkan/icd.d/lvp_icd*.json"],
         // A profile of its own keeps this second build of burn unoptimized, and apart from the first.
         action: Action::Commands(&[
-            &["cargo", "build", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--example=classify"],
-            &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--test=wgpu"],
-            &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--lib", "adapters::"],
+            &["cargo", "build", "--workspace", "--locked", "--features=wgpu,tpu,ipu", "--profile=gpu", "--example=classify"],
+            &["cargo", "test", "--workspace", "--locked", "--features=wgpu,tpu,ipu", "--profile=gpu", "--test=wgpu"],
+            &["cargo", "test", "--workspace", "--locked", "--features=wgpu,tpu,ipu", "--profile=gpu", "--lib", "adapters::"],
+        ]),
+    },
+    Optional {
+        name: "lazy",
+        probe: &["sh", "-c", "ls \"$FULMEN_PJRT_PLUGIN\""],
+        action: Action::Commands(&[
+            BUILD_LAZY,
+            &["cargo", "test", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu", "--test=lazy"],
+            &["cargo", "test", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu", "--lib", "--", "pjrt::", "hardware::"],
         ]),
     },
     Optional {
@@ -69,7 +84,7 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         // Without Debian's LLVM the build downloads burn's, which only a CI job does unasked.
         probe: &["sh", "-c", "llvm-config-22 --version || { test \"$CI\" = true && echo downloaded; }"],
         action: Action::Commands(&[
-            &[WITH_LLVM, "cargo", "clippy", "--workspace", "--locked", "--features=cuda,wgpu", "--profile=gpu", "--all-targets", "--", "-Dwarnings"],
+            &[WITH_LLVM, "cargo", "clippy", "--workspace", "--locked", "--features=cuda,wgpu,tpu,ipu,burn-train", "--profile=gpu", "--all-targets", "--", "-Dwarnings"],
         ]),
     },
     Optional {

@@ -1,6 +1,7 @@
 //! `cargo xtask setup`. Each part does nothing when its tools are there.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -23,6 +24,9 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
     }
     nextest(shell)?;
     python(shell)?;
+    if cfg!(all(target_os = "linux", target_arch = "x86_64")) {
+        pjrt(shell)?;
+    }
     println!("The Python environment is {}", shell.python.display());
     Ok(())
 }
@@ -54,34 +58,69 @@ fn nextest(shell: &Shell) -> Result<()> {
     shell::run(shell.command(&["cargo", "install", "--locked", NEXTEST, "--root"]).arg(&shell.cargo_tools))
 }
 
-fn python(shell: &Shell) -> Result<()> {
+pub(crate) fn python(shell: &Shell) -> Result<()> {
     let has_micromamba = shell.succeeds(&["micromamba", "--version"]);
     if !has_micromamba {
         println!("There is no micromamba, so PyTorch comes from PyPI, and actionlint is yours to install");
     }
     let base = if has_micromamba { CONDA_FORGE } else { WITHOUT_CONDA_FORGE };
     let requirements = fs::read_to_string(shell.root.join(REQUIREMENTS)).context(REQUIREMENTS)?;
-    // It is written last, so an interrupted installation starts again.
-    let (receipt, wanted) = (shell.python.join("installed.txt"), base.join("\n") + "\n" + &requirements);
     let python = shell.python.join("bin/python3");
-    if python.exists() && fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
+    let python = python.to_str().context("the cache folder's path is not UTF-8; set XDG_CACHE_HOME")?;
+    install_once(&shell.python, &(base.join("\n") + "\n" + &requirements), || {
+        let mut pip =
+            shell.command(&[python, "-m", "pip", "install", "--quiet", "--requirement", REQUIREMENTS]);
+        if has_micromamba {
+            let create =
+                ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"];
+            shell::run(shell.command(&create).args(base).arg("--prefix").arg(&shell.python))?;
+        } else {
+            shell::run(shell.command(&["python3", "-m", "venv"]).arg(&shell.python))?;
+            pip.args(base);
+        }
+        shell::run(pip.env("PIP_ROOT_USER_ACTION", "ignore"))
+    })
+}
+
+/// XLA's CPU plugin. pip checks it against the hash in its list.
+pub(crate) fn pjrt(shell: &Shell) -> Result<()> {
+    wheels(shell, "pjrt").map(drop)
+}
+
+/// Unpacks the wheels that `.ci/NAME.txt` lists into a folder of their own, where Python does not see them.
+pub(crate) fn wheels(shell: &Shell, name: &str) -> Result<PathBuf> {
+    let (list, folder) = (format!(".ci/{name}.txt"), shell.cache.join(name));
+    install_once(
+        &folder,
+        &fs::read_to_string(shell.root.join(&list)).with_context(|| list.clone())?,
+        || {
+            let pip = [
+                "python3",
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--no-deps",
+                "--requirement",
+                &list,
+                "--target",
+            ];
+            shell::run(shell.command(&pip).arg(&folder).env("PIP_ROOT_USER_ACTION", "ignore"))
+        },
+    )?;
+    Ok(folder)
+}
+
+/// Fills `folder` anew, unless it holds what is `wanted` already.
+pub(crate) fn install_once(folder: &Path, wanted: &str, install: impl FnOnce() -> Result<()>) -> Result<()> {
+    // It is written last, so an interrupted installation starts again.
+    let receipt = folder.join("installed.txt");
+    if fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
         return Ok(());
     }
-    if shell.python.exists() {
-        fs::remove_dir_all(&shell.python)
-            .with_context(|| format!("cannot clear {}", shell.python.display()))?;
+    if folder.exists() {
+        fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;
     }
-
-    let python = python.to_str().context("the cache folder's path is not UTF-8; set XDG_CACHE_HOME")?;
-    let mut pip = shell.command(&[python, "-m", "pip", "install", "--quiet", "--requirement", REQUIREMENTS]);
-    if has_micromamba {
-        let create =
-            ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel=conda-forge"];
-        shell::run(shell.command(&create).args(base).arg("--prefix").arg(&shell.python))?;
-    } else {
-        shell::run(shell.command(&["python3", "-m", "venv"]).arg(&shell.python))?;
-        pip.args(base);
-    }
-    shell::run(pip.env("PIP_ROOT_USER_ACTION", "ignore"))?;
+    install()?;
     fs::write(&receipt, wanted).with_context(|| format!("cannot write {}", receipt.display()))
 }

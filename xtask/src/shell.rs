@@ -9,7 +9,9 @@ use anyhow::{Context, Result, ensure};
 
 pub(crate) struct Shell {
     pub(crate) root: PathBuf,
-    /// The Python environment. It lies outside the checkout, so that all clones share it.
+    /// What `setup` installs lies outside the checkout, so that all clones share it.
+    pub(crate) cache: PathBuf,
+    /// The Python environment.
     pub(crate) python: PathBuf,
     /// Where `cargo install` puts tools.
     pub(crate) cargo_tools: PathBuf,
@@ -26,7 +28,7 @@ impl Shell {
         let ours = [python.join("bin"), cargo_tools.join("bin")];
         let path = env::join_paths(ours.into_iter().chain(env::split_paths(&inherited)))?;
 
-        let mut shell = Self { root: env::current_dir()?, python, cargo_tools, path };
+        let mut shell = Self { root: env::current_dir()?, cache, python, cargo_tools, path };
         shell.root =
             shell.read(&["cargo", "locate-project", "--workspace", "--message-format=plain"])?.into();
         shell.root.pop();
@@ -36,6 +38,7 @@ impl Shell {
     pub(crate) fn command(&self, words: &[&str]) -> Command {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).current_dir(&self.root).env("PATH", &self.path);
+        command.env("FULMEN_PJRT_PLUGIN", self.cache.join("pjrt/xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"));
         // `cargo run` describes xtask's own package in these, and build scripts that watch them would rerun.
         let is_own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
         for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_own)) {

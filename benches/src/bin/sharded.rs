@@ -13,7 +13,7 @@ use fulmen_benches::timed_trainer;
 use serde_json::json;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
 
 const LAYERS: usize = 12;
 const WIDTH: usize = 2048;

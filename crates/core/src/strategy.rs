@@ -39,6 +39,7 @@ pub trait Strategy: Send + Sync {
     }
 
     /// Replaces `parts[r]` by rank `r`'s. Only [`Division::Shards`] needs it.
+    /// They are the model's only weights, so leave them in `parts` after an error too.
     fn all_gather_parts(&self, _parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
         Ok(())
     }

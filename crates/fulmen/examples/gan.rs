@@ -19,7 +19,7 @@ use images::{Batch, DataArgs, Images};
 use serde::{Deserialize, Serialize};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
 
 const NOISE: usize = 32;
 

@@ -6,7 +6,7 @@ use fulmen::metrics::{Accuracy, Classes};
 use fulmen::{files::Table, loggers::TensorBoardLogger, prelude::*};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
 
 struct Classifier;
 

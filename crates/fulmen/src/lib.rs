@@ -7,6 +7,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `allocator` (on by default) | `ReusingAllocator` |
 //! | `cuda`, `wgpu` | the GPU [`accelerators`] |
 //! | `tpu`, `ipu` | the [`accelerators`] `tpu` and `xla`, and `ipu-sim` |
 //! | `mpi` | ranks on several machines |
@@ -21,6 +22,9 @@ pub use fulmen_accelerators as accelerators;
 pub use fulmen_accelerators::Cpu;
 pub use fulmen_callbacks as callbacks;
 pub use fulmen_core::*;
+pub use fulmen_kernels as kernels;
+#[cfg(feature = "allocator")]
+pub use fulmen_kernels::ReusingAllocator;
 pub use fulmen_loggers as loggers;
 pub use fulmen_strategies as strategies;
 
@@ -40,6 +44,7 @@ pub mod prelude {
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/checkpoints.md")]
 #[doc = include_str!("../../../docs/data.md")]
+#[doc = include_str!("../../../docs/kernels.md")]
 #[doc = include_str!("../../../docs/large-models.md")]
 #[doc = include_str!("../../../docs/precision.md")]
 #[doc = include_str!("../../../docs/tasks.md")]

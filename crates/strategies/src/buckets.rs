@@ -34,24 +34,17 @@ impl Buckets {
 }
 
 pub(crate) fn reduce_scatter(group: &mut Group, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-    let mut on_host = exchange(parts, |values| group.reduce_scatter_parts(values))?;
+    let mut on_host = OnHost::take_all(parts)?;
+    group.reduce_scatter_parts(&mut OnHost::all_values(&mut on_host)?)?;
     parts[group.rank()] = on_host.swap_remove(group.rank()).into_tensors();
     Ok(())
 }
 
 pub(crate) fn all_gather(group: &mut Group, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-    let on_host = exchange(parts, |values| group.all_gather_parts(values))?;
+    let mut on_host = OnHost::take_all(parts)?;
+    let outcome = group.all_gather_parts(&mut OnHost::all_values(&mut on_host)?);
     parts.iter_mut().zip(on_host).for_each(|(part, on_host)| *part = on_host.into_tensors());
-    Ok(())
-}
-
-fn exchange(
-    parts: &mut [Vec<Tensor<1>>],
-    collective: impl FnOnce(&mut [Vec<&mut [f32]>]) -> fulmen_collectives::Result<()>,
-) -> Result<Vec<OnHost>> {
-    let mut on_host = parts.iter_mut().map(OnHost::take).collect::<Result<Vec<_>>>()?;
-    collective(&mut on_host.iter_mut().map(OnHost::values).collect::<Result<Vec<_>>>()?)?;
-    Ok(on_host)
+    Ok(outcome?)
 }
 
 /// Tensors' values, and where they came from. On the CPU this is their own storage, with no copy.
@@ -64,6 +57,14 @@ impl OnHost {
             Ok((tensor.try_into_data_as::<f32>()?, device, dtype))
         };
         tensors.drain(..).map(read).collect::<Result<_>>().map(Self)
+    }
+
+    fn take_all(parts: &mut [Vec<Tensor<1>>]) -> Result<Vec<Self>> {
+        parts.iter_mut().map(Self::take).collect()
+    }
+
+    fn all_values(parts: &mut [Self]) -> Result<Vec<Vec<&mut [f32]>>> {
+        parts.iter_mut().map(Self::values).collect()
     }
 
     fn values(&mut self) -> Result<Vec<&mut [f32]>> {

@@ -1,12 +1,23 @@
 //! A made-up text of WikiText-2's vocabulary size, so that the benchmark downloads nothing.
 
-pub(super) const WORDS: u64 = 12_000;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+const WORDS: u64 = 12_000;
 const LINES: u64 = 4000;
 const WORDS_IN_LINE: usize = 20;
 
+pub(super) fn write_beside(program: &Path) -> Result<PathBuf> {
+    let path = program.with_file_name("made-up-text.txt");
+    fs::write(&path, text()).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
+}
+
 /// Word frequencies fall off as in a language, and half the time a word has its one usual successor. So the
 /// loss falls a long way only if the model learns from its input.
-pub(super) fn text() -> String {
+fn text() -> String {
     // Knuth's linear congruential generator, as a number below 1.
     let mut state = 1_u64;
     let mut uniform = || {

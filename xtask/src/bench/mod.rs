@@ -1,80 +1,56 @@
-//! `cargo xtask bench`: the `transformer` example's `fairscale` model through a pipeline, held to the figures
-//! in `benches/transformer.json`.
+//! `cargo xtask bench`: the transformer benchmark, and the comparisons with Lightning and JAX.
 
 mod corpus;
+mod jax;
+mod lightning;
+mod rig;
+mod transformer;
 mod verdict;
 
-use std::fs;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use verdict::Figures;
+use anyhow::Result;
 
+use crate::report;
 use crate::shell::Shell;
-use crate::{programs, report};
 
-const STORED: &str = "benches/transformer.json";
-const ROUNDS: usize = 5;
-const STEPS: &str = "--max-steps=60";
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// Compares every workload with Lightning, burn-train and a hand-written loop instead.
+    #[arg(long, group = "peer")]
+    vs_lightning: bool,
+    /// Compares `cnn` and `gpt` on XLA's CPU plugin with JAX instead.
+    #[arg(long, group = "peer")]
+    vs_jax: bool,
+    /// Compares only these workloads.
+    #[arg(long, requires = "peer", value_delimiter = ',', value_parser = rig::WORKLOADS.map(|workload| workload.name))]
+    only: Vec<String>,
+    /// How often the sides alternate.
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// The text for `gpt` and `fairscale` [default: a made-up one with WikiText-2's vocabulary size].
+    #[arg(long, value_name = "FILE", requires = "peer")]
+    text: Option<PathBuf>,
+    /// The folder of Fashion-MNIST's gzipped IDX files [default: Debian's, which is installed].
+    #[arg(long, value_name = "DIR", requires = "peer")]
+    images: Option<PathBuf>,
+    /// Also writes the comparison with Lightning to this file.
+    #[arg(long, value_name = "FILE", requires = "vs_lightning")]
+    json: Option<PathBuf>,
+}
 
-#[rustfmt::skip]
-const BUILD: &[&str] = &[
-    "cargo", "build", "--release", "--locked", "--package=fulmen", "--package=fulmen-benches",
-    "--example=transformer", "--bin=transformer-loop",
-];
-#[rustfmt::skip]
-const PIPELINE: &[&str] = &[
-    "--model=fairscale", "--strategy=pipeline", "--devices=2", "--pipeline-balance=3,1", STEPS,
-    "--val-check-interval=60 steps", "--limit-val-batches=10", "--num-sanity-val-steps=0",
-    "--enable-checkpointing=false", "--enable-logging=false", "--enable-progress-bar=false",
-];
-
-pub(crate) fn run(shell: &Shell) -> Result<()> {
+pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     report::environment(shell);
-    let stored = fs::read(shell.root.join(STORED)).map_err(anyhow::Error::from);
-    let stored: Figures = stored.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).context(STORED)?;
-    let [example, reference] = programs::build(shell, BUILD, ["transformer", "transformer-loop"])?;
-    let text = example.with_file_name("transformer-bench.txt");
-    fs::write(&text, corpus::text()).with_context(|| format!("cannot write {}", text.display()))?;
-
-    // The stored speed is a ratio, which holds only for the same number of cores.
-    let cores = two_cores()?;
-    let on_two_cores = |program: &std::path::Path, arguments: &[&str]| {
-        shell.read(&[&["taskset", "--cpu-list", &cores, &program.to_string_lossy()], arguments].concat())
-    };
-    println!("\n== transformer");
-    let mut rounds = Vec::new();
-    for round in 1..=ROUNDS {
-        let ours = on_two_cores(&example, &[PIPELINE, &["--data", &text.to_string_lossy()]].concat())?;
-        let theirs = on_two_cores(&reference, &["--steps=30", &format!("--vocabulary={}", corpus::WORDS)])?;
-        let [speed, reference_speed] =
-            [printed(&ours, "words_per_second")?, printed(&theirs, "words_per_second")?];
-        println!("  round {round}: {speed} words a second, and {reference_speed} in the hand-written loop");
-        rounds.push(Figures {
-            val_loss: printed(&ours, "val_loss")?,
-            speed_over_reference: speed / reference_speed,
-            peak_memory_mib: printed(&ours, "peak_memory_mib/device_0")?,
-        });
+    match arguments {
+        Arguments { vs_lightning: true, .. } => lightning::run(shell, arguments),
+        Arguments { vs_jax: true, .. } => jax::run(shell, arguments),
+        Arguments { rounds, .. } => transformer::run(shell, *rounds),
     }
-    let measured = Figures::median(&rounds);
-    println!("  medians: {}", serde_json::to_string(&measured)?);
-    measured.judge(&stored).with_context(|| format!("against {STORED}"))
 }
 
-fn printed(stdout: &str, name: &str) -> Result<f64> {
-    let value = stdout.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
-    value.with_context(|| format!("no {name} was printed in:\n{stdout}"))
-}
-
-/// The first two that this process may use, as `taskset` takes them.
-fn two_cores() -> Result<String> {
-    let allowed =
-        report::field("/proc/self/status", "Cpus_allowed_list").context("the benchmark needs Linux")?;
-    let cores = allowed.split(',').filter_map(|range| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
-    });
-    match cores.flatten().take(2).collect::<Vec<_>>()[..] {
-        [first, second] => Ok(format!("{first},{second}")),
-        _ => anyhow::bail!("the benchmark needs two cores, and may use only {allowed}"),
-    }
+/// The upper one, of an even number.
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }

@@ -17,11 +17,7 @@ pub(super) struct Figures {
 
 impl Figures {
     pub(super) fn median(rounds: &[Self]) -> Self {
-        let median = |figure: fn(&Self) -> f64| {
-            let mut values: Vec<_> = rounds.iter().map(figure).collect();
-            values.sort_by(f64::total_cmp);
-            values[values.len() / 2]
-        };
+        let median = |figure: fn(&Self) -> f64| super::median(rounds.iter().map(figure));
         Self {
             val_loss: median(|round| round.val_loss),
             speed_over_reference: median(|round| round.speed_over_reference),

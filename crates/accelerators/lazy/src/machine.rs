@@ -49,9 +49,9 @@ impl Machine {
         (peers.world_size == 1).then(|| Box::new(self.clone()) as _)
     }
 
-    fn catch_up(&self) {
+    fn catch_up(&self) -> Result<()> {
         let open = lock(&self.0.open).clone();
-        self.0.server.catch_up(open);
+        self.0.server.catch_up(open)
     }
 
     fn recorder(&self) -> MutexGuard<'_, Box<dyn Record>> {
@@ -67,8 +67,7 @@ impl Interconnect for Machine {
             *list = list.drain(..).map(sum).collect();
         }
         // A read on one device must find the others' parts of the sum.
-        self.catch_up();
-        Ok(())
+        self.catch_up()
     }
 
     fn reduce(&self, _: usize, _: &mut Vec<Tensor<1>>) -> Result<()> {
@@ -91,7 +90,8 @@ impl LazyDevice {
     /// Marks the operations of `work` as an optimizer's update.
     pub fn as_update(&self, work: Work<'_>) {
         let mark = |is_updating| {
-            self.machine.0.server.catch_up([self.index]);
+            // The end of the step reports a broken server.
+            let _ = self.machine.0.server.catch_up([self.index]);
             self.machine.recorder().tape(self.index).is_updating = is_updating;
         };
         mark(true);
@@ -111,7 +111,7 @@ impl Processor for LazyDevice {
         if lock(&self.machine.0.open)[0] != self.index {
             return Ok(());
         }
-        self.machine.catch_up();
+        self.machine.catch_up()?;
         self.machine.recorder().end_step()
     }
 

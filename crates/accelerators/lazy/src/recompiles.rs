@@ -47,7 +47,11 @@ fn difference(new: &Graph, old: &Graph) -> String {
         (Some(new), Some(old)) => (&new.operation, &old.operation),
         (None, None) => return "other tensors outlived the step; keep the same ones each time".to_owned(),
         _ => {
-            return format!("{} operations ran in place of {}; {SAME_WORK}", new.nodes.len(), old.nodes.len());
+            return format!(
+                "{} operations ran in place of {}; {SAME_WORK}",
+                new.nodes.len(),
+                old.nodes.len()
+            );
         }
     };
     let shapes = |operation: &OperationIr| -> Vec<_> {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use burn::remote::RemoteHost;
 use burn::tensor::{DType, Device};
 use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
@@ -50,11 +50,7 @@ impl Server {
     }
 
     fn is_unused(&self) -> bool {
-        // A panic in burn's server ends that connection for good, and each later call on it panics too.
-        let catch_up = AssertUnwindSafe(|| self.catch_up(0..self.connections.len()));
-        let is_broken = self.is_broken.load(Relaxed) || catch_unwind(catch_up).is_err();
-        self.is_broken.store(is_broken, Relaxed);
-        !is_broken && self.recorder.lock().is_unused()
+        self.catch_up(0..self.connections.len()).is_ok() && self.recorder.lock().is_unused()
     }
 
     pub(crate) fn connect(&self, index: usize) -> Result<Device> {
@@ -67,11 +63,26 @@ impl Server {
     }
 
     /// Returns once the recorder has every operation that was issued on these devices.
-    pub(crate) fn catch_up(&self, indices: impl IntoIterator<Item = usize>) {
-        for device in indices.into_iter().filter_map(|index| self.connections[index].get()) {
-            // A device answers in order, and this is the one question that makes it run nothing.
-            device.supports_dtype(DType::F32);
-        }
+    pub(crate) fn catch_up(&self, indices: impl IntoIterator<Item = usize>) -> Result<()> {
+        let ask = || {
+            for device in indices.into_iter().filter_map(|index| self.connections[index].get()) {
+                // In a build with a GPU feature, burn holds operations back to fuse them.
+                device.flush()?;
+                // A device answers in order, and this is the one question that makes it run nothing.
+                device.supports_dtype(DType::F32);
+            }
+            Ok(())
+        };
+        // A panic in burn's server ends that connection for good, and each later call on it panics too.
+        let outcome =
+            (!self.is_broken.load(Relaxed)).then(|| catch_unwind(AssertUnwindSafe(ask)).ok()).flatten();
+        outcome.unwrap_or_else(|| {
+            self.is_broken.store(true, Relaxed);
+            bail!(
+                "burn's server has stopped at an operation that it lacks, such as a cast between integer types; \
+                 create the tensor in the type that is needed"
+            )
+        })
     }
 }
 

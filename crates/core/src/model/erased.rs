@@ -148,6 +148,10 @@ pub(crate) fn unflatten(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
     with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
 }
 
+pub(super) fn broadcast(one: Tensor<1>, shape: &[usize]) -> BridgeTensor {
+    with_rank!(shape.len(), D => one.expand(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
+}
+
 struct Read<'a> {
     slot: usize,
     reader: Reader<'a>,

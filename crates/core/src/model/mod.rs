@@ -164,6 +164,17 @@ impl Model {
         });
     }
 
+    /// Leaves the `wanted` parameters' storage to whoever else holds it, who can then write to it with no copy.
+    /// They are NaN until they are set again.
+    pub(crate) fn let_go_of(&mut self, wanted: &dyn Fn(usize) -> bool) {
+        let layout = self.layout.clone();
+        self.rewrite(wanted, &mut |index, old| {
+            let (old, parameter) = (Tensor::<1>::from_bridge(old), &layout.parameters[index]);
+            let nan = Tensor::<1>::full([1], f32::NAN, (&old.device(), old.dtype()));
+            erased::broadcast(nan, &parameter.shape)
+        });
+    }
+
     /// Replaces each `wanted` parameter by `change` of its value: once, however many layers share it.
     pub(crate) fn rewrite(
         &mut self,

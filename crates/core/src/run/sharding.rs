@@ -28,17 +28,22 @@ pub(super) fn scatter(ctx: &Context, shards: &Shards, sums: &mut Tensors) -> Res
 /// Gives every rank the new values of the weights that their owners have `updated`.
 pub(super) fn gather(ctx: &mut Context, updated: Vec<usize>) -> Result<()> {
     let owned = ctx.ranks.gather(updated)?;
-    let mut weights = ctx.model.tensors_at(|index| owned.iter().any(|own| own.binary_search(&index).is_ok()));
+    let is_new = |index| owned.iter().any(|own| own.binary_search(&index).is_ok());
+    let mut weights = ctx.model.tensors_at(is_new);
     let mut parts: Vec<_> = owned.iter().map(|indices| weights.take(indices)).collect();
-    match &ctx.interconnect {
+    let outcome = match &ctx.interconnect {
         Some(devices) => attempt("pass the weights between the devices", || {
             parts.iter_mut().enumerate().try_for_each(|(owner, part)| devices.broadcast(owner, part))
-        })?,
-        None => ctx.ranks.all_gather_parts(&mut parts)?,
-    }
+        }),
+        None => {
+            ctx.model.let_go_of(&is_new);
+            ctx.ranks.all_gather_parts(&mut parts)
+        }
+    };
+    // Also after an error, since an exception hook may save them.
     owned.iter().zip(parts).for_each(|(indices, part)| weights.put(indices, part));
     ctx.model.set_tensors(&weights);
-    Ok(())
+    outcome
 }
 
 fn by_owner(ctx: &Context, shards: &Shards, indices: &[usize]) -> Vec<Vec<usize>> {

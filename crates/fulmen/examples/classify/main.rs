@@ -21,7 +21,7 @@ use model::Net;
 use serde::{Deserialize, Serialize};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
 
 /// Trains a classifier. With no arguments it learns to read handwritten digits.
 #[derive(clap::Args, Serialize, Deserialize)]

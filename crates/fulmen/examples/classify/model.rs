@@ -5,6 +5,7 @@ use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{Dropout, DropoutConfig, Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
+use fulmen::kernels::Tuned;
 
 #[derive(Module, Debug)]
 pub(crate) struct Net {
@@ -43,9 +44,8 @@ impl Net {
     /// From `[items, 1, height, width]` to `[items, classes]` logits.
     pub(crate) fn forward(&self, pixels: Tensor<4>) -> Tensor<2> {
         // Pooling and ReLU commute, and this order leaves ReLU a quarter of the work.
-        let maps =
-            self.convolutions.iter().fold(pixels, |x, layer| relu(self.pool.forward(layer.forward(x))));
-        let dense = |x, layer: &Linear| self.dropout.forward(relu(layer.forward(x)));
-        self.output.forward(self.hidden.iter().fold(maps.flatten(1, 3), dense))
+        let maps = self.convolutions.iter().fold(pixels, |x, layer| relu(self.pool.tuned(layer.tuned(x))));
+        let dense = |x, layer: &Linear| self.dropout.forward(relu(layer.tuned(x)));
+        self.output.tuned(self.hidden.iter().fold(maps.flatten(1, 3), dense))
     }
 }

@@ -21,7 +21,7 @@ use resnet::ResNet18;
 use serde::{Deserialize, Serialize};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
 
 /// The backbone shrinks an image 32 times, so smaller ones are enlarged to this side.
 const LEAST_SIDE: usize = 64;

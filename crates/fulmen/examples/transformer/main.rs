@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use task::{Architecture, NextToken};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
 
 /// Trains a transformer to predict the next token of a text.
 #[derive(clap::Args, Serialize, Deserialize)]

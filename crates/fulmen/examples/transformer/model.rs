@@ -2,20 +2,18 @@
 
 use burn::module::Param;
 use burn::nn::activation::ActivationConfig;
-use burn::nn::attention::generate_autoregressive_mask;
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig};
 use burn::nn::{Embedding, EmbeddingConfig, Initializer, Linear, LinearConfig, generate_sinusoids};
 use burn::prelude::*;
-
-/// Activations, and the places that attention must not see.
-type Masked = (Tensor<3>, Tensor<3, Bool>);
+use fulmen::kernels::{Sequences, Tuned};
 
 #[derive(Module, Debug)]
 pub(crate) struct LanguageModel {
     embedding: Embedding,
     positions: Embedding,
-    encoder: TransformerEncoder,
-    output: Linear,
+    pub(crate) encoder: TransformerEncoder,
+    /// It takes `[tokens, width]` features to the logits of each token's successor.
+    pub(crate) output: Linear,
     embedding_scale: f64,
 }
 
@@ -66,19 +64,11 @@ impl LanguageModel {
         self.embedding.forward(tokens) * self.embedding_scale
     }
 
-    /// Adds the positions, and masks the future of each.
-    pub(crate) fn place(&self, x: Tensor<3>) -> Masked {
-        let [windows, context, _] = x.dims();
-        let future = generate_autoregressive_mask(windows, context, &x.device());
-        (x + self.positions.weight.val().unsqueeze(), future)
+    pub(crate) fn place(&self, x: Tensor<3>) -> Tensor<3> {
+        x + self.positions.weight.val().unsqueeze()
     }
 
-    pub(crate) fn encode(&self, layer: usize, (x, future): Masked) -> Masked {
-        (self.encoder.layers[layer].forward(x, None, Some(future.clone())), future)
-    }
-
-    /// Gives `[windows × context, vocabulary]` logits of each token's successor.
-    pub(crate) fn score(&self, (x, _): Masked) -> Tensor<2> {
-        self.output.forward(x.flatten(0, 1))
+    pub(crate) fn encode(&self, layer: usize, x: Tensor<3>) -> Tensor<3> {
+        self.encoder.layers[layer].tuned(Sequences::new(x).causal())
     }
 }

@@ -3,6 +3,7 @@
 use burn::nn::loss::CrossEntropyLoss;
 use burn::tensor::FloatDType;
 use fulmen::StepReport;
+use fulmen::kernels::{Tuned, linear_cross_entropy};
 use fulmen::metrics::{Accuracy, Classes, Perplexity};
 use fulmen::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -27,14 +28,18 @@ pub(crate) struct NextToken {
     pub(crate) context: usize,
 }
 
-/// A row of logits for each of the batch's targets.
-fn logits(batch: &Batch, step: &mut Step) -> Result<Tensor<2>> {
-    // The model computes in the run's precision, and the loss always in f32.
-    let logits = step.run_stages::<Tensor<2>>()?.cast(FloatDType::F32);
+/// A row of the output layer's input for each of the batch's targets.
+fn features(batch: &Batch, step: &mut Step) -> Result<Tensor<2>> {
+    let features = step.run_stages::<Tensor<2>>()?;
     Ok(match &batch.unpadded {
-        Some(places) => logits.select(0, places.clone()),
-        None => logits,
+        Some(places) => features.select(0, places.clone()),
+        None => features,
     })
+}
+
+/// The model computes in the run's precision, and the loss always in f32.
+fn logits(model: &LanguageModel, batch: &Batch, step: &mut Step) -> Result<Tensor<2>> {
+    Ok(model.output.tuned(features(batch, step)?).cast(FloatDType::F32))
 }
 
 impl Task for NextToken {
@@ -59,7 +64,8 @@ impl Task for NextToken {
             stages =
                 stages.stage(format!("encoder.layers.{layer}"), move |model, x| Ok(model.encode(layer, x)));
         }
-        Some(stages.stage("output", |model, x| Ok(model.score(x))).build())
+        // The steps run on the last stage's device, and apply its layer: training does so together with the loss.
+        Some(stages.stage("output", |_, x| Ok(x.flatten::<2>(0, 1))).build())
     }
 
     fn configure_optimizers(&self, _: &LanguageModel, _: &Plan) -> Result<Optimization> {
@@ -70,9 +76,9 @@ impl Task for NextToken {
         })
     }
 
-    fn training_step(&self, _: &LanguageModel, batch: Batch, step: &mut Step) -> Result<Loss> {
-        let ([tokens], logits) = (batch.targets.dims(), logits(&batch, step)?);
-        let loss = CrossEntropyLoss::new(None, step.device()).forward(logits, batch.targets);
+    fn training_step(&self, model: &LanguageModel, batch: Batch, step: &mut Step) -> Result<Loss> {
+        let ([tokens], features) = (batch.targets.dims(), features(&batch, step)?);
+        let loss = linear_cross_entropy(&model.output, features, batch.targets);
         step.log("train_loss", &loss);
         step.count("tokens", tokens as u64);
         step.count("words", batch.words as u64);
@@ -80,8 +86,8 @@ impl Task for NextToken {
         Ok(Loss::mean_over(loss, tokens))
     }
 
-    fn validation_step(&self, _: &LanguageModel, batch: Batch, step: &mut Step) -> Result<()> {
-        let ([tokens], logits) = (batch.targets.dims(), logits(&batch, step)?);
+    fn validation_step(&self, model: &LanguageModel, batch: Batch, step: &mut Step) -> Result<()> {
+        let ([tokens], logits) = (batch.targets.dims(), logits(model, &batch, step)?);
         let loss = CrossEntropyLoss::new(None, step.device()).forward(logits.clone(), batch.targets.clone());
         step.log("val_loss", &loss).weight(tokens as f64);
         step.track("val_perplexity", Perplexity::default(), (loss, tokens));
@@ -107,8 +113,8 @@ impl Predict for NextToken {
     /// The likeliest successor of each token in a window, as text.
     type Output = String;
 
-    fn predict_step(&self, _: &LanguageModel, batch: Batch, step: &mut Step) -> Result<Vec<String>> {
-        let mut guesses = logits(&batch, step)?.argmax(1).try_into_vec_as::<u32>()?.into_iter();
+    fn predict_step(&self, model: &LanguageModel, batch: Batch, step: &mut Step) -> Result<Vec<String>> {
+        let mut guesses = logits(model, &batch, step)?.argmax(1).try_into_vec_as::<u32>()?.into_iter();
         Ok(batch
             .lengths
             .iter()

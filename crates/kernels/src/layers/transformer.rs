@@ -1,0 +1,93 @@
+//! burn's transformer encoder, put together from the tuned layers.
+
+use burn::nn::activation::Activation;
+use burn::nn::attention::{MhaInput, MultiHeadAttention, generate_autoregressive_mask};
+use burn::nn::transformer::{PositionWiseFeedForward, TransformerEncoder, TransformerEncoderLayer};
+use burn::tensor::{Bool, Tensor};
+
+use super::attention;
+use crate::Tuned;
+
+/// What self-attention takes. It names a causal mask and does not hold one, so that half the work can be skipped.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Sequences {
+    pub(super) x: Tensor<3>,
+    pub(super) is_causal: bool,
+    pub(super) padding: Option<Tensor<2, Bool>>,
+}
+
+impl Sequences {
+    /// `[sequences, length, width]` activations, in which every place sees every other.
+    pub fn new(x: Tensor<3>) -> Self {
+        Self { x, is_causal: false, padding: None }
+    }
+
+    /// Hides from each place those after it.
+    pub fn causal(self) -> Self {
+        Self { is_causal: true, ..self }
+    }
+
+    /// Hides the places where the `[sequences, length]` mask is true.
+    pub fn padded(self, padding: Tensor<2, Bool>) -> Self {
+        Self { padding: Some(padding), ..self }
+    }
+
+    fn with(&self, x: Tensor<3>) -> Self {
+        Self { x, ..self.clone() }
+    }
+}
+
+/// It gives the context. `quiet_softmax` is burn's.
+impl Tuned<Sequences> for MultiHeadAttention {
+    type Output = Tensor<3>;
+
+    fn tuned(&self, input: Sequences) -> Tensor<3> {
+        attention::try_tuned(self, &input).unwrap_or_else(|| {
+            let Sequences { x, is_causal, padding } = input;
+            let [sequences, length, _] = x.dims();
+            let future = is_causal.then(|| generate_autoregressive_mask(sequences, length, &x.device()));
+            let input = padding.into_iter().fold(MhaInput::self_attn(x), MhaInput::mask_pad);
+            self.forward(future.into_iter().fold(input, MhaInput::mask_attn)).context
+        })
+    }
+}
+
+impl<const D: usize> Tuned<Tensor<D>> for PositionWiseFeedForward {
+    type Output = Tensor<D>;
+
+    fn tuned(&self, input: Tensor<D>) -> Tensor<D> {
+        let inner = self.linear_inner.tuned(input);
+        let active = match &self.activation {
+            Activation::Gelu(gelu) => gelu.tuned(inner),
+            other => other.forward(inner),
+        };
+        self.linear_outer.tuned(self.dropout.forward(active))
+    }
+}
+
+impl Tuned<Sequences> for TransformerEncoderLayer {
+    type Output = Tensor<3>;
+
+    fn tuned(&self, input: Sequences) -> Tensor<3> {
+        // The branch is on the left, because nothing else holds it and so the sum can take its place.
+        let attend = |x: Tensor<3>, seen| self.dropout.forward(self.mha.tuned(input.with(seen))) + x;
+        let feed = |x: Tensor<3>, seen| self.dropout.forward(self.pwff.tuned(seen)) + x;
+        let x = input.x.clone();
+        if self.norm_first {
+            let x = attend(x.clone(), self.norm_2.tuned(x));
+            feed(x.clone(), self.norm_1.tuned(x))
+        } else {
+            let x = self.norm_1.tuned(attend(x.clone(), x));
+            self.norm_2.tuned(feed(x.clone(), x))
+        }
+    }
+}
+
+impl Tuned<Sequences> for TransformerEncoder {
+    type Output = Tensor<3>;
+
+    fn tuned(&self, input: Sequences) -> Tensor<3> {
+        self.layers.iter().fold(input.x.clone(), |x, layer| layer.tuned(input.with(x)))
+    }
+}

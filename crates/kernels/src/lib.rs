@@ -1,0 +1,40 @@
+//! Tuned CPU kernels for burn's layers, with their backward passes.
+//!
+//! A model keeps burn's own layers, and so its weights, and calls [`Tuned::tuned`] in place of `forward`:
+//!
+//! ```
+//! use burn::nn::LinearConfig;
+//! use burn::prelude::*;
+//! use fulmen_kernels::Tuned;
+//!
+//! let device = Device::flex().autodiff();
+//! let (layer, x) = (LinearConfig::new(64, 8).init(&device), Tensor::<2>::ones([4, 64], &device));
+//! assert!(layer.tuned(x.clone()).all_close(layer.forward(x), Some(1e-4), Some(1e-5)));
+//! ```
+//!
+//! The kernels take f32 on Flex, use the widest vector instructions that the processor has, and share the work
+//! among the threads of the current rayon pool. The number of threads never changes a bit of a result.
+//! Everything else goes to burn's `forward`: other devices and types, activation checkpointing, and the
+//! settings that each implementation of [`Tuned`] names.
+
+#[cfg(feature = "allocator")]
+mod allocator;
+mod fresh;
+mod graph;
+mod layers;
+mod matrix;
+mod threads;
+mod vector;
+
+#[cfg(feature = "allocator")]
+pub use allocator::ReusingAllocator;
+pub use layers::{Sequences, linear_cross_entropy};
+
+/// A layer of burn's that has a faster forward and backward pass on the CPU.
+pub trait Tuned<Input> {
+    /// What the layer gives.
+    type Output;
+
+    /// What `forward` computes, up to float rounding.
+    fn tuned(&self, input: Input) -> Self::Output;
+}

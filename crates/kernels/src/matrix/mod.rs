@@ -1,0 +1,37 @@
+//! The matrix product under every other kernel.
+//!
+//! A general library packs both factors in each call. Here the right one is packed once and shared, and the rows
+//! of the others may lie anywhere, which is what lets a convolution run without unfolding its input.
+
+mod packed;
+mod tiles;
+mod view;
+
+pub(crate) use packed::Packed;
+pub(crate) use view::{Matrix, Target};
+
+use crate::fresh::Fresh;
+use crate::threads;
+
+/// With fewer multiplications, waking another thread takes longer than the task.
+const LEAST_IN_TASK: usize = 1 << 19;
+/// Each task reads all of the right factor, so it should be tall, but its result should stay in the cache.
+const MOST_ROWS_IN_TASK: usize = 192;
+
+/// `left × right`, plus `bias` in each row. That may be empty.
+pub(crate) fn product(left: Matrix, right: Matrix, bias: &[f32]) -> Vec<f32> {
+    let ([rows, depth], [_, width], right) = (left.shape(), right.shape(), Packed::new(right));
+    let height = rows_in_task(rows, depth * width);
+    let mut output = Fresh::new(rows * width);
+    threads::map(output.parts(height * width), |task, part| {
+        let left = left.rows(task * height..task * height + part.len() / width);
+        right.write_product(left, bias, part);
+    });
+    output.into_vec()
+}
+
+/// Cuts `rows`, which take so many multiplications each, into as many tasks for every thread.
+pub(crate) fn rows_in_task(rows: usize, multiplications: usize) -> usize {
+    let tasks = rows.div_ceil(MOST_ROWS_IN_TASK).next_multiple_of(threads::available());
+    rows.div_ceil(tasks).max(LEAST_IN_TASK / multiplications).next_multiple_of(tiles::HEIGHT)
+}
