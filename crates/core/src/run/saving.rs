@@ -233,7 +233,7 @@ impl Training<'_> {
         let ctx = &mut self.run.ctx;
         let home = |path: &str| &home(&ctx.lanes, ctx.placement.as_ref(), path).device;
         for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
-            phase.load(saved, archive)?;
+            phase.load(saved, archive, ctx.model.layout())?;
             phase.load_states(saved, (None, archive), ctx.model.layout(), home)?;
         }
         // One at a time, so that no rank holds the whole state.

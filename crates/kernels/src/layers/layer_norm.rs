@@ -92,3 +92,16 @@ fn backward(for_x: &mut [f32], gradient: &[f32], x: &[f32], gamma: &[f32], epsil
     }
     sums
 }
+
+#[cfg(test)]
+mod tests {
+    use burn::nn::LayerNormConfig;
+    use burn::tensor::Device;
+
+    /// Without it every layer would quietly be burn's.
+    #[test]
+    fn burn_tells_the_epsilon() {
+        let layer = LayerNormConfig::new(3).with_epsilon(1.25e-12).init(&Device::flex());
+        assert_eq!(super::epsilon(&layer), Some(1.25e-12));
+    }
+}

@@ -69,7 +69,12 @@ impl Phase {
     }
 
     /// Restores all but the parameters' states.
-    pub(crate) fn load(&mut self, saved: &SavedPhase, archive: &Archive) -> Result<()> {
+    pub(crate) fn load(&mut self, saved: &SavedPhase, archive: &Archive, layout: &Layout) -> Result<()> {
+        for (path, rule) in &saved.optimizers {
+            if let (_, Some(group)) = self.find(path, layout)? {
+                ensure!(group.rule == rule, "`{path}` was trained with {rule}, and now has {}", group.rule);
+            }
+        }
         (self.updates, self.forced_factor) = (saved.updates, saved.forced_factor);
         self.loss_scale = self.loss_scale.map(|initial| saved.loss_scale.unwrap_or(initial));
         for (index, state) in saved.schedules.iter().enumerate() {
@@ -92,10 +97,7 @@ impl Phase {
         home: impl Fn(&str) -> &'a Device,
     ) -> Result<()> {
         for (path, rule) in &saved.optimizers {
-            let index =
-                layout.index_of(path).with_context(|| format!("the model has no parameter `{path}`"))?;
-            let Some(group) = self.membership[index].map(|group| &self.groups[group]) else { continue };
-            ensure!(group.rule == rule, "`{path}` was trained with {rule}, and now has {}", group.rule);
+            let (index, Some(group)) = self.find(path, layout)? else { continue };
             let is_own = self.shards.as_ref().is_none_or(|shards| shards.is_own(index));
             if !is_own || saved.shards.get(path).copied() != shard {
                 continue;
@@ -111,6 +113,12 @@ impl Phase {
                 Some(state.with_context(|| format!("{rule} cannot read its state of `{path}`"))?);
         }
         Ok(())
+    }
+
+    /// A parameter's index, and its group if this phase updates it.
+    fn find(&self, path: &str, layout: &Layout) -> Result<(usize, Option<&BuiltGroup>)> {
+        let index = layout.index_of(path).with_context(|| format!("the model has no parameter `{path}`"))?;
+        Ok((index, self.membership[index].map(|group| &self.groups[group])))
     }
 
     fn state_prefix(&self, path: &str) -> String {
