@@ -24,7 +24,7 @@ fn carry_out(group: &mut Group, order: Option<Order>) -> Result<Option<Duration>
     for _ in 0..calls {
         match collective {
             0 => group.all_reduce(&mut values)?,
-            1 => drop(group.reduce_scatter(&mut values)?),
+            1 => group.reduce_scatter(&mut values).map(drop)?,
             _ => group.all_gather(&mut values)?,
         }
     }

@@ -45,6 +45,8 @@ pub struct Seat {
     pub index: usize,
     /// How many devices the job uses on this machine, over all of its processes.
     pub among: usize,
+    /// How many of those are this process's.
+    pub in_process: usize,
 }
 
 /// An open device.

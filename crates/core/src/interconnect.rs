@@ -49,7 +49,10 @@ impl Peers {
     /// A job of one process with the devices at `indices`, for using an interconnect without a trainer.
     pub fn alone(indices: &[usize]) -> Self {
         Self {
-            seats: indices.iter().map(|&index| Seat { index, among: indices.len() }).collect(),
+            seats: indices
+                .iter()
+                .map(|&index| Seat { index, among: indices.len(), in_process: indices.len() })
+                .collect(),
             place: Place::default(),
             world_size: 1,
             timeout: DEFAULT_TIMEOUT,
@@ -77,7 +80,9 @@ pub(crate) fn connect(
     }
     let own = trainer.devices.iter().skip(place.local_rank * count).take(count);
     let peers = Peers {
-        seats: own.map(|&index| Seat { index, among: place.processes_on_host * count }).collect(),
+        seats: own
+            .map(|&index| Seat { index, among: place.processes_on_host * count, in_process: count })
+            .collect(),
         place,
         world_size: ranks.size,
         timeout: match trainer.options.collective_timeout {

@@ -21,10 +21,13 @@ struct Row {
     hand_loop_ms_per_step: f64,
 }
 
+/// It takes the flags of a layout.
+type Timer<'a> = Box<dyn Fn(&[&str]) -> Result<Timing> + 'a>;
+
 /// One way to run a workload, in the faster of its layouts.
 struct Side<'a> {
     name: &'static str,
-    time: Box<dyn Fn(&[&str]) -> Result<Timing> + 'a>,
+    time: Timer<'a>,
     layout: &'a [&'a str],
     rounds: Vec<Timing>,
 }

@@ -21,7 +21,6 @@ pub(crate) enum Layers {
 }
 
 #[derive(Module, Debug)]
-#[expect(clippy::large_enum_variant, reason = "there is one model")]
 pub(crate) enum Model {
     Regression(Linear),
     Classifier(Classifier),

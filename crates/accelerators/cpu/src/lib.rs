@@ -37,12 +37,14 @@ impl Accelerator for Cpu {
     fn open(&self, seat: Seat) -> anyhow::Result<Box<dyn Processor>> {
         // A caller inside rayon also needs a pool apart: while its step waited for an operation, its
         // thread could pick up another of the caller's runs, and wait for its own turn at the generator.
-        let needs_pool = seat.among > 1 || rayon::current_thread_index().is_some();
+        let is_inside_rayon = rayon::current_thread_index().is_some();
+        let needs_pool = seat.among > 1 || is_inside_rayon;
         let pool = ThreadPoolBuilder::new()
             .num_threads((cores() / seat.among).max(1))
             .thread_name(move |thread| format!("fulmen-cpu{}-{thread}", seat.index));
         Ok(Box::new(Share {
             pool: needs_pool.then(|| pool.build()).transpose()?,
+            updates_on_all_cores: seat.in_process == seat.among && !is_inside_rayon,
             meter: stats::Meter::new(),
         }))
     }
@@ -51,6 +53,8 @@ impl Accelerator for Cpu {
 struct Share {
     /// A device with all the cores works on the caller's thread and rayon's global pool.
     pool: Option<ThreadPool>,
+    /// A process updates once, and its other devices are idle meanwhile.
+    updates_on_all_cores: bool,
     meter: stats::Meter,
 }
 
@@ -68,6 +72,10 @@ impl Processor for Share {
                 work.lock().unwrap_or_else(PoisonError::into_inner)();
             }
         });
+    }
+
+    fn run_update(&self, work: Work<'_>) {
+        if self.updates_on_all_cores { work() } else { self.run(work) }
     }
 
     fn is_synchronous(&self) -> bool {

@@ -46,7 +46,7 @@ impl Lane {
 
     pub(super) fn update(&self, work: impl FnOnce() + Send) {
         let mut work = Some(work);
-        self.processor.run_update(&mut || work.take().map_or((), |work| work()));
+        self.processor.run_update(&mut || work.take().map_or((), |work| self.stream.executes(work)));
     }
 
     pub(crate) fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {

@@ -182,7 +182,7 @@ fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Ve
     }
     let mut lanes = Vec::new();
     for &index in trainer.devices.iter().skip(ranks.place.local_rank * count).take(count) {
-        let processor = guard(|| trainer.accelerator.open(Seat { index, among }))
+        let processor = guard(|| trainer.accelerator.open(Seat { index, among, in_process: count }))
             .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
         lanes.push(Lane::new(processor, &trainer.options, &lanes)?);
     }

@@ -125,8 +125,7 @@ impl<S: Simd> Tile<'_, S> {
                 let (depth, [a, b, c, d, e, f]) = (self.panel.len(), *lines);
                 let lines = [&a[..depth], &b[..depth], &c[..depth], &d[..depth], &e[..depth], &f[..depth]];
                 let mut sums = [*self.start; HEIGHT];
-                for k in 0..depth {
-                    let [low, high] = self.panel[k];
+                for (k, &[low, high]) in (0..depth).zip(self.panel) {
                     for row in 0..HEIGHT {
                         self.accumulate(&mut sums[row], lines[row][k], low, high);
                     }
