@@ -1,7 +1,7 @@
-//! A burn device that records its operations, and hands each step to an [`Executor`] as one [`Graph`].
+//! A burn device that records its operations, and hands each step to an `Executor` as one `Graph`.
 //!
 //! burn's set of devices is closed, but one of them is a client of a server that can host any backend. A
-//! [`Machine`] runs such a server inside the process, on loopback and behind a random token. Models, backward
+//! `Machine` runs such a server inside the process, on loopback and behind a random token. Models, backward
 //! passes and optimizers all reach it as plain operations.
 //!
 //! The crate is empty without its `backend` feature. The `tpu` and `ipu` features of `fulmen` turn that on.
