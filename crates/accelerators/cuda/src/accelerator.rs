@@ -45,6 +45,8 @@ impl Accelerator for Cuda {
             let fix = "install the CUDA toolkit, or set CUDA_PATH to it";
             bail!(Error::Config(format!("accelerator = `cuda` finds no CUDA headers; {fix}")));
         }
+        // Otherwise a read copies its bytes only when they are first used, and an update in place may come first.
+        burn_std::set_runtime_kind(burn_std::RuntimeKind::Async);
         let device = Device::cuda(index);
         device.sync().with_context(|| format!("cannot open CUDA device {index}"))?;
         Ok(Box::new(Gpu {

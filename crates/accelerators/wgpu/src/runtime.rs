@@ -31,6 +31,8 @@ impl Runtime {
     }
 
     fn start(kind: DeviceKind) -> Result<Self> {
+        // Otherwise a read copies its bytes only when they are first used, and an update in place may come first.
+        burn_std::set_runtime_kind(burn_std::RuntimeKind::Async);
         let fault = Arc::<Mutex<Option<String>>>::default();
         let (device, setup) = match Device::wgpu_options().device_kind(kind.clone()).init_with_setup() {
             Ok(started) => started,

@@ -184,13 +184,12 @@ pub(crate) fn replay_first(
         let fitted = trainer.fit(Replay { case: case.clone(), is_staged, losses: Vec::new() }, loader)?;
 
         let (net, Values { w1, b1, w2, b2 }) = (fitted.model, &case.expect.weights);
-        let weights = Tensor::<1>::cat(
-            vec![net.w1.val().flatten(0, 1), net.b1.val(), net.w2.val().flatten(0, 1), net.b2.val()],
-            0,
-        );
+        // A pipeline leaves them on several devices.
+        let weights = [net.w1.val().flatten(0, 1), net.b1.val(), net.w2.val().flatten(0, 1), net.b2.val()]
+            .map(|tensor| tensor.try_into_vec_as::<f32>().unwrap());
         let expected = [w1.concat(), b1.clone(), w2.concat(), b2.clone()].concat();
         assert_close(&fitted.task.losses, &case.expect.losses, &format!("{label}, losses"));
-        assert_close(&weights.try_into_vec_as()?, &expected, &format!("{label}, weights"));
+        assert_close(&weights.concat(), &expected, &format!("{label}, weights"));
     }
     Ok(())
 }

@@ -44,6 +44,16 @@ fn a_run_moves_from_the_cpu_to_wgpu_and_back() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn what_was_read_does_not_change_when_the_tensor_is_updated_in_place() -> Result<()> {
+    let weight = trainer().max_steps(1).build()?.fit(steady(), numbers(1))?.model.a.val();
+    let tensor = Tensor::<1>::from_floats([1.0, 2.0], &weight.device()).without_autodiff();
+    let read = tensor.to_data();
+    assert_eq!((tensor + 1.0).try_into_vec_as::<f32>()?, [2.0, 3.0]);
+    assert_eq!(read.try_into_vec_as::<f32>()?, [1.0, 2.0]);
+    Ok(())
+}
+
 /// Every read maps a buffer, and wgpu logs each call of its API.
 struct Reads(AtomicU64);
 
