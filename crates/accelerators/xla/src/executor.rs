@@ -42,7 +42,17 @@ impl XlaExecutor {
             dump(module, folder.as_ref())
                 .with_context(|| format!("cannot write to {DUMP_VARIABLE}={}", folder.display()))?;
         }
-        self.client.compile(module, outputs, devices)
+        self.client.compile(module, outputs, devices).map_err(|error| quote_line(error, module))
+    }
+}
+
+/// XLA blames a place such as `-:9:12` in a text that the user has never seen.
+fn quote_line(error: anyhow::Error, module: &str) -> anyhow::Error {
+    let number =
+        error.to_string().split_once("-:").and_then(|(_, rest)| rest.split(':').next()?.parse().ok());
+    match number.and_then(|number: usize| module.lines().nth(number.checked_sub(1)?)) {
+        Some(line) => error.context(format!("at `{:.300}`", line.trim())),
+        None => error,
     }
 }
 

@@ -1,6 +1,7 @@
 //! What a checkpoint holds besides the weights: `state.json`, and the tensors that it refers to.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use burn::optim::StateSink;
 use burn::store::bridge;
@@ -51,10 +52,10 @@ pub(crate) struct SavedState {
     value: serde_json::Value,
 }
 
-type Flatten = Box<dyn FnOnce(&mut StateSink) + Send>;
+type Flatten = Arc<dyn Fn(&mut StateSink) + Send + Sync>;
 
 /// Handles to the tensors of a snapshot. Tensors are immutable, so holding one is a copy for free.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Stash {
     tensors: Vec<burn_pack::Tensor>,
     optimizer_states: Vec<Flatten>,
@@ -70,8 +71,8 @@ impl Stash {
     }
 
     /// burn reads an optimizer's state from the device as it flattens it, so that waits for the writer.
-    pub(crate) fn defer(&mut self, flatten: impl FnOnce(&mut StateSink) + Send + 'static) {
-        self.optimizer_states.push(Box::new(flatten));
+    pub(crate) fn defer(&mut self, flatten: impl Fn(&mut StateSink) + Send + Sync + 'static) {
+        self.optimizer_states.push(Arc::new(flatten));
     }
 
     pub(crate) fn take_optimizer_states(&mut self) -> Self {

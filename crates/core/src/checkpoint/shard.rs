@@ -18,6 +18,7 @@ use super::{Stash, encode};
 use crate::codec;
 use crate::error::{Error, Result};
 
+#[derive(Clone)]
 pub(crate) struct Shard {
     /// Where all ranks put their shards of this one save.
     pub(crate) folder: PathBuf,

@@ -25,11 +25,15 @@ pub(crate) struct Writer {
     in_flight: Option<JoinHandle<Result<()>>>,
     /// How much longer the write in flight may wait for other ranks' shards.
     patience: Arc<OnceLock<Duration>>,
+    /// More handles to the tensors in flight, for a device that queues its work. burn gives up a handle before it
+    /// queues the handle's use, so another thread that gave up the last one could free the tensor first.
+    pinned: Option<Vec<Box<dyn Send>>>,
 }
 
 impl Writer {
-    pub(crate) fn new(store: Store) -> Self {
-        Self { sequence: store.next_sequence(), store, in_flight: None, patience: Arc::default() }
+    pub(crate) fn new(store: Store, device_queues: bool) -> Self {
+        let pinned = device_queues.then(Vec::new);
+        Self { sequence: store.next_sequence(), store, in_flight: None, patience: Arc::default(), pinned }
     }
 
     /// Writes `snapshots` in order, then removes the checkpoints named in `removals`. Call
@@ -38,6 +42,7 @@ impl Writer {
         for snapshot in &mut snapshots {
             snapshot.record.sequence = self.sequence;
             self.sequence = self.sequence.saturating_add(1);
+            self.pin(|| (snapshot.weights.clone(), snapshot.stash.clone(), snapshot.shard.clone()));
         }
         if let Some(last) = snapshots.last_mut() {
             last.record.supersedes = std::mem::take(&mut removals);
@@ -55,7 +60,14 @@ impl Writer {
 
     /// The part of a rank other than 0.
     pub(crate) fn start_shard(&mut self, mut shard: Shard) -> Result<()> {
+        self.pin(|| shard.clone());
         self.spawn(move || guard_own(|| shard.write()))
+    }
+
+    fn pin<T: Send + 'static>(&mut self, handles: impl FnOnce() -> T) {
+        if let Some(pinned) = &mut self.pinned {
+            pinned.push(Box::new(handles()));
+        }
     }
 
     fn spawn(&mut self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
@@ -77,7 +89,9 @@ impl Writer {
     pub(crate) fn wait(&mut self, patience: Duration) -> Result<()> {
         self.patience.get_or_init(|| patience);
         let died = |_| Err(Error::checkpoint(self.store.dir(), "the thread that writes checkpoints died"));
-        self.in_flight.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(died))
+        let written = self.in_flight.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(died));
+        self.pinned.iter_mut().for_each(Vec::clear);
+        written
     }
 }
 

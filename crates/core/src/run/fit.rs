@@ -125,12 +125,17 @@ impl<'t> Training<'t> {
         })?;
         run.trainer.latest_fit = Some(run.ctx.run_dir.clone());
         let writes = run.ctx.options.enable_checkpointing && (run.ctx.ranks.is_first() || run.is_sharded());
+        let device_queues = !run.ctx.lanes.iter().all(|lane| lane.processor.is_synchronous());
         let mut training = Self {
             feed,
             validation_feeds,
             step_ledger: Ledger::default(),
             epoch_ledger: Ledger::default(),
-            writer: run.ctx.run_dir().filter(|_| writes).map(|dir| Writer::new(Store::of_run(dir))),
+            writer: run
+                .ctx
+                .run_dir()
+                .filter(|_| writes)
+                .map(|dir| Writer::new(Store::of_run(dir), device_queues)),
             signals,
             limits: run.ctx.options.limits(),
             clock_at_start: (run.trainer.clock)(),

@@ -25,8 +25,8 @@ fn classify_learns_with_both_models_and_the_cpu_gives_its_checkpoint_the_same_sc
             &format!("classify --model {model} --batch-size 32 --limit-train-batches 20 --dropout 0.1"),
         );
         assert!(scratch.metric("all", "val_acc") >= 0.85, "{model}: {}", scratch.metric("all", "val_acc"));
-        let on_cpu =
-            scratch.run(&format!("classify validate --model {model} --run-dir all --accelerator cpu"));
+        let on_cpu = scratch
+            .run(&format!("classify validate --model {model} --run-dir all --resume last --accelerator cpu"));
         assert!((printed(&on_cpu, "val_loss") - scratch.metric("all", "val_loss")).abs() < 1e-4, "{on_cpu}");
     }
 }

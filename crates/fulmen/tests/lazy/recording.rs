@@ -74,6 +74,15 @@ fn a_run_with_dropout_resumes_to_the_same_weights() -> Result<()> {
 }
 
 #[test]
+fn the_checkpoint_writer_never_frees_a_tensor_that_a_step_is_using() -> Result<()> {
+    let folder = tempdir()?;
+    let builder = silent().accelerator("xla").run_dir(folder.path()).checkpoint_every_n_steps(1);
+    let fitted = builder.max_steps(300).build()?.fit(regression(0.0), numbers(600).batch_size(6))?;
+    assert_eq!(fitted.task.seen().len(), 300);
+    Ok(())
+}
+
+#[test]
 fn it_learns_in_bf16() -> Result<()> {
     for precision in [Precision::MixedBf16, Precision::TrueBf16] {
         let losses = each_step(|_, report| Ok(report.read_loss().unwrap()));
