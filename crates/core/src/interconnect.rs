@@ -78,11 +78,8 @@ pub(crate) fn connect(
     {
         return Ok(None);
     }
-    let own = trainer.devices.iter().skip(place.local_rank * count).take(count);
     let peers = Peers {
-        seats: own
-            .map(|&index| Seat { index, among: place.processes_on_host * count, in_process: count })
-            .collect(),
+        seats: trainer.seats(place),
         place,
         world_size: ranks.size,
         timeout: match trainer.options.collective_timeout {

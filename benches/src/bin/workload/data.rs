@@ -1,12 +1,12 @@
 //! The workloads' data, read as the Lightning peer reads it.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use burn::prelude::*;
+use fulmen::files::Idx;
 
 use crate::Workload;
 
@@ -15,7 +15,7 @@ pub(crate) const FEATURES: usize = 32;
 
 pub(crate) enum Dataset {
     Rows(Vec<f32>),
-    Images { pixels: Vec<u8>, labels: Vec<u8> },
+    Images { pixels: Idx, labels: Idx },
     Text { tokens: Vec<i32>, vocabulary: usize, context: usize },
 }
 
@@ -35,8 +35,8 @@ impl Dataset {
                 Self::Rows((0..8192 * FEATURES).map(|index| (index as f32).sin()).collect())
             }
             Workload::Mlp | Workload::Cnn => Self::Images {
-                pixels: unzip(&path.join("train-images-idx3-ubyte.gz"), 16)?,
-                labels: unzip(&path.join("train-labels-idx1-ubyte.gz"), 8)?,
+                pixels: Idx::read(path.join("train-images-idx3-ubyte.gz"))?,
+                labels: Idx::read(path.join("train-labels-idx1-ubyte.gz"))?,
             },
             Workload::Gpt => {
                 Self::Text { tokens: text()?.bytes().map(i32::from).collect(), vocabulary: 256, context: 128 }
@@ -59,7 +59,9 @@ impl Dataset {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Rows(values) => values.len() / FEATURES,
-            Self::Images { pixels, labels } => labels.len().min(pixels.len() / (SIDE * SIDE)),
+            Self::Images { pixels, labels } => {
+                labels.values().len().min(pixels.values().len() / (SIDE * SIDE))
+            }
             Self::Text { tokens, context, .. } => tokens.len().saturating_sub(1) / context,
         }
     }
@@ -76,6 +78,7 @@ impl Dataset {
                 )
             }
             Self::Images { pixels, labels } => {
+                let (pixels, labels) = (pixels.values(), labels.values());
                 let images = items.clone().map(|item| &pixels[item * SIDE * SIDE..][..SIDE * SIDE]);
                 let x = TensorData::new(
                     gather(images, |pixel| f32::from(pixel) * (1.0 / 255.0)),
@@ -105,14 +108,4 @@ fn gather<'a, T: Copy + 'a, U>(
     let mut values = Vec::with_capacity(rows.len() * rows.peek().map_or(0, |row| row.len()));
     rows.for_each(|row| values.extend(row.iter().map(|&value| convert(value))));
     values
-}
-
-fn unzip(path: &Path, header: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = File::open(path).map(flate2::read::GzDecoder::new).and_then(|mut file| {
-        file.read_exact(&mut vec![0; header])?;
-        file.read_to_end(&mut bytes)
-    });
-    read.with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(bytes)
 }

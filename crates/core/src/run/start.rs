@@ -16,7 +16,7 @@ use crate::options::{Options, Resume};
 use crate::pipeline::{Chain, Placement};
 use crate::seed::{self, Purpose};
 use crate::task::AnyTask;
-use crate::{Companions, Division, Inventory, Plan, Seat, Stage, Trainer};
+use crate::{Companions, Division, Inventory, Plan, Stage, Trainer};
 
 /// Where a run's weights come from.
 pub(crate) enum Origin {
@@ -181,8 +181,8 @@ fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Ve
         tracing::warn!("{among} devices share {cores} cores, which works but is slower than {cores} devices");
     }
     let mut lanes = Vec::new();
-    for &index in trainer.devices.iter().skip(ranks.place.local_rank * count).take(count) {
-        let processor = guard(|| trainer.accelerator.open(Seat { index, among, in_process: count }))
+    for seat in trainer.seats(ranks.place) {
+        let processor = guard(|| trainer.accelerator.open(seat))
             .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
         lanes.push(Lane::new(processor, &trainer.options, &lanes)?);
     }

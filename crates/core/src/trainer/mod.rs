@@ -23,8 +23,8 @@ use crate::plan::Accumulation;
 use crate::run::{Origin, call_hook, evaluate_alone, listeners};
 use crate::task::Erased;
 use crate::{
-    Accelerator, Bound, Callback, Fit, Fitted, Logger, Plan, Planner, Predict, Stage, Strategy, Task,
-    Topology,
+    Accelerator, Bound, Callback, Fit, Fitted, Logger, Place, Plan, Planner, Predict, Seat, Stage, Strategy,
+    Task, Topology,
 };
 
 pub(crate) type Clock = Arc<dyn Fn() -> Duration + Send + Sync>;
@@ -224,6 +224,14 @@ impl Trainer {
 
     pub(crate) fn hyperparameters(&self) -> BTreeMap<String, serde_json::Value> {
         self.config().map(|(name, value)| (name, serde_json::json!(value))).collect()
+    }
+
+    /// The devices of the process at `place`.
+    pub(crate) fn seats(&self, place: Place) -> Vec<Seat> {
+        let in_process = self.topology.devices_per_process;
+        let among = place.processes_on_host * in_process;
+        let own = self.devices.iter().skip(place.local_rank * in_process).take(in_process);
+        own.map(|&index| Seat { index, among, in_process }).collect()
     }
 
     pub(crate) fn consult_planners(&mut self, task: Option<&mut dyn Callback>) -> Result<Accumulation> {

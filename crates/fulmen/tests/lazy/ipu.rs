@@ -3,11 +3,12 @@
 use burn::module::Param;
 use burn::tensor::FloatDType;
 use fulmen::accelerators::{IpuConfig, IpuSim, Overflow};
-use fulmen::options::Precision::{self, True16, True32};
+use fulmen::options::Precision::True16;
 use fulmen::prelude::*;
 use fulmen::{Bound, Error, TrainerBuilder};
 
 use crate::stat;
+use crate::support::creep::{assert_only_stochastic_rounding_creeps, weights};
 use crate::support::noisy::{self, values};
 use crate::support::*;
 
@@ -42,29 +43,14 @@ fn a_setting_out_of_range_is_named() {
     }
 }
 
-fn weights(count: usize, value: f32) -> Script<Param<Tensor<1>>> {
-    let model = move |device: &Device| Param::from_tensor(Tensor::<1>::full([count], value, device));
-    Script::new(model, |weight, _, _| Ok((weight.val().cast(FloatDType::F32).sum() * 0.1).into()))
-}
-
-/// Weights of 1000 after 250 steps of SGD at 0.01, with a gradient of 0.1.
-fn creep(precision: Precision, rounds_stochastically: bool, count: usize, seed: u64) -> Vec<f32> {
-    let builder = simulated(|config| {
-        (config.auto_select, config.remote_buffers) = (Some(1), true);
-        (config.stochastic_rounding, config.seed) = (rounds_stochastically, seed);
-    });
-    let task = weights(count, 1000.0).optimized(|| Optimization::sgd(0.01));
-    values(&builder.precision(precision).max_steps(250).build().unwrap().fit(task, numbers(1)).unwrap().model)
-}
-
 #[test]
 fn only_stochastic_rounding_lets_small_updates_move_an_f16_weight() {
-    assert_ne!(creep(True32, true, 1, 1), [1000.0]);
-    assert_eq!(creep(True16, false, 1, 1), [1000.0]);
-    let rounded = creep(True16, true, 10_000, 1);
-    let mean = rounded.iter().map(|&weight| f64::from(weight)).sum::<f64>() / 10_000.0;
-    assert!((mean - 999.75).abs() <= 0.02, "{mean}");
-    assert!(rounded == creep(True16, true, 10_000, 1) && rounded != creep(True16, true, 10_000, 2));
+    assert_only_stochastic_rounding_creeps(|rounds, seed| {
+        simulated(|config| {
+            (config.auto_select, config.remote_buffers) = (Some(1), true);
+            (config.stochastic_rounding, config.seed) = (rounds, seed);
+        })
+    });
 }
 
 #[test]

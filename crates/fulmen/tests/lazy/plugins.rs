@@ -6,10 +6,9 @@ use std::process::Command;
 use fulmen::Bound;
 use fulmen::accelerators::{PerCore, Xla};
 use fulmen::prelude::*;
-use fulmen::{Accelerator, Inventory, Processor, Seat};
 
 use crate::process::Scratch;
-use crate::support::{assert_fails, assert_refused, numbers, quiet, steady};
+use crate::support::{OnPaper, assert_fails, assert_refused, numbers, quiet, steady};
 use crate::trainer;
 
 fn assert_does_not_load(plugin: &Path, parts: &[&str]) {
@@ -67,25 +66,9 @@ fn a_tpu_or_an_ipu_that_is_not_there_is_never_the_cpu() -> Result<()> {
     Ok(())
 }
 
-struct EightCores;
-
-impl Accelerator for EightCores {
-    fn name(&self) -> &str {
-        "tpu"
-    }
-
-    fn inventory(&self) -> Inventory {
-        Inventory::Devices(8)
-    }
-
-    fn open(&self, _: Seat) -> Result<Box<dyn Processor>> {
-        panic!("planning opened a device")
-    }
-}
-
 #[test]
 fn a_tpus_cores_count_as_ranks_do() -> Result<()> {
-    let on_a_tpu = || quiet().custom_accelerator(EightCores).max_epochs(1);
+    let on_a_tpu = || quiet().custom_accelerator(OnPaper("tpu", 8)).max_epochs(1);
     assert_eq!(on_a_tpu().devices([1]).build()?.estimated_stepping_batches(numbers(64))?, Bound::Finite(64));
     assert_eq!(on_a_tpu().devices(8).build()?.estimated_stepping_batches(numbers(64))?, Bound::Finite(8));
     assert_refused(on_a_tpu().custom_strategy(PerCore).num_nodes(2).build(), &["one host"]);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use fulmen::prelude::*;
-use fulmen::{Accelerator, Bound, Inventory, Planner, Processor, Seat, StopReason, TrainerBuilder};
+use fulmen::{Bound, Planner, StopReason, TrainerBuilder};
 use proptest::prelude::{ProptestConfig, any, prop_assert_eq, proptest};
 use proptest::test_runner::RngSeed;
 
@@ -32,26 +32,12 @@ fn no_limit_is_unbounded_and_the_default_is_a_thousand_epochs() {
     assert_eq!(estimate(quiet()), 64_000.into());
 }
 
-struct SevenGpus;
-
-impl Accelerator for SevenGpus {
-    fn name(&self) -> &str {
-        "gpu"
-    }
-
-    fn inventory(&self) -> Inventory {
-        Inventory::Devices(7)
-    }
-
-    fn open(&self, _: Seat) -> Result<Box<dyn Processor>> {
-        panic!("planning opened a device")
-    }
-}
+const SEVEN_GPUS: OnPaper = OnPaper("gpu", 7);
 
 #[test]
 fn the_estimate_counts_processes_and_opens_no_device() {
     let on = |strategy, nodes| {
-        estimate(quiet().custom_accelerator(SevenGpus).strategy(strategy).num_nodes(nodes).max_epochs(1))
+        estimate(quiet().custom_accelerator(SEVEN_GPUS).strategy(strategy).num_nodes(nodes).max_epochs(1))
     };
     assert_eq!([1, 2, 3, 4].map(|nodes| on("ddp", nodes)), [10, 5, 4, 3].map(Bound::Finite));
     assert_eq!(on("dp", 1), 64.into());
@@ -60,9 +46,9 @@ fn the_estimate_counts_processes_and_opens_no_device() {
 
 #[test]
 fn devices_beyond_the_inventory_are_refused() {
-    assert_refused(quiet().custom_accelerator(SevenGpus).devices(8).build(), &["devices = 8", "1 to 7"]);
-    assert_refused(quiet().custom_accelerator(SevenGpus).devices([0, 7]).build(), &["index 7", "0 to 6"]);
-    assert_refused(quiet().custom_accelerator(SevenGpus).devices([2, 2]).build(), &["index 2 twice"]);
+    assert_refused(quiet().custom_accelerator(SEVEN_GPUS).devices(8).build(), &["devices = 8", "1 to 7"]);
+    assert_refused(quiet().custom_accelerator(SEVEN_GPUS).devices([0, 7]).build(), &["index 7", "0 to 6"]);
+    assert_refused(quiet().custom_accelerator(SEVEN_GPUS).devices([2, 2]).build(), &["index 2 twice"]);
 }
 
 struct Counted(Arc<AtomicU64>);

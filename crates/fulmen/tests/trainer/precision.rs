@@ -5,7 +5,7 @@ use burn::nn::conv::{Conv2d, Conv2dConfig};
 use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
 use burn::tensor::{DType, FloatDType};
-use fulmen::options::Precision::{self, Mixed16, MixedBf16, True16, True32, TrueBf16};
+use fulmen::options::Precision::{Mixed16, MixedBf16, True16, True32, TrueBf16};
 use fulmen::prelude::*;
 use fulmen::{Fitted, TrainerBuilder};
 
@@ -127,25 +127,11 @@ fn a_gradient_that_no_scale_can_save_ends_the_run() -> Result<()> {
     Ok(())
 }
 
-/// Weights of 1000 after 250 steps of SGD at 0.01, with a gradient of 0.1.
-fn creep(precision: Precision, rounds_stochastically: bool, weights: usize, seed: u64) -> Vec<f32> {
-    let model = move |device: &Device| Param::from_tensor(Tensor::<1>::full([weights], 1000.0, device));
-    let task = Script::new(model, |weight, _, _| Ok((weight.val().cast(FloatDType::F32).sum() * 0.1).into()));
-    let builder =
-        quiet().precision(precision).stochastic_rounding(rounds_stochastically).seed(seed).max_steps(250);
-    values(
-        &builder.build().unwrap().fit(task.optimized(|| Optimization::sgd(0.01)), numbers(1)).unwrap().model,
-    )
-}
-
 #[test]
 fn only_stochastic_rounding_lets_small_updates_move_a_16_bit_weight() {
-    assert_ne!(creep(True32, true, 1, 1), [1000.0]);
-    assert_eq!(creep(True16, false, 1, 1), [1000.0]);
-    let rounded = creep(True16, true, 10_000, 1);
-    let mean = rounded.iter().map(|&weight| f64::from(weight)).sum::<f64>() / 10_000.0;
-    assert!((mean - 999.75).abs() <= 0.02, "{mean}");
-    assert!(rounded == creep(True16, true, 10_000, 1) && rounded != creep(True16, true, 10_000, 2));
+    creep::assert_only_stochastic_rounding_creeps(|rounds, seed| {
+        quiet().stochastic_rounding(rounds).seed(seed)
+    });
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Tasks and data whose results can be worked out by hand.
 
+pub(crate) mod creep;
 pub(crate) mod noisy;
 pub(crate) mod process;
 
@@ -9,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use burn::module::Param;
 use fulmen::data::{Cursor, Items, Stream};
 use fulmen::prelude::*;
-use fulmen::{StepReport, TrainerBuilder};
+use fulmen::{Accelerator, Inventory, Processor, Seat, StepReport, TrainerBuilder};
 
 /// A batch is its items, which are their own indices unless a test says otherwise.
 pub(crate) type Batch = Vec<usize>;
@@ -194,6 +195,23 @@ impl<T: Send + 'static> Callback for EachStep<T> {
     fn on_step_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
         self.notes.push((self.watch)(ctx, report)?);
         Ok(())
+    }
+}
+
+/// An accelerator of this name with so many devices, for planning alone.
+pub(crate) struct OnPaper(pub(crate) &'static str, pub(crate) usize);
+
+impl Accelerator for OnPaper {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn inventory(&self) -> Inventory {
+        Inventory::Devices(self.1)
+    }
+
+    fn open(&self, _: Seat) -> Result<Box<dyn Processor>> {
+        panic!("planning opened a device")
     }
 }
 
