@@ -8,6 +8,7 @@ import argparse
 import functools
 import gzip
 import json
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -84,7 +85,10 @@ def main() -> None:
     parser.add_argument("workload", choices=["cnn", "gpt"])
     parser.add_argument("--data", type=Path, required=True, help="the Fashion-MNIST folder, or a text file")
     parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--no-ynnpack", action="store_true", help="multiply with Eigen, as the plugin does")
     args = parser.parse_args()
+    if args.no_ynnpack:
+        os.environ["XLA_FLAGS"] = "--xla_cpu_experimental_ynn_fusion_type="
     if args.steps < 1:
         parser.error(f"--steps {args.steps} leaves nothing to time; give 1 or more")
     forward, parameters, inputs, targets, batch = build(args.workload, args.data)

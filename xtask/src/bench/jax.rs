@@ -8,6 +8,8 @@ use crate::setup;
 use crate::shell::Shell;
 
 const WORKLOADS: [&str; 2] = ["cnn", "gpt"];
+/// JAX's own XLA is newer than the plugin, and has a faster library for products. The second peer shows its part.
+const PEERS: [(&str, &[&str]); 2] = [("JAX", &[]), ("JAX without YNNPACK", &["--no-ynnpack"])];
 
 pub(super) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     for name in &arguments.only {
@@ -16,20 +18,25 @@ pub(super) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     setup::pjrt(shell)?;
     let rig = Rig::new(shell, arguments, &["--features=fulmen/tpu"])?;
     println!(
-        "\n| Workload | Fulmen on `xla`, ms | JAX, ms | Fulmen's time over JAX's | Last losses |\n|---|---|---|---|---|"
+        "\n| Workload | Peer | Fulmen on `xla`, ms | Peer, ms | Fulmen's time over the peer's | Last losses |"
     );
+    println!("|---|---|---|---|---|---|");
     for &workload in rig.workloads.iter().filter(|workload| WORKLOADS.contains(&workload.name)) {
-        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        let (mut ours, mut theirs) = (Vec::new(), PEERS.map(|_| Vec::new()));
         for _ in 0..arguments.rounds {
             ours.push(rig.ours(workload, &["--accelerator=xla", "--layers=stock"])?);
-            theirs.push(rig.peer("jax_peer.py", workload, &[])?);
+            for ((_, flags), rounds) in PEERS.iter().zip(&mut theirs) {
+                rounds.push(rig.peer("jax_peer.py", workload, flags)?);
+            }
         }
-        let (ratio, ours, theirs) =
-            (Ratio::of(&ours, &theirs), Timing::median(&ours), Timing::median(&theirs));
-        println!(
-            "| {} | {:.1} | {:.1} | {ratio} | {:.2}, {:.2} |",
-            workload.name, ours.ms_per_step, theirs.ms_per_step, ours.last_loss, theirs.last_loss
-        );
+        for ((peer, _), theirs) in PEERS.iter().zip(&theirs) {
+            let (ratio, ours, theirs) =
+                (Ratio::of(&ours, theirs), Timing::median(&ours), Timing::median(theirs));
+            println!(
+                "| {} | {peer} | {:.1} | {:.1} | {ratio} | {:.2}, {:.2} |",
+                workload.name, ours.ms_per_step, theirs.ms_per_step, ours.last_loss, theirs.last_loss
+            );
+        }
     }
     Ok(())
 }

@@ -58,6 +58,7 @@ fn arithmetic(p: &mut Probe) {
         x + 0.3, x - 0.3, x * 0.3, x / 0.3, x.remainder_scalar(-0.3), y.powf_scalar(1.7), x.powi_scalar(5), x.square(),
         -x, x.abs(), x.sign(), y.recip(), x.clamp(-0.2, 0.4), x.clamp_min(0.1), x.clamp_max(0.1),
         x.matmul(other), x.matmul(shared), shared.transpose().matmul(x.transpose()),
+        x.matmul(other).sum_dim(0), x.matmul(other).sum_dim(1), x.matmul(shared).sum_dim(0),
         x.full_like(2.5), x.zeros_like(), x.ones_like(), x.cast(BF16),
     );
 }

@@ -3,7 +3,7 @@
 use burn::tensor::IndexingUpdateOp;
 use fulmen_lazy::ir::{AttentionOpIr, ModuleOperationIr as Op, TensorIr};
 
-use super::numeric::matmul;
+use super::products::matmul;
 use super::{Lowered, Scope, indexing};
 use crate::hlo::{Fold, Value};
 

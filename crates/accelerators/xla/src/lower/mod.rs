@@ -11,6 +11,7 @@ mod indexing;
 mod layers;
 mod numeric;
 mod pooling;
+mod products;
 mod random;
 mod support;
 
@@ -29,6 +30,7 @@ pub(crate) fn lower(graph: &Graph) -> Result<String> {
     let mut scope = Scope {
         function: &function,
         values: vec![None; graph.tensors],
+        origins: vec![None; graph.tensors],
         scalars: extras.scalars.map(|dtype| function.declare(&[graph.scalars], dtype)),
         keys: extras.has_keys.then(|| function.declare(&[graph.keys, 2, 2], DType::U32)),
     };
@@ -43,7 +45,10 @@ pub(crate) fn lower(graph: &Graph) -> Result<String> {
         let Some(results) = scope.lower(node) else {
             bail!("`{}` has no lowering", name_of(&node.operation))
         };
-        node.operation.outputs().zip(results).for_each(|(output, result)| scope.define(output, result));
+        for (output, result) in node.operation.outputs().zip(results) {
+            scope.define(output, result);
+            scope.origins[output.id.value() as usize] = Some(&node.operation);
+        }
     }
     let results: Vec<_> = graph.outputs.iter().map(|output| scope.get(output)).collect();
     Ok(function.module(&parameters, &results, 1))
@@ -96,6 +101,7 @@ impl Extras {
 struct Scope<'f> {
     function: &'f Function,
     values: Vec<Option<Value<'f>>>,
+    origins: Vec<Option<&'f OperationIr>>,
     scalars: Option<Value<'f>>,
     keys: Option<Value<'f>>,
 }
@@ -128,6 +134,11 @@ impl<'f> Scope<'f> {
 
     fn get(&self, tensor: &TensorIr) -> Value<'f> {
         self.values[tensor.id.value() as usize].expect("a graph defines each tensor before it reads it")
+    }
+
+    /// The operation that computed the tensor, unless it is an input.
+    fn origin(&self, tensor: &TensorIr) -> Option<&'f OperationIr> {
+        self.origins[tensor.id.value() as usize]
     }
 
     /// The tensor, in f32 if it has 16 bits.

@@ -2,9 +2,10 @@
 
 use fulmen_lazy::ir::{
     BinaryOpIr, BoolOperationIr, DimOpIr, FloatOperationIr, IntOperationIr, NumericOperationIr, PadModeIr,
-    PadOpIr, ReduceDimWithIndicesOpIr, ScalarOpIr, UnaryOpIr,
+    PadOpIr, ReduceDimWithIndicesOpIr, ScalarOpIr, TensorIr, UnaryOpIr,
 };
 
+use super::products::matmul;
 use super::{Lowered, Scope, indexing};
 use crate::hlo::{Fold, Padding, Value, Window};
 
@@ -57,8 +58,8 @@ impl<'f> Scope<'f> {
             Op::Min(op) => wide(&op.input).fold_all(Fold::Min),
             Op::MaxAbs(op) => wide(&op.input).abs().fold_all(Fold::Max),
             Op::Mean(op) => wide(&op.input).fold_all(Fold::Sum) / op.input.shape.num_elements() as f64,
-            Op::SumDim(op) => wide(&op.input).fold(Fold::Sum, [op.axis]),
-            Op::SumDims(op) => wide(&op.input).fold(Fold::Sum, op.axes.iter().copied()),
+            Op::SumDim(op) => self.sum(&op.input, &[op.axis]),
+            Op::SumDims(op) => self.sum(&op.input, &op.axes),
             Op::ProdDim(op) => wide(&op.input).fold(Fold::Product, [op.axis]),
             Op::MaxDim(op) => wide(&op.input).fold(Fold::Max, [op.axis]),
             Op::MinDim(op) => wide(&op.input).fold(Fold::Min, [op.axis]),
@@ -157,6 +158,11 @@ impl<'f> Scope<'f> {
         self.wide(&op.lhs).binary(name, self.scalar(op.rhs))
     }
 
+    fn sum(&self, tensor: &TensorIr, axes: &[usize]) -> Value<'f> {
+        let plainly = || self.wide(tensor).fold(Fold::Sum, axes.iter().copied());
+        self.summed_products(tensor, axes).unwrap_or_else(plainly)
+    }
+
     /// Folds each element with all those before it.
     fn running(&self, fold: Fold, DimOpIr { input, axis, .. }: &DimOpIr) -> Value<'f> {
         let (size, mut windows) = (input.shape[*axis].max(1), vec![Window::POINT; input.shape.len()]);
@@ -184,19 +190,6 @@ impl<'f> Scope<'f> {
             indexing::select(x, axis, sources)
         })
     }
-}
-
-/// Over the last two axes, with the others broadcast.
-pub(super) fn matmul<'f>(left: Value<'f>, right: Value<'f>) -> Value<'f> {
-    let (own, others) = (left.shape(), right.shape());
-    let batch = own.len() - 2;
-    if others[..batch].iter().all(|&size| size == 1) {
-        return left.contract(batch + 1, right.reshape(&others[batch..]), 0, 0);
-    }
-    let common: Vec<_> =
-        (0..batch).map(|axis| if own[axis] == 1 { others[axis] } else { own[axis] }).collect();
-    let [left, right] = [left, right].map(|side| side.expand(&[&common, &side.shape()[batch..]].concat()));
-    left.contract(batch + 1, right, batch, batch)
 }
 
 /// The remainder with the divisor's sign. StableHLO's has the dividend's.
