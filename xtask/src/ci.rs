@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
+use crate::api::{self, Crates, Mode};
 use crate::optional::{Action, CLUSTER_TESTS, JUNIT, MPI, OPTIONAL, Optional};
 use crate::shell::{self, Shell};
 use crate::{layers, report, setup};
@@ -25,6 +26,7 @@ const REQUIRED: &[(&str, Check)] = &[
         let words = ci.cargo(&["doc"], &["--no-deps", "--lib", "--examples"]);
         shell::run(ci.shell.command(&words).env("RUSTDOCFLAGS", "-Dwarnings"))
     }),
+    ("api", |ci| api::run(ci.shell, Crates::ButAccelerators(ci.features()), Mode::Check)),
     ("layers", |ci| layers::check(ci.shell)),
 ];
 
@@ -46,8 +48,12 @@ pub(crate) fn run(shell: &Shell, only: &[String]) -> Result<()> {
         tally.record(name, || check(&ci));
     }
     for check in &present {
-        if let Action::Commands(commands) = check.action {
-            tally.record(check.name, || commands.iter().try_for_each(|words| shell.run(words)));
+        match check.action {
+            Action::Commands(commands) => {
+                tally.record(check.name, || commands.iter().try_for_each(|words| shell.run(words)));
+            }
+            Action::Call(call) => tally.record(check.name, || call(shell)),
+            Action::Tests(_) | Action::Assists => {}
         }
     }
     let with_tests: Vec<_> = present.into_iter().filter(|check| !filters(check).is_empty()).collect();
@@ -81,13 +87,13 @@ pub(crate) fn cluster(shell: &Shell) -> Result<()> {
     ])
 }
 
-struct Ci<'a> {
+pub(crate) struct Ci<'a> {
     shell: &'a Shell,
     absent: Vec<&'static Optional>,
 }
 
 impl<'a> Ci<'a> {
-    fn probe(shell: &'a Shell) -> Self {
+    pub(crate) fn probe(shell: &'a Shell) -> Self {
         let is_absent = |check: &&Optional| {
             let version = shell.read(check.probe).ok();
             report::line(check.name, version.as_deref());
@@ -100,10 +106,13 @@ impl<'a> Ci<'a> {
         self.absent.iter().all(|check| check.name != name)
     }
 
+    pub(crate) fn features(&self) -> &'static str {
+        if self.has(MPI) { "--features=mlflow,mpi" } else { "--features=mlflow" }
+    }
+
     /// Every command gets the same packages and features, since each other set builds burn again.
-    fn cargo<'w>(&self, verb: &[&'w str], rest: &[&'w str]) -> Vec<&'w str> {
-        let features = if self.has(MPI) { "--features=mlflow,mpi" } else { "--features=mlflow" };
-        [&["cargo"], verb, &["--workspace", "--locked", features], rest].concat()
+    pub(crate) fn cargo<'w>(&self, verb: &[&'w str], rest: &[&'w str]) -> Vec<&'w str> {
+        [&["cargo"], verb, &["--workspace", "--locked", self.features()], rest].concat()
     }
 
     /// With nextest, the report is `target/nextest/PROFILE/junit.xml`.

@@ -1,11 +1,10 @@
 //! The direction of dependencies between the workspace's crates. Dev-dependencies are free.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Result, ensure};
-use serde::Deserialize;
 
+use crate::metadata::{Dependency, Metadata, Package};
 use crate::shell::Shell;
 
 const CORE: &str = "fulmen-core";
@@ -29,41 +28,47 @@ const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/strategies", Some(&[CORE, "fulmen-collectives"])),
     ("crates/fulmen", None),
     ("benches", None),
+    ("docs", None),
     ("xtask", Some(&[])),
 ];
+
+/// The roots of the GPU, MPI and network code, which only a feature may bring in.
+const OPT_IN: &[&str] =
+    &["burn-cubecl", "burn-remote", "cubecl", "cudarc", "llvm-sys", "mpi", "tokio", "ureq", "wgpu"];
 
 /// burn's backends, as they are spelt in its features and after `burn-` in its crates.
 const BACKENDS: &[&str] = &[
     "cpu", "cubecl", "cuda", "flex", "metal", "ndarray", "remote", "rocm", "tch", "vulkan", "webgpu", "wgpu",
 ];
 
-#[derive(Deserialize)]
-struct Metadata {
-    workspace_root: PathBuf,
-    packages: Vec<Package>,
-}
-
-#[derive(Deserialize)]
-struct Package {
-    name: String,
-    manifest_path: PathBuf,
-    dependencies: Vec<Dependency>,
-    features: BTreeMap<String, Vec<String>>,
-}
-
-#[derive(Deserialize)]
-struct Dependency {
-    name: String,
-    kind: Option<String>,
-    features: Vec<String>,
-}
-
 pub(crate) fn check(shell: &Shell) -> Result<()> {
-    let metadata = shell.read(&["cargo", "metadata", "--no-deps", "--format-version=1"])?;
-    let Metadata { workspace_root, packages } = serde_json::from_str(&metadata)?;
+    let Metadata { workspace_root, packages, .. } = Metadata::read(shell)?;
     let faults: Vec<_> = packages.iter().flat_map(|package| package.faults(&workspace_root)).collect();
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     println!("{} crates keep to their layers", packages.len());
+
+    let tree = |feature| {
+        shell.read(&[
+            "cargo",
+            "tree",
+            "--locked",
+            "--package=fulmen",
+            "--edges=no-dev",
+            "--prefix=none",
+            feature,
+        ])
+    };
+    let heavy = |tree: &str| {
+        Vec::from_iter(
+            OPT_IN.iter().filter(|name| tree.lines().any(|line| line.starts_with(&format!("{name} v")))),
+        )
+    };
+    let (default, whole) = (heavy(&tree("--features=default")?), heavy(&tree("--all-features")?));
+    ensure!(default.is_empty(), "a default build must not depend on {default:?}");
+    ensure!(
+        whole.len() == OPT_IN.len(),
+        "of {OPT_IN:?}, the features bring only {whole:?}; correct the list"
+    );
     Ok(())
 }
 

@@ -1,14 +1,18 @@
 //! Fulmen's development commands.
 
+mod api;
 mod bench;
 mod ci;
 mod gpu;
 mod layers;
+mod metadata;
 mod optional;
+mod package;
 mod programs;
 mod report;
 mod setup;
 mod shell;
+mod stress;
 mod tpu;
 
 use std::process::ExitCode;
@@ -21,6 +25,12 @@ use crate::shell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
+    /// Records additions to the public API in `api/`.
+    Api {
+        /// Also records lines that have gone, for a change that you know breaks no program.
+        #[arg(long)]
+        accept_losses: bool,
+    },
     /// Runs the transformer benchmark, and fails if its loss, speed or memory is worse than the stored figures.
     Bench(bench::Arguments),
     /// Runs every check whose tools are present. With CI=true, a skipped check fails.
@@ -31,14 +41,31 @@ enum Command {
     },
     /// Runs the tests under SLURM and across network namespaces. It needs root, and installs their packages.
     Cluster,
+    /// Feeds damaged input to each parser.
+    Fuzz {
+        /// The time for each.
+        #[arg(long, default_value_t = 180)]
+        seconds: u64,
+    },
     /// Builds with CUDA, and runs its tests and the comparison with Lightning. What needs a GPU is skipped without one.
     Gpu {
         /// Packs the same into an archive for a host with no Rust, and runs nothing.
         #[arg(long)]
         bundle: bool,
     },
+    /// Packages the crates, builds each feature alone, and trains with new projects that depend on them.
+    Package,
     /// Installs what the optional checks need.
     Setup,
+    /// Kills, signals and fills the disk of random runs, and compares each with an unbroken one.
+    Soak {
+        /// How many runs.
+        #[arg(long, default_value_t = 200)]
+        runs: u64,
+        /// The seed of the first. Each later run has the next.
+        #[arg(long, default_value_t = 0)]
+        seed: u64,
+    },
     /// Has libtpu compile the examples' training steps, and prints the memory that each takes. It needs no TPU.
     TpuCheck {
         /// What to compile for.
@@ -50,10 +77,14 @@ enum Command {
 fn main() -> ExitCode {
     let command = Command::parse();
     let outcome = Shell::new().and_then(|shell| match command {
+        Command::Api { accept_losses } => api::record(&shell, accept_losses),
         Command::Bench(arguments) => bench::run(&shell, &arguments),
         Command::Ci { only } => ci::run(&shell, &only),
         Command::Cluster => ci::cluster(&shell),
+        Command::Fuzz { seconds } => stress::fuzz(&shell, seconds),
         Command::Gpu { bundle } => gpu::run(&shell, bundle),
+        Command::Package => package::run(&shell),
+        Command::Soak { runs, seed } => stress::soak(&shell, runs, seed),
         Command::Setup => setup::run(&shell),
         Command::TpuCheck { topologies } => tpu::run(&shell, &topologies),
     });

@@ -1,6 +1,8 @@
 //! The checks that need more than a Rust toolchain.
 
+use crate::api::{self, Crates, Mode};
 use crate::gpu::WITH_LLVM;
+use crate::shell::Shell;
 
 pub(crate) struct Optional {
     pub(crate) name: &'static str,
@@ -12,6 +14,8 @@ pub(crate) struct Optional {
 pub(crate) enum Action {
     /// Runs these commands.
     Commands(&'static [&'static [&'static str]]),
+    /// Calls this function.
+    Call(fn(&Shell) -> anyhow::Result<()>),
     /// Runs the ignored tests that have one of these in their full name.
     Tests(&'static [&'static str]),
     /// Changes how other checks run.
@@ -22,6 +26,9 @@ pub(crate) enum Action {
 const VERSIONS: &str =
     "import sys, importlib.metadata as m; print(*(f'{name} {m.version(name)}' for name in sys.argv[1:]))";
 const RESNET_18: &str = "https://huggingface.co/timm/resnet18.a1_in1k/resolve/main/config.json";
+/// Without Debian's LLVM a build with CUDA downloads burn's, which only a CI job does unasked.
+const HAS_LLVM: &[&str] =
+    &["sh", "-c", "llvm-config-22 --version || { test \"$CI\" = true && echo downloaded; }"];
 
 #[rustfmt::skip]
 pub(crate) const BUILD_LAZY: &[&str] = &[
@@ -81,11 +88,15 @@ pub(crate) const OPTIONAL: &[Optional] = &[
     },
     Optional {
         name: "gpu-lints",
-        // Without Debian's LLVM the build downloads burn's, which only a CI job does unasked.
-        probe: &["sh", "-c", "llvm-config-22 --version || { test \"$CI\" = true && echo downloaded; }"],
+        probe: HAS_LLVM,
         action: Action::Commands(&[
             &[WITH_LLVM, "cargo", "clippy", "--workspace", "--locked", "--features=cuda,wgpu,tpu,ipu,burn-train", "--profile=gpu", "--all-targets", "--", "-Dwarnings"],
         ]),
+    },
+    Optional {
+        name: "gpu-api",
+        probe: HAS_LLVM,
+        action: Action::Call(|shell| api::run(shell, Crates::Accelerators, Mode::Check)),
     },
     Optional {
         name: "tmux",

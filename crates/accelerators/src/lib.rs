@@ -10,18 +10,20 @@ mod recorded;
 
 use std::sync::Arc;
 
-use fulmen_core::{Accelerator, Error, Inventory, suggest};
+use fulmen_core::internal::suggest;
+use fulmen_core::{Accelerator, Error, Inventory};
 pub use fulmen_cpu::Cpu;
 #[cfg(feature = "cuda")]
 pub use fulmen_cuda::{Cuda, MemoryProfile};
 #[cfg(feature = "ipu")]
-pub use fulmen_ipu::{IpuConfig, IpuSim, IpuStrategy, Overflow};
+pub use fulmen_ipu::{IpuConfig, IpuSim, Overflow};
 #[cfg(feature = "tpu")]
 pub use fulmen_tpu::{PerCore, Tpu};
 #[cfg(feature = "wgpu")]
 pub use fulmen_wgpu::Wgpu;
 #[cfg(feature = "tpu")]
 pub use fulmen_xla::Xla;
+#[doc(hidden)]
 pub use recorded::own_strategy;
 
 /// The CPU, and the accelerators that drive GPUs in order of preference.
@@ -69,6 +71,7 @@ impl Accelerators {
     }
 
     /// Says through `tracing` what is available and what is used, and warns if that leaves a GPU idle.
+    #[doc(hidden)]
     pub fn announce(&self, used: &dyn Accelerator, devices: usize) {
         let others = self.for_gpus.iter().map(Arc::as_ref).filter(|other| !has_nothing(*other));
         let available: Vec<_> = [&Cpu as &dyn Accelerator].into_iter().chain(others).map(describe).collect();

@@ -1,9 +1,8 @@
 //! Accumulation that changes between epochs.
 
 use anyhow::Result;
+use fulmen_core::internal::refuse;
 use fulmen_core::{Callback, Planner};
-
-use crate::error::refuse;
 
 /// Changes the number of batches behind each update at given epochs. The plan counts the steps exactly.
 ///

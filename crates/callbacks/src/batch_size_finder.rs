@@ -1,9 +1,8 @@
 //! Looks for the largest batch that a device's memory holds.
 
 use fulmen_core::data::Data;
+use fulmen_core::internal::refuse;
 use fulmen_core::{Callback, Context, Error, StepReport, Task, Trainer};
-
-use crate::error::refuse;
 
 /// Doubles the batch until the device runs out of memory, and then bisects.
 ///

@@ -1,11 +1,11 @@
 //! Stops a run whose score has stalled.
 
 use anyhow::Result;
+use fulmen_core::internal::refuse;
 use fulmen_core::metrics::{Mode, Monitor};
 use fulmen_core::{Callback, Context, Planner, Stage, State, StepReport};
 use serde::{Deserialize, Serialize};
 
-use crate::error::refuse;
 use crate::text::number;
 use crate::watch::{agreed_score, is_milestone};
 

@@ -9,7 +9,6 @@ mod accumulation;
 mod batch_size_finder;
 mod device_stats;
 mod early_stopping;
-mod error;
 mod lambda;
 mod learning_rate;
 mod model_checkpoint;
@@ -23,7 +22,6 @@ mod throughput;
 mod unfreezing;
 mod watch;
 mod weight_averaging;
-mod whole_file;
 
 pub use accumulation::GradientAccumulationScheduler;
 pub use batch_size_finder::BatchSizeFinder;

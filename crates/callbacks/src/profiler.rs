@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
+use fulmen_core::internal::WholeFile;
 use fulmen_core::{Activity, Callback, Context, Pass, Stage, State, StepReport, Timing};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::text::{print, table};
-use crate::whole_file::WholeFile;
 
 /// Splits a run's time by [`Activity`]. When the run ends, even in an error, it prints a table to stderr
 /// and writes a Chrome trace, which Perfetto and `chrome://tracing` open.
@@ -132,10 +132,10 @@ fn write_trace(path: &Path, timings: &[Timing]) -> Result<()> {
         let (ts, dur) = (micros(*start - first.start), micros(*duration));
         let event = json!({ "name": name(*activity), "ph": "X", "ts": ts, "dur": dur, "pid": 0, "tid": 0 });
         let lead = if index == 0 { r#"{"traceEvents":["# } else { "," };
-        file.append(format!("{lead}\n{event}").as_bytes())?;
+        file.write(format!("{lead}\n{event}").as_bytes())?;
     }
-    file.append(b"\n]}\n")?;
-    Ok(file.finish()?)
+    file.write(b"\n]}\n")?;
+    Ok(file.commit()?)
 }
 
 impl Callback for Profiler {

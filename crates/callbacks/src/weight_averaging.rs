@@ -1,10 +1,10 @@
 //! Keeps a running average of the weights.
 
 use anyhow::Result;
+use fulmen_core::internal::refuse;
 use fulmen_core::{Callback, Context, Planner, Span, Stage, State, StepReport, Tensors};
 
-use crate::error::refuse;
-use crate::watch::{check_interval, ends_interval, require_counter};
+use crate::watch::check_interval;
 
 /// Averages the weights as they train. Validation sees the average, `fit` returns it, and `validate`,
 /// `test` and `predict` take it from a checkpoint if their trainer has this callback. Training itself
@@ -27,6 +27,7 @@ pub struct WeightAveraging {
     every: Option<Span>,
     start_after: Span,
     average_buffers: bool,
+    save_as: Option<String>,
     average: Option<Tensors>,
     samples: u64,
 }
@@ -46,6 +47,7 @@ impl WeightAveraging {
             every: Some(Span::Epochs(1)),
             start_after: Span::Steps(0),
             average_buffers: true,
+            save_as: None,
             average: None,
             samples: 0,
         }
@@ -64,6 +66,11 @@ impl WeightAveraging {
     /// Whether buffers are averaged, which is the default, or copied from the latest sample.
     pub fn average_buffers(self, average_buffers: bool) -> Self {
         Self { average_buffers, ..self }
+    }
+
+    /// Saves the weights that `fit` returns as `checkpoints/name`, for a reader that has no trainer.
+    pub fn save_as(self, name: &str) -> Self {
+        Self { save_as: Some(name.to_owned()), ..self }
     }
 
     /// How many samples the average holds.
@@ -133,12 +140,12 @@ impl Callback for WeightAveraging {
     }
 
     fn on_train_batch_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
-        require_counter(ctx, report, &self.start_after)?;
+        let has_started = report.follows(ctx, &self.start_after)?;
         let is_due = match &self.every {
-            Some(interval) => ends_interval(ctx, report, interval)?,
+            Some(interval) => report.ends_interval(ctx, interval)?,
             None => report.updated(),
         };
-        if is_due && report.before().reached(&self.start_after) {
+        if is_due && has_started {
             self.take_sample(ctx);
         }
         Ok(())
@@ -160,6 +167,6 @@ impl Callback for WeightAveraging {
             }
             None => {}
         }
-        Ok(())
+        Ok(self.save_as.iter().try_for_each(|name| ctx.save_weights(name))?)
     }
 }

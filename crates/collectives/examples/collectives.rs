@@ -68,7 +68,7 @@ fn options() -> Result<(JobSpec, usize)> {
 }
 
 fn measure(group: &mut Group) -> Result<Value> {
-    let ranks = group.size();
+    let ranks = group.world_size();
     let row =
         |collective, bytes, ms| json!({"collective": collective, "bytes": bytes, "ranks": ranks, "ms": ms});
     let mut rows = Vec::new();

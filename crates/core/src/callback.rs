@@ -7,7 +7,7 @@ use burn::tensor::Tensor;
 
 use crate::error::short_type_name;
 use crate::task::Rows;
-use crate::{Context, Error, Planner, Progress, Stage, State, Tensors};
+use crate::{Context, Error, Planner, Progress, Span, Stage, State, Tensors};
 
 /// Code that runs at fixed points of a run. Hooks run on every rank: first the task's own, then the
 /// callbacks in the order that they were added. An error ends the run.
@@ -182,7 +182,7 @@ pub struct StepReport {
 }
 
 impl StepReport {
-    /// Where training stood before the step, for [`Progress::crossed`]. Its epoch is the step's.
+    /// Where training stood before the step. Its epoch is the step's.
     pub fn before(&self) -> &Progress {
         &self.before
     }
@@ -200,6 +200,24 @@ impl StepReport {
     /// Whether this step is its epoch's last.
     pub fn ends_epoch(&self) -> bool {
         self.ends_epoch
+    }
+
+    /// Whether a multiple of `interval` falls in this step. A unit that no step counts is an error.
+    pub fn ends_interval(&self, ctx: &Context, interval: &Span) -> Result<bool, Error> {
+        self.require_unit(ctx, interval)?;
+        Ok(match interval {
+            Span::Epochs(epochs) => self.ends_epoch && (self.before.epoch + 1).is_multiple_of(*epochs),
+            _ => ctx.progress.crossed(interval, &self.before),
+        })
+    }
+
+    /// Whether training had lasted `span` before this step. A unit that no step counts is an error.
+    pub fn follows(&self, ctx: &Context, span: &Span) -> Result<bool, Error> {
+        self.require_unit(ctx, span).map(|()| self.before.reached(span))
+    }
+
+    fn require_unit(&self, ctx: &Context, span: &Span) -> Result<(), Error> {
+        if self.updated { ctx.progress.require_unit(span) } else { Ok(()) }
     }
 
     /// The weighted mean loss of this process's slices in the first phase. It waits for the device.

@@ -3,6 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
+pub(crate) use crate::internal::refuse;
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a run could not start or go on. Each message is complete: it includes its causes.
@@ -18,15 +20,19 @@ pub enum Error {
     Data { at: String, cause: anyhow::Error },
     /// One of the task's steps failed or panicked; `at` says which, and on what items.
     #[error("{at}: {cause:#}")]
+    #[non_exhaustive]
     Step { at: String, cause: anyhow::Error },
     /// A hook, a logger or one of the task's `configure_*` methods failed or panicked.
     #[error("{hook} failed: {cause:#}")]
+    #[non_exhaustive]
     Hook { hook: String, cause: anyhow::Error },
     /// `detect_anomaly` found a value that is not finite. Steps count from 1.
     #[error("{what} is not finite at step {step}")]
+    #[non_exhaustive]
     Anomaly { step: u64, what: String },
     /// A checkpoint or a weights file was refused.
     #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
     Checkpoint { path: PathBuf, reason: String },
     /// A file could not be read or written.
     #[error("cannot {action} {}: {cause}", path.display())]
@@ -36,7 +42,11 @@ pub enum Error {
     Device(anyhow::Error),
     /// A device ran out of memory in a `fit`; `advice` names options that need less.
     #[error("the device ran out of memory; {advice}: {cause}")]
+    #[non_exhaustive]
     OutOfMemory { advice: String, cause: Box<Error> },
+    /// A signal stopped a `fit` that had to be [uninterrupted](crate::Fitted::uninterrupted).
+    #[error("received signal {0}")]
+    Signal(i32),
     /// The ranks could not meet, or another rank failed.
     #[error("{0:#}")]
     Distributed(anyhow::Error),
@@ -61,14 +71,6 @@ impl Error {
     }
 }
 
-/// Returns an [`Error::Config`] with a formatted message.
-macro_rules! refuse {
-    ($($message:tt)*) => {
-        return Err($crate::Error::Config(format!($($message)*)))
-    };
-}
-pub(crate) use refuse;
-
 /// Runs code that may panic. burn reports shape mismatches that way, and the other ranks, the
 /// exception hooks and the run folder all need to hear of it.
 pub(crate) fn guard<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
@@ -90,30 +92,6 @@ pub(crate) fn guard_hook<T>(
     work: impl FnOnce() -> anyhow::Result<T>,
 ) -> Result<T> {
     guard(work).map_err(|cause| Error::unwrap_or(cause, |cause| Error::Hook { hook: hook(), cause }))
-}
-
-/// The fix for a misspelt name: the nearest known one if it is close, and otherwise the list.
-///
-/// ```
-/// assert_eq!(fulmen_core::suggest("max_epoch", ["max_epochs", "seed"]), "did you mean `max_epochs`?");
-/// assert_eq!(fulmen_core::suggest("tpu", ["single", "dp"]), "choose from `single`, `dp`");
-/// ```
-pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    const MOST_LISTED: usize = 12;
-    let known: Vec<_> = known.into_iter().collect();
-    let likeness = |candidate: &str| strsim::normalized_damerau_levenshtein(name, candidate);
-    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        None => "there are none".to_owned(),
-        Some(nearest) if likeness(nearest) >= 0.6 => format!("did you mean `{nearest}`?"),
-        Some(_) if known.len() > MOST_LISTED => {
-            format!(
-                "choose from `{}` and {} more",
-                known[..MOST_LISTED].join("`, `"),
-                known.len() - MOST_LISTED
-            )
-        }
-        Some(_) => format!("choose from `{}`", known.join("`, `")),
-    }
 }
 
 /// A type's name without its module path or parameters.

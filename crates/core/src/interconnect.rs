@@ -7,10 +7,9 @@ use anyhow::Result;
 use burn::tensor::Tensor;
 
 use crate::error::{Error, guard};
+use crate::options::Options;
 use crate::run::Ranks;
-use crate::{Place, Seat, Single, Span, Stage, Strategy, Trainer};
-
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+use crate::{Place, Seat, Single, Stage, Strategy, Trainer};
 
 /// Collectives over all the devices of a job, which an [`Accelerator`](crate::Accelerator) may offer.
 ///
@@ -47,6 +46,7 @@ pub struct Peers {
 
 impl Peers {
     /// A job of one process with the devices at `indices`, for using an interconnect without a trainer.
+    #[doc(hidden)]
     pub fn alone(indices: &[usize]) -> Self {
         Self {
             seats: indices
@@ -55,14 +55,14 @@ impl Peers {
                 .collect(),
             place: Place::default(),
             world_size: 1,
-            timeout: DEFAULT_TIMEOUT,
+            timeout: Options::default().resolved_collective_timeout(),
             strategy: Arc::new(Single),
         }
     }
 
     /// Every process's bytes, in rank order. It goes through the strategy, so it fails as soon as a rank has.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.strategy.all_gather(bytes)
+        if self.world_size == 1 { Ok(vec![bytes.to_vec()]) } else { self.strategy.all_gather(bytes) }
     }
 }
 
@@ -82,10 +82,7 @@ pub(crate) fn connect(
         seats: trainer.seats(place),
         place,
         world_size: ranks.size,
-        timeout: match trainer.options.collective_timeout {
-            Some(Span::Time(timeout)) => timeout,
-            _ => DEFAULT_TIMEOUT,
-        },
+        timeout: trainer.options.resolved_collective_timeout(),
         strategy: ranks.strategy.clone(),
     };
     attempt("connect the devices", || trainer.accelerator.interconnect(peers))

@@ -8,7 +8,6 @@
 //! with `fulmen-cpu` is enough to train, starting from [`Trainer::on`].
 
 mod accelerator;
-mod allocator;
 mod callback;
 pub mod checkpoint;
 mod codec;
@@ -16,6 +15,8 @@ mod context;
 pub mod data;
 mod error;
 mod interconnect;
+#[doc(hidden)]
+pub mod internal;
 pub mod logger;
 pub mod metrics;
 mod model;
@@ -36,10 +37,9 @@ mod timeline;
 mod trainer;
 
 pub use accelerator::{Accelerator, Inventory, Processor, Seat};
-pub use allocator::Allocator;
 pub use callback::{Callback, Pass, Predictions, StepReport};
 pub use context::Context;
-pub use error::{Error, suggest};
+pub use error::Error;
 pub use interconnect::{Interconnect, Peers};
 pub use logger::Logger;
 pub use model::{Parameter, Tensors};

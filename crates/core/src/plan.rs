@@ -19,6 +19,7 @@ pub struct Plan {
     accumulation: Accumulation,
     epochs: Bound,
     steps: Bound,
+    budget: Option<Span>,
     validation: Validation,
     every_n_epochs: u64,
 }
@@ -85,7 +86,8 @@ impl Plan {
             _ => {}
         }
         let every_n_epochs = options.check_val_every_n_epoch;
-        Ok(Self { topology, batching, accumulation, epochs, steps, validation, every_n_epochs })
+        let budget = options.stop_after.clone().or(options.max_time.clone());
+        Ok(Self { topology, batching, accumulation, epochs, steps, budget, validation, every_n_epochs })
     }
 
     /// How the job's devices are grouped into processes.
@@ -96,6 +98,15 @@ impl Plan {
     /// The limit on epochs.
     pub fn max_epochs(&self) -> Bound {
         self.epochs
+    }
+
+    /// `stop_after`, or else `max_time`: what to spread [`cosine_over`](crate::Optimization::cosine_over) across
+    /// when the number of steps cannot be known.
+    pub fn budget(&self) -> Result<Span> {
+        match &self.budget {
+            Some(budget) => Ok(budget.clone()),
+            None => refuse!("the task needs a budget; set stop_after, such as `1000000 tokens`, or max_time"),
+        }
     }
 
     /// Batches in an epoch, unless the data is a stream with no limit.

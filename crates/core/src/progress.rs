@@ -7,6 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Span;
+use crate::error::Result;
+use crate::internal::{refuse, suggest};
 
 /// How far training has come. It is the same on every rank, and it is saved whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -64,9 +66,20 @@ impl Progress {
     }
 
     /// Whether a multiple of `interval` was passed since `earlier`.
-    pub fn crossed(&self, interval: &Span, earlier: &Self) -> bool {
+    pub(crate) fn crossed(&self, interval: &Span, earlier: &Self) -> bool {
         let multiples = |progress: &Self| progress.measured_in(interval).checked_div(interval.amount());
         multiples(self) > multiples(earlier)
+    }
+
+    /// A span in a counter that no step keeps would never end.
+    pub(crate) fn require_unit(&self, span: &Span) -> Result<()> {
+        if let Span::Counted(_, name) = span
+            && self.counter(name).is_none()
+        {
+            let known = self.counters().map(|(name, _)| name).chain(["steps", "epochs", "items"]);
+            refuse!("`{span}` is in a unit that the training step does not count; {}", suggest(name, known));
+        }
+        Ok(())
     }
 
     pub(crate) fn measured_in(&self, span: &Span) -> u128 {

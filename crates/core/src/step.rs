@@ -6,12 +6,13 @@ use anyhow::{Context, Result};
 use burn::module::Module;
 use burn::tensor::{Device, FloatDType, Tensor};
 
+use crate::internal::suggest;
 use crate::metrics::{Entry, Metric, Reading};
 use crate::model::AnyModule;
 use crate::pipeline::{Carry, Chain, Parcel};
 use crate::run::Turn;
 use crate::seed::{self, HostRng, Purpose};
-use crate::{Companions, Progress, Stage, suggest};
+use crate::{Companions, Progress, Stage};
 
 /// A slice's mean loss, and how much it counts.
 ///

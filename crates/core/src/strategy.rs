@@ -1,66 +1,94 @@
 //! The contract that decides where slices run and how their sums meet.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use burn::tensor::Tensor;
+
+use crate::options::Options;
 
 /// A piece of work that may be moved to another thread for the length of a call.
 pub type Work<'a> = &'a mut (dyn FnMut() + Send);
 
 /// The operations of one way to spread training over devices. A strategy never has a loop of its own.
 ///
-/// The defaults describe a job of one process. With several, the trainer calls each collective on
-/// all ranks in the same order, and a failed or dead rank must end the others' calls with an error.
+/// One that keeps to a single process needs only a name and a topology. With several, the trainer calls each
+/// collective on all ranks in the same order, and a failed or dead rank must end the others' calls with an error.
+/// A collective that is needed and missing fails the run.
+///
+/// To change a part of another strategy, return that from [`inner`](Self::inner), to which every default defers.
 pub trait Strategy: Send + Sync {
     /// The name that the `strategy` option uses.
     fn name(&self) -> &str;
 
-    /// Arranges `devices` on each of `nodes` into processes, or says why it cannot.
-    fn topology(&self, devices: usize, nodes: usize) -> Result<Topology>;
+    /// The strategy that this one wraps.
+    fn inner(&self) -> Option<&dyn Strategy> {
+        None
+    }
+
+    /// Arranges `devices` on each of the `num_nodes` into processes, or says why it cannot.
+    fn topology(&self, devices: usize, options: &Options) -> Result<Topology> {
+        inner_for(self, "topology")?.topology(devices, options)
+    }
 
     /// Starts or joins the job's processes, at the start of each `fit`, `validate`, `test` or `predict`.
-    fn connect(&self, _topology: &Topology) -> Result<Place> {
-        Ok(Place::default())
+    fn connect(&self, topology: &Topology, options: &Options) -> Result<Place> {
+        if self.inner().is_none() && topology.world_size() == 1 {
+            return Ok(Place::default());
+        }
+        inner_for(self, "connect")?.connect(topology, options)
     }
 
     /// Runs one piece of work for each of this process's devices, and returns when all have finished.
+    /// By default they take turns.
     fn run_replicas(&self, replicas: &mut [Work<'_>]) {
-        replicas.iter_mut().for_each(|work| work());
+        match self.inner() {
+            Some(inner) => inner.run_replicas(replicas),
+            None => replicas.iter_mut().for_each(|work| work()),
+        }
     }
 
-    /// Replaces each tensor by its sum over the processes, with the same bits on all of them.
-    fn all_reduce(&self, _tensors: &mut Vec<Tensor<1>>) -> Result<()> {
-        Ok(())
+    /// Replaces each tensor by its sum over the processes, with the same bits on all of them. The tensors are
+    /// flat. The gradients come in one call for each update, and buffers and norms in calls of their own.
+    fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
+        inner_for(self, "all_reduce")?.all_reduce(tensors)
     }
 
     /// Replaces `parts[r]` on rank `r` by its sum over the processes. The other parts may be emptied.
     /// Only [`Division::Shards`] needs it.
-    fn reduce_scatter(&self, _parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        Ok(())
+    fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        inner_for(self, "reduce_scatter")?.reduce_scatter(parts)
     }
 
     /// Replaces `parts[r]` by rank `r`'s. Only [`Division::Shards`] needs it.
     /// They are the model's only weights, so leave them in `parts` after an error too.
-    fn all_gather_parts(&self, _parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        Ok(())
+    fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        inner_for(self, "all_gather_parts")?.all_gather_parts(parts)
     }
 
     /// Every process's bytes, in rank order.
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        Ok(vec![bytes.to_vec()])
+        inner_for(self, "all_gather")?.all_gather(bytes)
     }
 
     /// Replaces `bytes` by rank 0's.
-    fn broadcast(&self, _bytes: &mut Vec<u8>) -> Result<()> {
-        Ok(())
+    fn broadcast(&self, bytes: &mut Vec<u8>) -> Result<()> {
+        inner_for(self, "broadcast")?.broadcast(bytes)
     }
 
     /// Tells the other processes that this one has failed. It must not block.
-    fn abort(&self, _cause: &str) {}
+    fn abort(&self, cause: &str) {
+        self.inner().inspect(|inner| inner.abort(cause));
+    }
 
     /// The last thing that a run does, after [`abort`](Self::abort) if it failed.
     fn disconnect(&self) -> Result<()> {
-        Ok(())
+        self.inner().map_or(Ok(()), Strategy::disconnect)
     }
+}
+
+fn inner_for<'s>(strategy: &'s (impl Strategy + ?Sized), method: &str) -> Result<&'s dyn Strategy> {
+    let missing =
+        || format!("the strategy `{}` needs `{method}` here; implement that, or `inner`", strategy.name());
+    strategy.inner().with_context(missing)
 }
 
 /// How a job's devices are grouped into processes. `batch_size` counts per process, unless it says otherwise.
@@ -161,7 +189,8 @@ impl Strategy for Single {
         "single"
     }
 
-    fn topology(&self, devices: usize, nodes: usize) -> Result<Topology> {
+    fn topology(&self, devices: usize, options: &Options) -> Result<Topology> {
+        let nodes = options.num_nodes;
         anyhow::ensure!(
             devices == 1 && nodes == 1,
             "it runs on one device, but devices = {devices} and num_nodes = {nodes}; choose `ddp`, or one device"

@@ -3,7 +3,7 @@
 use burn::nn::{Linear, LinearConfig, loss::CrossEntropyLoss};
 use burn::tensor::activation::relu;
 use fulmen::metrics::{Accuracy, Classes};
-use fulmen::{files::Table, loggers::TensorBoardLogger, prelude::*};
+use fulmen::{files::Csv, loggers::TensorBoardLogger, prelude::*};
 
 #[global_allocator]
 static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
@@ -45,7 +45,7 @@ fn collate(rows: Vec<(Vec<f32>, i32)>, device: &Device) -> (Tensor<2>, Tensor<1,
 }
 
 fn main() -> Result<()> {
-    let digits = Table::parse("the digits", include_bytes!("common/digits.csv.gz"), None)?;
+    let digits = Csv::from_bytes("the digits", include_bytes!("common/digits.csv.gz"))?.classification()?;
     let mut train: Vec<_> = digits.rows().map(|(pixels, label)| (pixels.to_vec(), label as i32)).collect();
     let val = train.split_off(1500);
     let loader = |rows| Source::items(rows).collate(collate).batch_size(32);

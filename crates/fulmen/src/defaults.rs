@@ -7,9 +7,7 @@ use fulmen_accelerators::{Accelerators, own_strategy};
 use fulmen_callbacks::{ModelCheckpoint, ModelSummary, ProgressBar};
 use fulmen_collectives::Cluster;
 use fulmen_core::options::Options;
-use fulmen_core::{
-    Accelerator, Callback, Catalog, Error, Logger, Single, Strategy, Trainer, TrainerBuilder, suggest,
-};
+use fulmen_core::{Accelerator, Callback, Catalog, Error, Logger, Single, Strategy, Trainer, TrainerBuilder};
 use fulmen_loggers::{CsvLogger, CurvesLogger};
 use fulmen_strategies::{Parallel, SlurmRequeue, adapt_to_launcher};
 
@@ -41,7 +39,7 @@ impl Catalog for Standard {
 
     fn announce(&self, accelerator: &dyn Accelerator, devices: usize) {
         let cluster = Cluster::detect().ok().flatten();
-        if cluster.is_none_or(|cluster| (cluster.node_rank(), cluster.local_rank()) == (0, 0)) {
+        if cluster.is_none_or(|cluster| cluster.is_first()) {
             Accelerators::compiled_in().announce(accelerator, devices);
         }
     }
@@ -55,13 +53,11 @@ impl Catalog for Standard {
         if let Some(own) = own_strategy(&options.strategy, accelerator, devices)? {
             return require_one_process(accelerator).map(|()| own);
         }
-        if options.strategy == "auto" && devices == 1 {
-            return Ok(Arc::new(Single));
-        }
-        let known = ["auto", "single"].iter().chain(Parallel::NAMES).copied();
-        Ok(Arc::new(
-            Parallel::from_options(options).ok_or_else(|| unknown_strategy(&options.strategy, known))?,
-        ))
+        Ok(match options.strategy.as_str() {
+            "auto" if devices == 1 => Arc::new(Single),
+            "auto" => Arc::new(Parallel::named("ddp")?),
+            name => Arc::new(Parallel::named(name)?),
+        })
     }
 
     fn default_callbacks(&self, options: &Options, given: &[Box<dyn Callback>]) -> Vec<Box<dyn Callback>> {
@@ -98,8 +94,4 @@ fn require_one_process(accelerator: &dyn Accelerator) -> Result<(), Error> {
         ))),
         _ => Ok(()),
     }
-}
-
-fn unknown_strategy<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-    Error::Config(format!("this build has no strategy `{name}`; {}", suggest(name, known)))
 }

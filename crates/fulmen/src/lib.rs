@@ -19,7 +19,6 @@ pub mod files;
 
 pub use defaults::{Standard, TrainerDefaults};
 pub use fulmen_accelerators as accelerators;
-pub use fulmen_accelerators::Cpu;
 pub use fulmen_callbacks as callbacks;
 pub use fulmen_core::*;
 pub use fulmen_kernels as kernels;
@@ -34,19 +33,10 @@ pub mod prelude {
     pub use burn::prelude::*;
     pub use fulmen_core::data::{Data, DataLoader, DataModule, Source};
     pub use fulmen_core::pipeline::Stages;
-    pub use fulmen_core::{Callback, Context, Loss, Optimization, Plan, Predict, Span, Step, Task, Trainer};
+    pub use fulmen_core::{
+        Callback, Companions, Context, Loss, Optimization, Plan, Predict, Span, Step, StepReport, Task,
+        Trainer,
+    };
 
     pub use crate::TrainerDefaults;
 }
-
-/// Compiles the code in the manual.
-#[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-#[doc = include_str!("../../../docs/checkpoints.md")]
-#[doc = include_str!("../../../docs/data.md")]
-#[doc = include_str!("../../../docs/kernels.md")]
-#[doc = include_str!("../../../docs/large-models.md")]
-#[doc = include_str!("../../../docs/precision.md")]
-#[doc = include_str!("../../../docs/tasks.md")]
-#[doc = include_str!("../../../docs/trainer.md")]
-struct Manual;

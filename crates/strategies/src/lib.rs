@@ -16,6 +16,7 @@ mod membership;
 mod parallel;
 mod requeue;
 
+#[doc(hidden)]
 pub use launch::adapt_to_launcher;
 pub use parallel::Parallel;
 pub use requeue::SlurmRequeue;

@@ -2,13 +2,13 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use burn::tensor::Tensor;
 use fulmen_collectives::Group;
+use fulmen_core::internal::{refuse, suggest};
 use fulmen_core::options::Options;
-use fulmen_core::{Division, Place, Span, Strategy, Topology, Work};
+use fulmen_core::{Division, Error, Place, Strategy, Topology, Work};
 
 use crate::buckets::{self, Buckets};
 use crate::membership::Membership;
@@ -16,8 +16,6 @@ use crate::membership::Membership;
 /// Training on several devices.
 pub struct Parallel {
     kind: Kind,
-    timeout: Duration,
-    pipeline_devices: Option<usize>,
     /// Present during a run of more than one process.
     link: Mutex<Option<Link>>,
 }
@@ -38,11 +36,10 @@ struct Link {
 }
 
 impl Parallel {
-    /// The names that [`from_options`](Self::from_options) knows.
-    pub const NAMES: &[&str] = &["dp", "ddp", "ddp_spawn", "ddp2", "sharded", "pipeline"];
+    const NAMES: &[&str] = &["dp", "ddp", "ddp_spawn", "ddp2", "sharded", "pipeline"];
     const KINDS: [Kind; 6] = [Kind::Dp, Kind::Ddp, Kind::DdpSpawn, Kind::Ddp2, Kind::Sharded, Kind::Pipeline];
 
-    /// The strategy that `options` name, or `ddp` for `auto`:
+    /// The strategy called `name`:
     ///
     /// - `dp`: one process, with a thread for each device.
     /// - `ddp`: a process for each device. Every rank runs the whole program.
@@ -50,17 +47,12 @@ impl Parallel {
     /// - `ddp2`: a process for each node, with a thread for each of its devices.
     /// - `sharded`: `ddp`, in which each rank keeps only its share of the optimizer state.
     /// - `pipeline`: a process for each pipeline, with the model's stages spread over its devices.
-    pub fn from_options(options: &Options) -> Option<Self> {
-        let name = if options.strategy == "auto" { "ddp" } else { &options.strategy };
-        Some(Self {
-            kind: Self::KINDS[Self::NAMES.iter().position(|known| *known == name)?],
-            timeout: match options.collective_timeout {
-                Some(Span::Time(timeout)) => timeout,
-                _ => Duration::from_secs(30 * 60),
-            },
-            pipeline_devices: options.pipeline_devices,
-            link: Mutex::new(None),
-        })
+    pub fn named(name: &str) -> Result<Self, Error> {
+        let Some(index) = Self::NAMES.iter().position(|known| *known == name) else {
+            let known = ["auto", "single"].iter().chain(Self::NAMES).filter(|known| **known != name);
+            refuse!("this build has no strategy `{name}`; {}", suggest(name, known.copied()));
+        };
+        Ok(Self { kind: Self::KINDS[index], link: Mutex::new(None) })
     }
 
     fn link(&self) -> MutexGuard<'_, Option<Link>> {
@@ -85,12 +77,13 @@ impl Strategy for Parallel {
         Self::NAMES[self.kind as usize]
     }
 
-    fn topology(&self, devices: usize, nodes: usize) -> Result<Topology> {
+    fn topology(&self, devices: usize, options: &Options) -> Result<Topology> {
+        let nodes = options.num_nodes;
         ensure!(
             self.kind != Kind::Dp || nodes == 1,
             "it runs on one node, but num_nodes = {nodes}; choose `ddp2`"
         );
-        let depth = self.pipeline_devices.unwrap_or(devices);
+        let depth = options.pipeline_devices.unwrap_or(devices);
         ensure!(
             self.kind != Kind::Pipeline || devices.is_multiple_of(depth),
             "devices = {devices} cannot be cut into pipelines of pipeline_devices = {depth}; give a multiple"
@@ -103,14 +96,14 @@ impl Strategy for Parallel {
         })
     }
 
-    fn connect(&self, topology: &Topology) -> Result<Place> {
+    fn connect(&self, topology: &Topology, options: &Options) -> Result<Place> {
         if topology.world_size() == 1 {
             if self.kind != Kind::Dp {
                 crate::launch::require_no_siblings()?;
             }
             return Ok(Place::default());
         }
-        let (membership, place) = Membership::join(topology, self.timeout)?;
+        let (membership, place) = Membership::join(topology, options.resolved_collective_timeout())?;
         *self.link() = Some(Link { membership, buckets: Buckets::default() });
         Ok(place)
     }

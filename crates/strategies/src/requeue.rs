@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use fulmen_collectives::SlurmJob;
+use fulmen_core::checkpoint::LAST;
 use fulmen_core::options::Resume;
 use fulmen_core::{Callback, Context, StopReason};
 
@@ -15,7 +16,7 @@ pub struct SlurmRequeue;
 impl Callback for SlurmRequeue {
     fn teardown(&mut self, ctx: &mut Context) -> Result<()> {
         let is_preempted = ctx.stop_reason() == Some(&StopReason::Signal(libc::SIGUSR1));
-        let has_saved = ctx.checkpoint_path("last").is_some_and(|last| last.exists());
+        let has_saved = ctx.checkpoint_path(LAST).is_some_and(|last| last.exists());
         // Otherwise every requeued attempt would start afresh, for good.
         let would_resume = ctx.options().run_dir.is_some() || ctx.options().resume == Some(Resume::Auto);
         if is_preempted && has_saved && would_resume && ctx.is_global_zero() {

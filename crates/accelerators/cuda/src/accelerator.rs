@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, bail};
 use burn::tensor::Device;
-use fulmen_core::{Accelerator, Allocator, Error, Interconnect, Inventory, Peers, Processor, Seat};
+use fulmen_core::internal::Allocator;
+use fulmen_core::{Accelerator, Error, Interconnect, Inventory, Peers, Processor, Seat};
 
 use crate::{MemoryProfile, driver, nccl};
 

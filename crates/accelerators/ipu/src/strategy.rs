@@ -1,6 +1,7 @@
 //! The `ipu` strategy.
 
 use anyhow::{Result, ensure};
+use fulmen_core::options::Options;
 use fulmen_core::{Strategy, Topology};
 
 /// One process with a replica on each IPU. `batch_size` is cut over the replicas, as under `dp`, and
@@ -15,7 +16,8 @@ impl Strategy for IpuStrategy {
         "ipu"
     }
 
-    fn topology(&self, devices: usize, nodes: usize) -> Result<Topology> {
+    fn topology(&self, devices: usize, options: &Options) -> Result<Topology> {
+        let nodes = options.num_nodes;
         ensure!(nodes == 1, "it runs on one node, but num_nodes = {nodes}; leave that out");
         Ok(Topology::new(1, 1, devices))
     }

@@ -24,4 +24,5 @@ pub use executor::{Executor, OutOfMemory};
 pub use flex::run_on_flex;
 pub use graph::{Arguments, Graph, Node, name_of};
 pub use machine::{LazyDevice, Machine};
+#[doc(hidden)]
 pub use tape::{is_random, mix};

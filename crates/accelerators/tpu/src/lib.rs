@@ -9,5 +9,7 @@ mod accelerator;
 mod hardware;
 mod strategy;
 
-pub use accelerator::{Tpu, libtpu};
+pub use accelerator::Tpu;
+#[doc(hidden)]
+pub use accelerator::libtpu;
 pub use strategy::PerCore;

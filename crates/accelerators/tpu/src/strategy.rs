@@ -1,6 +1,7 @@
 //! What `ddp` means on XLA's devices.
 
 use anyhow::{Result, ensure};
+use fulmen_core::options::Options;
 use fulmen_core::{Strategy, Topology};
 
 /// A replica on each core, which takes a whole `batch_size` as a rank of `ddp` does. They share one process,
@@ -13,7 +14,8 @@ impl Strategy for PerCore {
         "ddp"
     }
 
-    fn topology(&self, devices: usize, nodes: usize) -> Result<Topology> {
+    fn topology(&self, devices: usize, options: &Options) -> Result<Topology> {
+        let nodes = options.num_nodes;
         ensure!(nodes == 1, "on XLA's devices it runs on one host, but num_nodes = {nodes}; leave that out");
         Ok(Topology::new(1, 1, devices).with_a_batch_per_device())
     }

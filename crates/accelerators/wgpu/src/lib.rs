@@ -13,7 +13,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use burn::tensor::{Device, DeviceKind};
-use fulmen_core::{Accelerator, Allocator, Error, Inventory, Processor, Seat};
+use fulmen_core::internal::Allocator;
+use fulmen_core::{Accelerator, Error, Inventory, Processor, Seat};
 
 use crate::adapters::Adapters;
 use crate::runtime::Runtime;

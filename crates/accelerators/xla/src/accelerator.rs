@@ -1,5 +1,6 @@
 //! The `xla` accelerator.
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -12,7 +13,7 @@ use crate::executor::XlaExecutor;
 use crate::pjrt::{Client, Plugin};
 
 /// The variable that holds the path of the `xla` accelerator's plugin.
-pub const PLUGIN_VARIABLE: &str = "FULMEN_PJRT_PLUGIN";
+const PLUGIN_VARIABLE: &str = "FULMEN_PJRT_PLUGIN";
 
 /// The CPU plugin makes as many devices as it is asked for, and this is as many as a TPU host has.
 const CPU_DEVICES: i64 = 8;
@@ -20,13 +21,14 @@ const CPU_DEVICES: i64 = 8;
 /// The devices of a PJRT plugin.
 pub struct Xla {
     plugin: PathBuf,
-    machine: Mutex<Option<Machine>>,
+    /// By the number of devices that a CPU plugin is asked for.
+    machines: Mutex<BTreeMap<i64, Machine>>,
 }
 
 impl Xla {
     /// The plugin at `path`, which is loaded when a device first opens.
     pub fn new(plugin: impl Into<PathBuf>) -> Self {
-        Self { plugin: plugin.into(), machine: Mutex::new(None) }
+        Self { plugin: plugin.into(), machines: Mutex::default() }
     }
 
     /// The plugin that `FULMEN_PJRT_PLUGIN` names.
@@ -51,30 +53,34 @@ impl Xla {
         Ok(Self::new(path))
     }
 
-    fn machine(&self) -> Result<Machine> {
-        let mut machine = self.machine.lock().unwrap_or_else(PoisonError::into_inner);
-        match machine.as_ref() {
-            Some(machine) => Ok(machine.clone()),
-            None => Ok(machine.insert(Machine::start(XlaExecutor::new(client(&self.plugin)?)?)?).clone()),
+    fn machine(&self, cpu_devices: i64) -> Result<Machine> {
+        let mut machines = self.machines.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(machine) = machines.get(&cpu_devices) {
+            return Ok(machine.clone());
         }
+        let machine = Machine::start(XlaExecutor::new(client(&self.plugin, cpu_devices)?)?)?;
+        Ok(machines.entry(cpu_devices).or_insert(machine).clone())
     }
 }
 
-/// A client may claim the hardware, so a process makes one for each plugin and keeps it.
-fn client(path: &Path) -> Result<&'static Client> {
-    static CLIENTS: Mutex<Vec<(PathBuf, &Client)>> = Mutex::new(Vec::new());
+/// A client may claim the hardware, so a process keeps those that it makes, and only the CPU has several.
+fn client(path: &Path, cpu_devices: i64) -> Result<&'static Client> {
+    static CLIENTS: Mutex<Vec<(PathBuf, Option<i64>, &Client)>> = Mutex::new(Vec::new());
     let mut clients = CLIENTS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, client)) = clients.iter().find(|(known, _)| known == path) {
+    let serves = |size: &Option<i64>| size.is_none_or(|size| size == cpu_devices);
+    if let Some((.., client)) = clients.iter().find(|(known, size, _)| known == path && serves(size)) {
         return Ok(client);
     }
     let plugin = Plugin::load(path)?;
-    let start =
-        |options| Client::new(plugin, options).with_context(|| format!("{} does not start", path.display()));
+    let start = |options: &[_]| {
+        Client::new(plugin, options).with_context(|| format!("{} does not start", path.display()))
+    };
     let mut client = start(&[])?;
-    if client.platform()? == "cpu" {
-        client = start(&[("cpu_device_count", CPU_DEVICES)])?;
+    let size = client.is_cpu()?.then_some(cpu_devices);
+    if size.is_some() {
+        client = start(&[("cpu_device_count", cpu_devices)])?;
     }
-    Ok(clients.push_mut((path.to_owned(), Box::leak(Box::new(client)))).1)
+    Ok(clients.push_mut((path.to_owned(), size, Box::leak(Box::new(client)))).2)
 }
 
 impl Accelerator for Xla {
@@ -88,10 +94,12 @@ impl Accelerator for Xla {
     }
 
     fn open(&self, seat: Seat) -> Result<Box<dyn Processor>> {
-        Ok(Box::new(self.machine()?.open(seat.index)?))
+        // The CPU plugin has a thread for each device, and cuts every product that fine, however few the cores.
+        let cpu_devices = if (seat.index, seat.in_process) == (0, 1) { 1 } else { CPU_DEVICES };
+        Ok(Box::new(self.machine(cpu_devices)?.open(seat.index)?))
     }
 
     fn interconnect(&self, peers: Peers) -> Result<Option<Box<dyn Interconnect>>> {
-        Ok(self.machine()?.interconnect(&peers))
+        Ok(self.machine(CPU_DEVICES)?.interconnect(&peers))
     }
 }

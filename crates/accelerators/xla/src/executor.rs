@@ -21,6 +21,8 @@ const MOST_SUMS: usize = 16;
 pub(crate) struct XlaExecutor {
     client: &'static Client,
     devices: usize,
+    /// Recording ahead would take cores from the step, and burn's client spins while it waits for one.
+    waits_at_once: bool,
     running: Vec<Event>,
     sums: HashMap<Sum, Executable>,
 }
@@ -34,7 +36,9 @@ struct Sum {
 
 impl XlaExecutor {
     pub(crate) fn new(client: &'static Client) -> Result<Self> {
-        Ok(Self { client, devices: client.device_count()?, running: Vec::new(), sums: HashMap::new() })
+        let devices = client.device_count()?;
+        let waits_at_once = devices == 1 && client.is_cpu()?;
+        Ok(Self { client, devices, waits_at_once, running: Vec::new(), sums: HashMap::new() })
     }
 
     fn build(&self, module: &str, outputs: usize, devices: Option<&[usize]>) -> Result<Executable> {
@@ -94,6 +98,9 @@ impl Executor for XlaExecutor {
         }
         let (mut outputs, ends) = self.client.execute(executable, &[(device, inputs)])?;
         self.running.extend(ends);
+        if self.waits_at_once {
+            self.wait()?;
+        }
         Ok(outputs.remove(0))
     }
 

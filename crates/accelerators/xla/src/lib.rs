@@ -10,5 +10,6 @@ mod hlo;
 mod lower;
 mod pjrt;
 
-pub use accelerator::{PLUGIN_VARIABLE, Xla};
+pub use accelerator::Xla;
+#[doc(hidden)]
 pub use pjrt::{Footprint, Plugin, Topology};

@@ -5,16 +5,15 @@ mod template;
 
 use anyhow::Result;
 use fulmen_core::checkpoint::Checkpoint;
+use fulmen_core::checkpoint::{BEST, LAST};
 use fulmen_core::metrics::Monitor;
 use fulmen_core::{Bound, Callback, Context, Error, Planner, Span, Stage, State, StepReport};
 pub use shelf::KeptCheckpoint;
 use shelf::Shelf;
 use template::{Template, label};
 
-use crate::watch::{agreed_score, check_interval, ends_interval, is_milestone};
+use crate::watch::{agreed_score, check_interval, is_milestone};
 
-const LAST: &str = "last";
-const BEST: &str = "best";
 const AFTER_ERROR: &str = "error";
 const DEFAULT_METRIC: &str = "val_loss";
 const DEFAULT_FILENAME: &str = "{epoch}-{step}";
@@ -287,7 +286,7 @@ impl Callback for ModelCheckpoint {
         }
         let has_scores = is_milestone(report) || self.wants_score(report.before().global_step());
         let is_due = match &self.every {
-            Some(interval) => ends_interval(ctx, report, interval)?,
+            Some(interval) => report.ends_interval(ctx, interval)?,
             None => is_milestone(report),
         };
         if is_due && self.save_last {

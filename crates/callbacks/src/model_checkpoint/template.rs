@@ -1,8 +1,7 @@
 //! The names of kept checkpoints.
 
 use anyhow::Result;
-
-use crate::error::refuse;
+use fulmen_core::internal::refuse;
 
 /// A parsed name template, such as `{epoch:02}-{val_loss:.3}`.
 #[derive(Clone, Debug, Default)]

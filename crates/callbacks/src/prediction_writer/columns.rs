@@ -1,10 +1,9 @@
 //! Turns rows of JSON into rows of CSV.
 
 use anyhow::Result;
+use fulmen_core::internal::refuse;
 // Unlike serde_json's own `Value`, this keeps a struct's fields in their order.
 use ciborium::Value;
-
-use crate::error::refuse;
 
 /// The columns of a file, which its first row decides.
 #[derive(Default)]

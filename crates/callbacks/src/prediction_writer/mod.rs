@@ -6,9 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use columns::Columns;
+use fulmen_core::internal::WholeFile;
 use fulmen_core::{Callback, Context, Pass, Predictions, Stage};
-
-use crate::whole_file::WholeFile;
 
 /// Streams the rows of `predict` to one file, in the data's order and loader after loader.
 ///
@@ -55,14 +54,14 @@ impl Callback for PredictionWriter {
         let Some(file) = &mut self.file else { return Ok(()) };
         match &mut self.format {
             Format::JsonLines => {
-                rows.json_rows().try_for_each(|row| Ok(file.append((row? + "\n").as_bytes())?))
+                rows.json_rows().try_for_each(|row| Ok(file.write((row? + "\n").as_bytes())?))
             }
-            Format::Csv(columns) => Ok(file.append(&columns.encode(rows.json_rows())?)?),
+            Format::Csv(columns) => Ok(file.write(&columns.encode(rows.json_rows())?)?),
         }
     }
 
     fn on_evaluation_end(&mut self, _: &mut Context, _: &Pass) -> Result<()> {
-        Ok(self.file.take().map_or(Ok(()), WholeFile::finish)?)
+        Ok(self.file.take().map_or(Ok(()), WholeFile::commit)?)
     }
 
     fn teardown(&mut self, _: &mut Context) -> Result<()> {

@@ -4,10 +4,9 @@ mod plot;
 mod sweep;
 
 use fulmen_core::data::Data;
+use fulmen_core::internal::refuse;
 use fulmen_core::{Callback, Context, Error, StepReport, Task, Trainer};
 pub use sweep::{LearningRateSweep, SweepPoint};
-
-use crate::error::refuse;
 
 /// Smith's range test: it raises the rate exponentially, one step at a time, and records the loss.
 ///

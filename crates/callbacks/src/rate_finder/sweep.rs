@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use fulmen_core::Error;
+use fulmen_core::internal::WholeFile;
 
 use super::plot;
-use crate::whole_file::WholeFile;
 
 /// More smoothing would delay the curve, and so suggest a rate that is too high.
 const SMOOTHING: f64 = 0.8;
@@ -87,7 +87,7 @@ impl LearningRateSweep {
     /// Writes that plot to a file.
     pub fn save_svg(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let mut file = WholeFile::create(path.as_ref())?;
-        file.append(self.to_svg().as_bytes())?;
-        file.finish()
+        file.write(self.to_svg().as_bytes())?;
+        file.commit()
     }
 }

@@ -76,3 +76,16 @@ fn mistakes_are_refused() {
     assert_refused(WeightAveraging::swa().every(Span::Epochs(0)), "0 epochs");
     assert_refused(WeightAveraging::swa().start_after(Span::counted(9, "token")), "did you mean `tokens`?");
 }
+
+#[test]
+fn the_average_can_be_saved_as_a_checkpoint_of_its_own() {
+    let dir = tempdir().unwrap();
+    let mut trainer =
+        builder(dir.path(), 2).callback(WeightAveraging::ema(0.75).save_as("ema")).build().unwrap();
+    let model = trainer.fit(climb(&[]), data()).unwrap().model;
+    let saved = |name| {
+        let checkpoint = fulmen_core::checkpoint::Checkpoint::open(dir.path().join("checkpoints").join(name));
+        checkpoint.unwrap().load_into(model.clone()).unwrap().values()[1]
+    };
+    assert_eq!([saved("ema"), saved("last")], [2.265625, 4.0]);
+}

@@ -115,6 +115,11 @@ impl Cluster {
         Some(self.node_rank * self.local_size? + self.local_rank)
     }
 
+    /// Whether this process is, or will become, rank 0.
+    pub fn is_first(&self) -> bool {
+        self.node_rank() == 0 && self.local_rank() == 0
+    }
+
     /// The number of ranks on all nodes.
     pub fn world_size(&self) -> Option<usize> {
         Some(self.nodes? * self.local_size?)

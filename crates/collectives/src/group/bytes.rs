@@ -9,8 +9,8 @@ use crate::{
 impl Group {
     /// Replaces `bytes` by those of rank `root`, whatever their length.
     pub fn broadcast(&mut self, root: usize, bytes: &mut Vec<u8>) -> Result<()> {
-        if root >= self.size() {
-            let last = self.size() - 1;
+        if root >= self.world_size() {
+            let last = self.world_size() - 1;
             return Err(Error::InvalidArgument(format!(
                 "cannot broadcast from rank {root}: use 0 to {last}"
             )));
@@ -48,7 +48,7 @@ impl Group {
 
     pub(super) fn gather_as(&mut self, collective: Collective, own: &[u8]) -> Result<Vec<Vec<u8>>> {
         let (call, capacity) = (collective.call(own.len()), self.transport.capacity());
-        let mut gathered = vec![Vec::new(); self.size()];
+        let mut gathered = vec![Vec::new(); self.world_size()];
         for index in 0.. {
             self.round(call, Outgoing::ToAll(&own[piece(0..own.len(), index, capacity)]))?;
             let mut complete = own.len() <= (index + 1) * capacity;

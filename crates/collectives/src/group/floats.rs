@@ -17,7 +17,7 @@ impl Group {
     /// Replaces `values` by their sum over all ranks, formed as `(rank 0 + rank 1) + rank 2 + …`.
     pub fn all_reduce(&mut self, values: &mut [f32]) -> Result<()> {
         let call = Collective::AllReduce.call(values.len());
-        if values.len() <= self.values_per_round().min(ONE_ROUND_VALUES / self.size()) {
+        if values.len() <= self.values_per_round().min(ONE_ROUND_VALUES / self.world_size()) {
             self.round(call, Outgoing::ToAll(cast_slice(values)))?;
             self.sum_received(values);
             return Ok(());
@@ -46,7 +46,7 @@ impl Group {
     /// This rank's part of a buffer of `len` values. Shards follow each other in rank order, and the first
     /// `len % size` of them are one value longer than the others.
     pub fn shard(&self, len: usize) -> Range<usize> {
-        shard(len, self.rank, self.size())
+        shard(len, self.rank, self.world_size())
     }
 
     pub(super) fn values_per_round(&self) -> usize {
@@ -55,12 +55,12 @@ impl Group {
 
     /// At least one, so that empty calls are checked too.
     fn rounds(&self, call: Call) -> usize {
-        call.len.div_ceil(self.size()).div_ceil(self.values_per_round()).max(1)
+        call.len.div_ceil(self.world_size()).div_ceil(self.values_per_round()).max(1)
     }
 
     /// For each rank, the part of its shard that travels in round `index`.
     fn pieces(&self, call: Call, index: usize) -> impl Fn(usize) -> Range<usize> + use<> {
-        let (size, capacity) = (self.size(), self.values_per_round());
+        let (size, capacity) = (self.world_size(), self.values_per_round());
         move |rank| piece(shard(call.len, rank, size), index, capacity)
     }
 
@@ -93,7 +93,7 @@ impl Group {
             let term =
                 |rank| if rank == self.rank { &*own } else { &self.received(rank)[start..][..own.len()] };
             sum.copy_from_slice(term(0));
-            for rank in 1..self.size() {
+            for rank in 1..self.world_size() {
                 sum.iter_mut().zip(term(rank)).for_each(|(sum, term)| *sum += term);
             }
             own.copy_from_slice(sum);

@@ -43,7 +43,7 @@ impl Group {
     }
 
     /// The number of ranks on all nodes.
-    pub fn size(&self) -> usize {
+    pub fn world_size(&self) -> usize {
         self.shape.size()
     }
 
@@ -94,7 +94,7 @@ impl Group {
     }
 
     fn peers(&self) -> impl Iterator<Item = usize> + use<> {
-        (0..self.rank).chain(self.rank + 1..self.size())
+        (0..self.rank).chain(self.rank + 1..self.world_size())
     }
 
     /// Exchanges one message with every peer, and checks that they are all in the same call.
@@ -124,7 +124,8 @@ impl Group {
     /// Every rank sees every header and compares with rank 0's, so all give the same error.
     fn require_same_call(&mut self, own: Call) -> Result<()> {
         let expected = self.call_of(0, own);
-        let Some(rank) = (1..self.size()).find(|&rank| !self.call_of(rank, own).matches(expected)) else {
+        let Some(rank) = (1..self.world_size()).find(|&rank| !self.call_of(rank, own).matches(expected))
+        else {
             return Ok(());
         };
         let called = self.call_of(rank, own).to_string();

@@ -38,9 +38,12 @@ impl Group {
         collective: Collective,
         parts: &'a mut [Vec<&mut [f32]>],
     ) -> Result<(Call, Pieces<'a>)> {
-        if parts.len() != self.size() {
-            let problem =
-                format!("{} parts were given for {} ranks: give one for each", parts.len(), self.size());
+        if parts.len() != self.world_size() {
+            let problem = format!(
+                "{} parts were given for {} ranks: give one for each",
+                parts.len(),
+                self.world_size()
+            );
             return Err(Error::InvalidArgument(problem));
         }
         let call = collective.call(parts.iter().flatten().map(|buffer| buffer.len()).sum());

@@ -105,7 +105,7 @@ pub(crate) fn assert_sums_ranks(job: &mut Job) {
     let group = job.group();
     let mut sum = [group.rank() as f32];
     group.all_reduce(&mut sum).unwrap();
-    assert_eq!(sum[0] as usize, (0..group.size()).sum::<usize>());
+    assert_eq!(sum[0] as usize, (0..group.world_size()).sum::<usize>());
 }
 
 #[track_caller]

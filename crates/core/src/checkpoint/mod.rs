@@ -4,6 +4,7 @@
 //! starting from pretrained weights, and for exporting. `docs/checkpoints.md` describes the format.
 
 mod manifest;
+mod pytorch;
 mod record;
 mod safetensors;
 mod shard;
@@ -17,16 +18,20 @@ use std::path::{Path, PathBuf};
 use burn::module::Module;
 use burn::store::burn_pack;
 use manifest::{Listing, Verified};
+pub(crate) use pytorch::Translation;
+pub use pytorch::export_for_pytorch;
 pub(crate) use record::{Archive, Record, RunState, SavedState, Stash};
 pub(crate) use safetensors::{decode, encode};
 pub(crate) use shard::Shard;
-pub(crate) use store::{BEST, LAST, Store, check_name};
+pub use store::{BEST, LAST};
+pub(crate) use store::{Store, check_name};
 pub(crate) use weights::require_fit;
-pub use weights::{Load, Loaded, export_for_pytorch};
+pub use weights::{Load, Loaded};
 pub(crate) use writer::{Snapshot, Writer};
 
 use crate::Progress;
 use crate::error::{Error, Result};
+use crate::metrics::Metrics;
 use crate::run::Ranks;
 
 const MODEL_FILE: &str = "model.safetensors";
@@ -59,6 +64,11 @@ impl Checkpoint {
         &self.record.progress
     }
 
+    /// The latest value of everything that was logged, unless it holds only weights.
+    pub fn metrics(&self) -> Option<&Metrics> {
+        self.record.run.as_ref().map(|run| &run.metrics)
+    }
+
     /// Whether it holds the whole run state, and not only weights.
     pub fn is_resumable(&self) -> bool {
         self.record.run.is_some()
@@ -68,6 +78,17 @@ impl Checkpoint {
     pub fn load_into<M: Module>(mut self, model: M) -> Result<M> {
         let tensors = self.take_tensors(MODEL_FILE)?;
         Ok(Load::from_path(self.model_file()).apply(tensors, model)?.model)
+    }
+
+    /// The model's tensors, for a reader that has no model.
+    pub fn into_weights(mut self) -> Result<Vec<burn_pack::Tensor>> {
+        self.take_weights()
+    }
+
+    /// Writes what [`export_for_pytorch`] would for the saved model, without needing one.
+    pub fn export_for_pytorch(mut self, path: impl AsRef<Path>) -> Result<()> {
+        let weights = self.take_weights()?;
+        self.record.pytorch.export(weights, path.as_ref())
     }
 
     pub(crate) fn model_file(&self) -> PathBuf {

@@ -8,6 +8,7 @@ use burn::store::bridge;
 use burn::store::burn_pack::{self, Scalar};
 use serde::{Deserialize, Serialize};
 
+use super::Translation;
 use crate::data::DataSize;
 use crate::metrics::{Metrics, Parts};
 use crate::optim::SavedPhase;
@@ -27,6 +28,7 @@ pub(crate) struct Record {
     /// The numbers in the optimizers' state, such as Adam's step count.
     #[serde(with = "codec::exact")]
     pub(crate) scalars: BTreeMap<String, Scalar>,
+    pub(crate) pytorch: Translation,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -17,6 +17,7 @@ use super::manifest::{Listing, Manifest, write_file};
 use super::{Stash, encode};
 use crate::codec;
 use crate::error::{Error, Result};
+use crate::internal::WholeFile;
 
 #[derive(Clone)]
 pub(crate) struct Shard {
@@ -51,11 +52,7 @@ impl Shard {
         let (tensors, scalars) = std::mem::take(&mut self.stash).unpack();
         let listing = write_file(&self.folder.join(file_name(self.rank)), |out| encode(tensors, out))?;
         let receipt = codec::to_bytes(&Receipt { listing, scalars }).map_err(Error::Internal)?;
-        let path = receipt_path(&self.folder, self.rank);
-        let partial = path.with_extension("partial");
-        fs::write(&partial, receipt)
-            .and_then(|()| fs::rename(&partial, &path))
-            .map_err(Error::io("write", &path))
+        WholeFile::replace(&receipt_path(&self.folder, self.rank), &receipt)
     }
 
     /// Moves every rank's file into `dir` and lists it, and returns the numbers in their state. It waits

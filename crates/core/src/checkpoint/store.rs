@@ -11,8 +11,10 @@ use super::manifest::{MANIFEST_FILE, file_size, may_list};
 use super::{Checkpoint, RECORD_FILE, Record};
 use crate::error::{Error, Result, refuse};
 
-pub(crate) const LAST: &str = "last";
-pub(crate) const BEST: &str = "best";
+/// The name of the checkpoint that a run leaves when it stops.
+pub const LAST: &str = "last";
+/// The name of the checkpoint with the best monitored score.
+pub const BEST: &str = "best";
 /// The `last` before the present one, kept in case that one is damaged.
 const PREVIOUS: &str = "previous";
 const STAGING: &str = ".staging";

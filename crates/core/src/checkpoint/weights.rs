@@ -1,18 +1,16 @@
-//! Weights alone: loading them into a model, and exporting them for PyTorch.
+//! Loads weights alone into a model.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 
 use burn::module::Module;
 use burn::store::{
-    ApplyError, ApplyResult, BurnToPyTorchAdapter, ModuleAdapter, ModuleSnapshot, PyTorchToBurnAdapter,
-    bridge, burn_pack,
+    ApplyError, ApplyResult, ModuleAdapter, ModuleSnapshot, PyTorchToBurnAdapter, bridge, burn_pack,
 };
 use burn::tensor::DType;
 
 use super::manifest::file_size;
-use super::{Checkpoint, decode, encode};
+use super::{Checkpoint, decode};
 use crate::error::{Error, Result};
 use crate::model::matches;
 
@@ -89,7 +87,7 @@ impl Load {
 
     fn read(&self) -> Result<Vec<burn_pack::Tensor>> {
         if self.path.is_dir() {
-            return Checkpoint::open(&self.path)?.take_weights();
+            return Checkpoint::open(&self.path)?.into_weights();
         }
         file_size(&self.path).map_err(|reason| Error::checkpoint(&self.path, reason))?;
         let bytes = fs::read(&self.path).map_err(Error::io("read", &self.path))?;
@@ -164,19 +162,4 @@ pub(crate) fn require_fit(outcome: &ApplyResult, is_strict: bool) -> Result<(), 
         }
         (_, None, None) => return Ok(()),
     })
-}
-
-/// Writes `model` as a safetensors file that PyTorch's `load_state_dict` takes: linear weights are
-/// transposed, and a norm layer's `gamma` and `beta` become `weight` and `bias`.
-pub fn export_for_pytorch<M: Module>(model: &M, path: impl AsRef<Path>) -> Result<()> {
-    let path = path.as_ref();
-    let tensors = model.valid().collect(None, Some(Box::new(BurnToPyTorchAdapter)), true);
-    let partial = path.with_added_extension("partial");
-    let write = || {
-        let mut out = BufWriter::new(File::create(&partial)?);
-        encode(tensors, &mut out)?;
-        out.into_inner().map_err(io::IntoInnerError::into_error)?.sync_all()?;
-        fs::rename(&partial, path)
-    };
-    write().inspect_err(|_| drop(fs::remove_file(&partial))).map_err(Error::io("write", path))
 }

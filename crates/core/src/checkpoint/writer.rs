@@ -7,7 +7,7 @@ use std::time::Duration;
 use burn::store::burn_pack;
 
 use super::manifest::Manifest;
-use super::{MODEL_FILE, RECORD_FILE, Record, Shard, Stash, Store, TENSORS_FILE, encode};
+use super::{MODEL_FILE, RECORD_FILE, Record, Shard, Stash, Store, TENSORS_FILE, Translation, encode};
 use crate::error::{Error, Result, guard_own};
 
 /// A run at one step. It holds handles and not copies, so taking it costs the loop next to nothing.
@@ -22,6 +22,7 @@ pub(crate) struct Snapshot {
 pub(crate) struct Writer {
     pub(crate) store: Store,
     sequence: u64,
+    pytorch: Translation,
     in_flight: Option<JoinHandle<Result<()>>>,
     /// How much longer the write in flight may wait for other ranks' shards.
     patience: Arc<OnceLock<Duration>>,
@@ -31,9 +32,16 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(store: Store, device_queues: bool) -> Self {
+    pub(crate) fn new(store: Store, pytorch: Translation, device_queues: bool) -> Self {
         let pinned = device_queues.then(Vec::new);
-        Self { sequence: store.next_sequence(), store, in_flight: None, patience: Arc::default(), pinned }
+        Self {
+            sequence: store.next_sequence(),
+            store,
+            pytorch,
+            in_flight: None,
+            patience: Arc::default(),
+            pinned,
+        }
     }
 
     /// Writes `snapshots` in order, then removes the checkpoints named in `removals`. Call
@@ -41,6 +49,7 @@ impl Writer {
     pub(crate) fn start(&mut self, mut snapshots: Vec<Snapshot>, mut removals: Vec<String>) -> Result<()> {
         for snapshot in &mut snapshots {
             snapshot.record.sequence = self.sequence;
+            snapshot.record.pytorch = self.pytorch.clone();
             self.sequence = self.sequence.saturating_add(1);
             self.pin(|| (snapshot.weights.clone(), snapshot.stash.clone(), snapshot.shard.clone()));
         }

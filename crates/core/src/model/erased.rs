@@ -11,6 +11,7 @@ use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 
 use super::layout::Survey;
 use super::spread::{Homes, Sketch, sketch, spread};
+use crate::checkpoint::Translation;
 use crate::precision::{recast, widen};
 
 /// Something in a module that can be frozen.
@@ -43,6 +44,7 @@ pub(crate) trait AnyModule: Any + Send {
     fn converted(self: Box<Self>, convert: &dyn Fn(usize, Tensor<1>) -> Tensor<1>) -> Box<dyn AnyModule>;
     fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule>;
     fn saved_tensors(&self) -> Vec<burn_pack::Tensor>;
+    fn translation(&self) -> Translation;
     fn loaded(self: Box<Self>, tensors: Vec<burn_pack::Tensor>) -> (Box<dyn AnyModule>, ApplyResult);
 }
 
@@ -102,6 +104,10 @@ impl<M: Module + 'static> AnyModule for M {
 
     fn saved_tensors(&self) -> Vec<burn_pack::Tensor> {
         self.collect(None, None, false)
+    }
+
+    fn translation(&self) -> Translation {
+        Translation::of(&self.valid())
     }
 
     fn loaded(mut self: Box<Self>, tensors: Vec<burn_pack::Tensor>) -> (Box<dyn AnyModule>, ApplyResult) {

@@ -21,7 +21,7 @@ pub(crate) use spread::Sketch;
 pub use tensors::Tensors;
 
 use crate::error::{Result, refuse};
-use crate::suggest;
+use crate::internal::suggest;
 
 pub(crate) struct Model {
     /// burn maps a module by value, so this is empty during a map, and after a panic in one.

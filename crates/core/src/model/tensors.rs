@@ -6,7 +6,7 @@ use burn::tensor::{Device, Tensor};
 
 use super::{Layout, Parameter};
 use crate::error::{Result, refuse};
-use crate::suggest;
+use crate::internal::suggest;
 
 /// One flattened tensor for some or all of a model's [`Parameter`]s, on the device and without
 /// autodiff. 16-bit values are widened to f32. Cloning shares the storage.

@@ -5,6 +5,7 @@ mod pipeline;
 mod values;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub(crate) use check::{MOST_ITEMS, MOST_PARTS};
 pub use pipeline::{Balance, Recompute};
@@ -175,8 +176,17 @@ impl Default for Options {
 impl Options {
     /// The folder that `resume = "auto"` continues: `run_dir`, or else the newest `fit` under
     /// `default_root_dir`.
+    #[doc(hidden)]
     pub fn existing_run_dir(&self) -> Option<PathBuf> {
         self.run_dir.clone().or_else(|| RunFolder::latest_fit(&self.default_root_dir))
+    }
+
+    /// `collective_timeout`, or its default.
+    pub fn resolved_collective_timeout(&self) -> Duration {
+        match self.collective_timeout {
+            Some(Span::Time(timeout)) => timeout,
+            _ => Duration::from_secs(30 * 60),
+        }
     }
 
     /// Spells out the two debugging shorthands in terms of the other options.

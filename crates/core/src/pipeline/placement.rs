@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::{Chain, balance};
 use crate::error::{Result, refuse};
+use crate::internal::suggest;
 use crate::model::{Sketch, matches};
 use crate::options::{Balance, Options};
-use crate::suggest;
 
 pub(crate) struct Placement {
     /// The device of each stage.

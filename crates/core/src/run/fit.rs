@@ -40,18 +40,31 @@ pub struct Fitted<T: Task> {
     pub model: T::Model,
     /// The task, with whatever its hooks have kept.
     pub task: T,
-    /// Why training stopped. After a [signal](StopReason::Signal) the caller usually exits.
+    /// Why training stopped.
     pub stop_reason: StopReason,
     /// Where it stopped.
     pub progress: Progress,
     /// The last value of everything logged.
     pub metrics: Metrics,
+    /// This process's rank. Every rank returns from `fit`, and only rank 0 should print or write.
+    pub rank: usize,
     /// The run folder, unless the run wrote nothing.
     pub run_dir: Option<PathBuf>,
     /// The checkpoint with the best monitored score, if one was saved.
     pub best_checkpoint: Option<PathBuf>,
     /// The checkpoint of the last step, if checkpoints are on.
     pub last_checkpoint: Option<PathBuf>,
+}
+
+impl<T: Task> Fitted<T> {
+    /// Fails if a signal stopped the run. A signal ends one `fit` and not the program, so a program that
+    /// goes on to another should call this.
+    pub fn uninterrupted(self) -> Result<Self> {
+        match self.stop_reason {
+            StopReason::Signal(number) => Err(Error::Signal(number)),
+            _ => Ok(self),
+        }
+    }
 }
 
 impl<'t, T: Task> Fit<'t, T> {
@@ -91,6 +104,7 @@ impl<'t, T: Task> Fit<'t, T> {
             stop_reason,
             best_checkpoint: saved(BEST),
             last_checkpoint: saved(LAST),
+            rank: ctx.rank(),
             progress: ctx.progress,
             metrics: ctx.metrics,
             run_dir: ctx.run_dir,
@@ -131,11 +145,9 @@ impl<'t> Training<'t> {
             validation_feeds,
             step_ledger: Ledger::default(),
             epoch_ledger: Ledger::default(),
-            writer: run
-                .ctx
-                .run_dir()
-                .filter(|_| writes)
-                .map(|dir| Writer::new(Store::of_run(dir), device_queues)),
+            writer: run.ctx.run_dir().filter(|_| writes).map(|dir| {
+                Writer::new(Store::of_run(dir), run.ctx.model.module().translation(), device_queues)
+            }),
             signals,
             limits: run.ctx.options.limits(),
             clock_at_start: (run.trainer.clock)(),

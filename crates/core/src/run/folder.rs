@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Store;
 use crate::error::{Error, Result, refuse};
+use crate::internal::WholeFile;
 
 const CONFIG_FILE: &str = "config.toml";
 const SUMMARY_FILE: &str = "summary.json";
@@ -122,10 +123,7 @@ impl RunFolder {
     }
 
     fn replace(&self, name: &str, text: &str) -> Result<()> {
-        let (partial, path) = (self.dir.join(format!(".{name}")), self.dir.join(name));
-        fs::write(&partial, text)
-            .and_then(|()| fs::rename(&partial, &path))
-            .map_err(Error::io("write", &path))
+        WholeFile::replace(&self.dir.join(name), text.as_bytes())
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result, guard, refuse};
-use crate::{Place, Strategy, Topology, codec};
+use crate::{Place, Strategy, Trainer, codec};
 
 #[derive(Clone)]
 pub(crate) struct Ranks {
@@ -22,9 +22,14 @@ fn distributed<T>(call: impl FnOnce() -> anyhow::Result<T>) -> Result<T> {
 }
 
 impl Ranks {
-    pub(crate) fn connect(strategy: Arc<dyn Strategy>, topology: &Topology) -> Result<Self> {
-        let place = distributed(|| strategy.connect(topology))?;
-        Ok(Self { strategy, place, size: topology.world_size() })
+    pub(crate) fn connect(Trainer { strategy, topology, options, .. }: &Trainer) -> Result<Self> {
+        let place = distributed(|| strategy.connect(topology, options))?;
+        Ok(Self { strategy: strategy.clone(), place, size: topology.world_size() })
+    }
+
+    /// A strategy of one process need not have any collective.
+    fn in_place(&self, collective: impl FnOnce() -> anyhow::Result<()>) -> Result<()> {
+        if self.size == 1 { Ok(()) } else { distributed(collective) }
     }
 
     pub(crate) fn disconnect(&self) -> Result<()> {
@@ -82,19 +87,19 @@ impl Ranks {
     }
 
     pub(crate) fn broadcast_bytes(&self, bytes: &mut Vec<u8>) -> Result<()> {
-        distributed(|| self.strategy.broadcast(bytes))
+        self.in_place(|| self.strategy.broadcast(bytes))
     }
 
     pub(crate) fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
-        distributed(|| self.strategy.all_reduce(tensors))
+        self.in_place(|| self.strategy.all_reduce(tensors))
     }
 
     pub(crate) fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        distributed(|| self.strategy.reduce_scatter(parts))
+        self.in_place(|| self.strategy.reduce_scatter(parts))
     }
 
     pub(crate) fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        distributed(|| self.strategy.all_gather_parts(parts))
+        self.in_place(|| self.strategy.all_gather_parts(parts))
     }
 
     /// Refuses a job whose ranks differ in any of these named facts.

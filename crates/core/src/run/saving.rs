@@ -154,6 +154,7 @@ impl Training<'_> {
             progress: ctx.progress.clone(),
             run,
             scalars: BTreeMap::new(),
+            pytorch: Default::default(),
         };
         Snapshot { record, weights, stash, shard: None }
     }

@@ -36,7 +36,7 @@ impl<'t> Run<'t> {
         origin: Origin,
         plan: impl FnOnce(&Trainer) -> Result<Option<Plan>>,
     ) -> Result<(Self, Option<Checkpoint>)> {
-        let ranks = Ranks::connect(trainer.strategy.clone(), &trainer.topology)?;
+        let ranks = Ranks::connect(trainer)?;
         let started = guard_own(|| {
             ranks.require_agreement(|| shared_options(trainer, stage))?;
             if ranks.place.local_rank == 0 {
@@ -152,6 +152,15 @@ fn locate(trainer: &Trainer, origin: &Origin) -> Result<(Option<RunFolder>, Opti
         None => return Ok((None, checkpoint)),
     };
     if is_auto {
+        if trainer.latest_fit.as_ref().and_then(Option::as_ref) == Some(&folder.dir)
+            && folder.holds_a_finished_run()
+        {
+            refuse!(
+                "this trainer has finished its fit in {}, and resume = auto would only return that again; \
+                 give each fit a trainer with a run_dir of its own",
+                folder.dir.display()
+            );
+        }
         checkpoint = folder.store().newest()?;
         if checkpoint.is_none() && folder.holds_a_finished_run() {
             refuse!(

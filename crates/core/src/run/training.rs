@@ -13,7 +13,7 @@ use crate::logger::Stamp;
 use crate::metrics::Ledger;
 use crate::options::ValInterval;
 use crate::seed::{self, Purpose};
-use crate::{Activity, Plan, Span, Stage, StepReport, StopReason, Tensors, optim, suggest};
+use crate::{Activity, Plan, Span, Stage, StepReport, StopReason, Tensors, optim};
 
 pub(super) struct Training<'t> {
     pub(super) run: Run<'t>,
@@ -186,25 +186,13 @@ impl Training<'_> {
         if report.updated { self.require_counters() } else { Ok(()) }
     }
 
-    /// A budget in a counter that no step keeps would never be reached.
     fn require_counters(&self) -> Result<()> {
         let ctx = &self.run.ctx;
         let interval = match &ctx.options.val_check_interval {
             Some(ValInterval::Every(span)) => Some(span),
             _ => None,
         };
-        for span in self.limits.iter().chain(interval) {
-            if let Span::Counted(_, name) = span
-                && ctx.progress.counter(name).is_none()
-            {
-                let known = ctx.progress.counters().map(|(name, _)| name).chain(["steps", "epochs", "items"]);
-                refuse!(
-                    "`{span}` is in a unit that the training step does not count; {}",
-                    suggest(name, known)
-                );
-            }
-        }
-        Ok(())
+        self.limits.iter().chain(interval).try_for_each(|span| ctx.progress.require_unit(span))
     }
 
     /// The only place where training waits for the device.

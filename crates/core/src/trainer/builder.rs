@@ -164,7 +164,7 @@ impl TrainerBuilder {
             None => catalog.strategy(&options, accelerator.as_ref(), devices.len() * options.num_nodes)?,
         };
         require_name("strategy", &options.strategy, strategy.name(), &["auto"])?;
-        let topology = strategy.topology(devices.len(), options.num_nodes);
+        let topology = strategy.topology(devices.len(), &options);
         let topology = topology
             .map_err(|cause| Error::Config(format!("strategy = `{}`: {cause:#}", strategy.name())))?;
         if topology.processes_per_node.saturating_mul(topology.devices_per_process) != devices.len()

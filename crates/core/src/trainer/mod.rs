@@ -14,7 +14,6 @@ pub use builder::TrainerBuilder;
 use burn::module::Module;
 pub use catalog::Catalog;
 
-use crate::checkpoint::{BEST, LAST};
 use crate::data::{AnyData, Batching, Data};
 use crate::error::{Result, refuse};
 use crate::metrics::Metrics;
@@ -52,11 +51,8 @@ pub struct Trainer {
 pub enum Weights<M> {
     /// A model in memory.
     Model(M),
-    /// `checkpoints/best` of the run folder, this trainer's latest `fit`, or else the newest run.
-    Best,
-    /// `checkpoints/last` of the same.
-    Last,
-    /// A checkpoint's folder.
+    /// A checkpoint's folder. `best` and `last` are those of `run_dir`, of this trainer's latest `fit`, or
+    /// else of the newest run.
     Checkpoint(PathBuf),
 }
 
@@ -88,8 +84,6 @@ impl<M: Module + 'static> Weights<M> {
     fn into_origin(self) -> Origin {
         match self {
             Self::Model(model) => Origin::Model(Box::new(model)),
-            Self::Best => Origin::Checkpoint(BEST.into()),
-            Self::Last => Origin::Checkpoint(LAST.into()),
             Self::Checkpoint(path) => Origin::Checkpoint(path),
         }
     }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use fulmen::files::{Idx, Table};
+use fulmen::files::{Csv, Idx, Table};
 use fulmen::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +19,10 @@ pub(crate) struct DataArgs {
     /// The CSV column of the labels, by header or from 1 [default: `label`, `class`, `target` or the last]
     #[arg(long, value_name = "NAME|N")]
     label_column: Option<String>,
+    /// A CSV column to leave out, by header or by number from 1; give the flag once for each
+    #[arg(long, value_name = "COLUMN")]
+    #[serde(default)]
+    ignore_column: Vec<String>,
 }
 
 pub(crate) struct Batch {
@@ -38,15 +42,22 @@ pub(crate) struct Images {
 type Item = (Vec<f32>, i32);
 
 impl Images {
-    pub(crate) fn load(DataArgs { data, label_column }: &DataArgs) -> Result<Self> {
-        let label_column = label_column.as_deref();
+    pub(crate) fn load(DataArgs { data, label_column, ignore_column }: &DataArgs) -> Result<Self> {
+        let from_csv = |file: Csv| {
+            let file = label_column.iter().fold(file, |file, column| file.label(column));
+            ignore_column.iter().fold(file, |file, column| file.ignore(column)).classification()
+        };
         let path = data.as_deref().unwrap_or(Path::new("the digits"));
         let images = match data {
-            None => Self::from_table(&Table::parse("the digits", DIGITS, label_column)?),
-            Some(file) if !file.is_dir() => Self::from_table(&Table::read(file, label_column)?),
+            None => Self::from_table(&from_csv(Csv::from_bytes("the digits", DIGITS)?)?),
+            Some(file) if !file.is_dir() => Self::from_table(&from_csv(Csv::read(file)?)?),
             Some(folder) => {
-                let misplaced = "label_column is for a CSV file, and data is a folder; drop one of them";
-                ensure!(label_column.is_none(), fulmen::Error::Config(misplaced.to_owned()));
+                let misplaced =
+                    "label_column and ignore_column are for a CSV file, and data is a folder; drop them";
+                ensure!(
+                    label_column.is_none() && ignore_column.is_empty(),
+                    fulmen::Error::Config(misplaced.to_owned())
+                );
                 Self::from_idx(Split::read(folder, &["train"])?, Split::read(folder, &["t10k", "test"])?)
             }
         };
@@ -83,7 +94,7 @@ impl Images {
     }
 
     /// Holds out every fifth row of each class, so that the split is the same for every seed.
-    fn from_table(table: &Table) -> Result<Self> {
+    fn from_table(table: &Table<usize>) -> Result<Self> {
         let (mut train, mut held_out) = (Vec::new(), Vec::new());
         let mut seen = vec![0; table.classes().len()];
         for (row, class) in table.rows() {

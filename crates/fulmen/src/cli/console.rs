@@ -42,7 +42,7 @@ impl Console {
     }
 
     fn is_first(&self) -> bool {
-        self.is_first_on_node() && self.cluster.as_ref().is_none_or(|cluster| cluster.node_rank() == 0)
+        self.cluster.as_ref().is_none_or(Cluster::is_first)
     }
 
     /// Writes results to stdout. A reader that has left, as `head` does, is no failure.

@@ -7,8 +7,9 @@ use serde::de::DeserializeOwned;
 use toml::{Table, Value};
 
 use super::flags::{long_name, plain};
+use crate::Error;
 use crate::files::read_text_within;
-use crate::{Error, suggest};
+use crate::internal::suggest;
 
 const MOST_BYTES: u64 = 1 << 20;
 

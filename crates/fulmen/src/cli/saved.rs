@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::layer::Layer;
 use crate::Error;
+use crate::checkpoint::{BEST, LAST};
 use crate::options::{Options, Resume};
 
 const CHECKPOINTS: &str = "checkpoints";
@@ -19,7 +20,7 @@ pub(super) struct Saved {
 impl Saved {
     pub(super) fn find(options: &Options) -> Result<Self, Error> {
         let (checkpoint, run) = match &options.resume {
-            Some(Resume::From(name)) if name == "best" || name == "last" => {
+            Some(Resume::From(name)) if name == BEST || name == LAST => {
                 (name.clone(), options.existing_run_dir())
             }
             Some(Resume::From(run)) if run.join(CHECKPOINTS).is_dir() => {
@@ -28,7 +29,7 @@ impl Saved {
             Some(Resume::From(path)) => (path.clone(), run_around(path).or(options.run_dir.clone())),
             _ => {
                 let run = options.existing_run_dir();
-                (run.as_deref().map_or("last", best_or_last).into(), run)
+                (run.as_deref().map_or(LAST, best_or_last).into(), run)
             }
         };
         let config = run.map(|run| run.join("config.toml")).filter(|path| path.is_file());
@@ -37,7 +38,7 @@ impl Saved {
 }
 
 fn best_or_last(run: &Path) -> &'static str {
-    if run.join(CHECKPOINTS).join("best").exists() { "best" } else { "last" }
+    if run.join(CHECKPOINTS).join(BEST).exists() { BEST } else { LAST }
 }
 
 fn run_around(checkpoint: &Path) -> Option<PathBuf> {

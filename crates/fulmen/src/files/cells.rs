@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use csv::{ReaderBuilder, StringRecord, Trim};
+use unicode_normalization::UnicodeNormalization;
 
 /// On a tie the earlier one wins, so that `1,5;2` has two cells.
 const DELIMITERS: [u8; 5] = *b"\t;,| ";
@@ -74,5 +75,20 @@ impl Marks {
             }
             _ => Ok(()),
         }
+    }
+}
+
+/// Text with one kind of space, and one of Unicode's ways to write an accent.
+pub(super) fn spelling(cell: &str) -> String {
+    cell.split_whitespace().collect::<Vec<_>>().join(" ").nfc().collect()
+}
+
+/// A cell for a message: short, and with no control characters.
+pub(super) fn shown(cell: &str) -> String {
+    const MOST: usize = 40;
+    match cell.char_indices().nth(MOST) {
+        _ if cell.is_empty() => "nothing".to_owned(),
+        Some((end, _)) => format!("`{}…`", cell[..end].escape_debug()),
+        None => format!("`{}`", cell.escape_debug()),
     }
 }

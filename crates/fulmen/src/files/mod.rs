@@ -5,10 +5,13 @@
 
 mod bytes;
 mod cells;
+mod columns;
+mod csv;
 mod idx;
 mod table;
 mod text;
 
+pub use self::csv::Csv;
 pub use idx::Idx;
 pub use table::Table;
 pub use text::read_text;

@@ -10,4 +10,6 @@ mod launchers;
 mod learning;
 mod process;
 mod readers;
+mod recipes;
+mod tool;
 mod weights;

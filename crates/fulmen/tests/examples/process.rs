@@ -34,7 +34,7 @@ impl Scratch {
         fs::read_to_string(self.path(name)).unwrap_or_else(|cause| panic!("{name}: {cause}"))
     }
 
-    /// `line` is an example's name and its arguments.
+    /// `line` is `fulmen` or an example's name, and its arguments.
     pub(crate) fn command(&self, line: &str) -> Command {
         let mut words = line.split_whitespace();
         let mut command = Command::new(example(words.next().unwrap()));
@@ -146,6 +146,9 @@ fn poll<T>(mut look: impl FnMut() -> Option<T>) -> T {
 }
 
 fn example(name: &str) -> PathBuf {
+    if name == "fulmen" {
+        return env!("CARGO_BIN_EXE_fulmen").into();
+    }
     let test = env::current_exe().unwrap();
     let path = test.parent().and_then(Path::parent).unwrap().join("examples").join(name);
     assert!(path.is_file(), "{} is not built; run `cargo build -p fulmen --examples`", path.display());

@@ -2,12 +2,15 @@
 
 use std::fs::File;
 
-use fulmen::files::{Idx, Table, read_text};
+use fulmen::files::{Csv, Idx, Table, read_text};
 
 use crate::process::{Scratch, gzip, idx, utf16};
 
-fn table(file: impl AsRef<[u8]>, label_column: Option<&str>) -> Result<Table, String> {
-    Table::parse("a.csv", file.as_ref(), label_column).map_err(|error| error.to_string())
+fn table(file: impl AsRef<[u8]>, label_column: Option<&str>) -> Result<Table<usize>, String> {
+    let read = || {
+        label_column.into_iter().fold(Csv::from_bytes("a.csv", file.as_ref())?, Csv::label).classification()
+    };
+    read().map_err(|error| error.to_string())
 }
 
 #[test]
@@ -23,6 +26,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         "1,5\t−2\tné\n3\t0,25\tcat\n",
         "Label, a, b,\nné, 1.5, -2,\ncat, 3, 2.5e-1,\n",
         "\"\",\"a\",\"b\",\"kind\"\n\"1\",\"1,5\",\"-2\",\"né\"\n\"2\",\"3\",\"0,25\",\"cat\"\n",
+        "1.5,-2,ne\u{301}\n3,0.25,cat\n",
         "2023,2024,class\n1.5,-2,né\n3,0.25,cat\n",
     ] {
         assert_eq!(table(saved, None).as_ref(), Ok(&clean), "{saved:?}");
@@ -45,6 +49,27 @@ fn numeric_labels_sort_by_value_and_a_counting_header_is_no_row() {
 #[test]
 fn labels_that_differ_only_in_their_spaces_are_one_class() {
     assert_eq!(table("1,red fox\n2,red\u{a0}fox\n3,owl\n", None).unwrap().classes(), ["owl", "red fox"]);
+}
+
+#[test]
+fn a_regression_takes_any_number_and_leaves_out_the_ignored_columns() {
+    let houses = |text: &str| Csv::from_bytes("a.csv", text.as_bytes()).unwrap().ignore("Street").ignore("5");
+    let text = "id;street;m2;price;note\n1;Elm;80;2,5;damp\n2;\"Oak; 3\";95,5;-3;\n";
+    let table = houses(text).regression().unwrap();
+    assert_eq!(table.rows().collect::<Vec<_>>(), [(&[80.0][..], 2.5), (&[95.5][..], -3.0)]);
+    for (file, message) in [
+        (
+            houses(&text.replace("-3", "NA")),
+            "line 3, column 4 (`price`): expected a finite number, found `NA`",
+        ),
+        (houses(&text.replace("-3", "3.000")), "`3.000` on line 3 has a point"),
+        (houses(&text.replace(";-3;", "")), "line 3 has 3 cells"),
+        (houses(text).label("street"), "its label column is ignored"),
+        (houses(text).ignore("prize"), "did you mean `price`?"),
+    ] {
+        let error = file.regression().unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
 }
 
 #[test]

@@ -280,6 +280,9 @@ fn weights_load_strictly_or_in_part_from_a_checkpoint_or_an_export() -> Result<(
     let trained = Checkpoint::open(&last)?.load_into(net())?;
     assert_ne!(values(&trained), values(&blank()));
     export_for_pytorch(&trained, &export)?;
+    let without_a_model = export.with_extension("direct");
+    Checkpoint::open(&last)?.export_for_pytorch(&without_a_model)?;
+    assert_eq!(fs::read(without_a_model)?, fs::read(&export)?);
     assert_eq!(values(&Load::from_path(&export).pytorch().into_model(net())?.model), values(&trained));
     assert_fails(Load::from_path(&export).into_model(net()), &["`input.weight`", "[6, 2]", "[2, 6]"]);
 

@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::ensure;
+use fulmen::accelerators::Cpu;
 use fulmen::prelude::*;
-use fulmen::{Accelerator, Cpu, Error, Interconnect, Inventory, Peers, Processor, Seat, TrainerBuilder};
+use fulmen::{Accelerator, Error, Interconnect, Inventory, Peers, Processor, Seat, TrainerBuilder};
 
 use crate::support::noisy::{self, Net, assert_close, features, values};
 use crate::support::{Script, assert_fails, numbers, quiet, script, steady};

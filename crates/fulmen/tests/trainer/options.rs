@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use fulmen::Bound;
+use fulmen::accelerators::Cpu;
 use fulmen::options::{Batches, Devices, Options, ValInterval};
 use fulmen::prelude::*;
-use fulmen::{Bound, Cpu};
 
 use crate::support::*;
 
@@ -116,5 +117,27 @@ fn the_core_and_the_cpu_alone_can_train() -> Result<()> {
     let fitted =
         Trainer::on(Cpu).max_steps(3).enable_checkpointing(false).build()?.fit(steady(), numbers(2))?;
     assert_eq!(fitted.model.values(), [-3.0, 0.0]);
+    Ok(())
+}
+
+#[test]
+fn a_strategy_of_several_processes_cannot_leave_them_unconnected() -> Result<()> {
+    struct Forgetful;
+
+    impl fulmen::Strategy for Forgetful {
+        fn name(&self) -> &str {
+            "forgetful"
+        }
+
+        fn topology(&self, devices: usize, _: &fulmen::options::Options) -> Result<fulmen::Topology> {
+            Ok(fulmen::Topology::new(1, devices, 1))
+        }
+    }
+
+    let trainer = |devices: usize| quiet().custom_strategy(Forgetful).devices(devices).max_steps(1).build();
+    assert_eq!(trainer(1)?.fit(steady(), numbers(4))?.model.values(), [-1.0, 0.0]);
+    assert_fails(trainer(2)?.fit(steady(), numbers(4)), &["`forgetful` needs `connect`"]);
+    let missing = fulmen::Strategy::all_reduce(&Forgetful, &mut Vec::new()).unwrap_err();
+    assert!(missing.to_string().contains("needs `all_reduce`"));
     Ok(())
 }

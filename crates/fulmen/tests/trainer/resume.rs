@@ -274,3 +274,12 @@ fn a_changed_option_is_pointed_out_and_a_raised_limit_is_not() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_second_fit_of_one_trainer_never_returns_the_first_as_its_own() -> Result<()> {
+    let root = tempfile::tempdir()?;
+    let mut trainer = silent().default_root_dir(root.path()).resume("auto").max_steps(2).build()?;
+    trainer.fit(steady(), numbers(4))?;
+    assert_refused(trainer.fit(steady(), numbers(4)), &["has finished its fit", "version_0", "run_dir"]);
+    Ok(())
+}

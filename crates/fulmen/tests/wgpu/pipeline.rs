@@ -1,10 +1,11 @@
 //! A pipeline over devices that really differ. On the CPU all are one, and a tensor that was left on
 //! the wrong one would go unnoticed.
 
+use fulmen::accelerators::Cpu;
 use fulmen::accelerators::Wgpu;
 use fulmen::options::{Balance, Recompute};
 use fulmen::prelude::*;
-use fulmen::{Accelerator, Cpu, Inventory, Processor, Seat};
+use fulmen::{Accelerator, Inventory, Processor, Seat};
 
 use crate::replay::replay;
 use crate::support::noisy::{self, assert_close, values};

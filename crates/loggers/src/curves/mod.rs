@@ -9,10 +9,11 @@ use std::io::BufReader;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use fulmen_core::internal::WholeFile;
 use fulmen_core::logger::{Logger, RunInfo, Stamp, Status};
 
 use self::series::Series;
-use crate::files::{open_if_present, replace};
+use crate::files::open_if_present;
 use crate::opened;
 
 const HISTORY: &str = ".curves.json";
@@ -37,7 +38,7 @@ struct History {
 
 impl History {
     fn save(&self) -> Result<()> {
-        replace(&self.dir.join(HISTORY), &serde_json::to_vec(&self.metrics)?)
+        Ok(WholeFile::replace(&self.dir.join(HISTORY), &serde_json::to_vec(&self.metrics)?)?)
     }
 }
 
@@ -88,6 +89,6 @@ impl Logger for CurvesLogger {
     fn close(&mut self, _: Status) -> Result<()> {
         let Some(history) = self.history.take() else { return Ok(()) };
         history.save()?;
-        replace(&history.dir.join("curves.svg"), chart::draw(&history.metrics)?.as_bytes())
+        Ok(WholeFile::replace(&history.dir.join("curves.svg"), chart::draw(&history.metrics)?.as_bytes())?)
     }
 }

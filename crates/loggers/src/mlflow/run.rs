@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use fulmen_core::internal::WholeFile;
 use serde_json::{Value, json};
 
 use super::client::{Client, Failure};
 use super::{limits, now};
-use crate::files::replace;
 
 const POINTER: &str = "mlflow.json";
 const MISSING: &str = "RESOURCE_DOES_NOT_EXIST";
@@ -47,7 +47,9 @@ impl Run {
             "start_time": now(),
         });
         let run = Self::read(&client.post("runs/create", &request)?["run"])?;
-        if let Err(error) = replace(&pointer, format!("{}\n", json!({ "run_id": run.id })).as_bytes()) {
+        if let Err(error) =
+            WholeFile::replace(&pointer, format!("{}\n", json!({ "run_id": run.id })).as_bytes())
+        {
             tracing::warn!("{error}, so a resume will start another MLflow run");
         }
         Ok(run)

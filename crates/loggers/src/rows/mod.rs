@@ -9,12 +9,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use fulmen_core::internal::WholeFile;
 use fulmen_core::logger::Stamp;
 
 pub use self::csv::CsvLogger;
 pub use self::json_lines::JsonLinesLogger;
 use crate::appender::Appender;
-use crate::files::{Replacement, open_if_present};
+use crate::files::open_if_present;
 
 #[derive(Clone, Debug)]
 struct Row<K> {
@@ -110,10 +111,10 @@ fn rewrite<F: Format>(
     mut addition: Option<Row<F::Key>>,
 ) -> Result<Option<Row<F::Key>>> {
     let rows = open_if_present(path)?.map(|file| format.read(file, path)).transpose()?;
-    let mut out = Replacement::of(path)?;
+    let mut out = WholeFile::in_run_folder(path)?;
     out.write(&format.header()?)?;
     let (mut previous, mut last) = (None, None);
-    let mut keep = |row| out.write(&format.line(last.insert(row))?);
+    let mut keep = |row| anyhow::Ok(out.write(&format.line(last.insert(row))?)?);
     for row in rows.into_iter().flatten() {
         let (line, mut row) = row?;
         let step = row.at.step;
@@ -131,10 +132,7 @@ fn rewrite<F: Format>(
         }
     }
     addition.map_or(Ok(()), keep)?;
-    // Without this, a power cut could leave an empty file in place of the old rows.
-    if previous.is_some() {
-        out.sync()?;
-    }
-    out.commit()?;
+    // Without the sync, a power cut could leave an empty file in place of the old rows.
+    if previous.is_some() { out.commit() } else { out.commit_unsynced() }?;
     Ok(last)
 }

@@ -73,14 +73,14 @@ impl Client {
         Ok(Self(Owned::new(plugin, unsafe { plugin.call(call) }?.client)))
     }
 
-    pub(crate) fn platform(&self) -> Result<String> {
+    pub(crate) fn is_cpu(&self) -> Result<bool> {
         // SAFETY: the client is live, and owns the name.
         unsafe {
             let call = self
                 .0
                 .plugin
                 .call(sys::Client_PlatformName { client: self.0.handle, ..Default::default() })?;
-            Ok(text(call.platform_name, call.platform_name_size))
+            Ok(text(call.platform_name, call.platform_name_size) == "cpu")
         }
     }
 

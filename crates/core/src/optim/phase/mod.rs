@@ -11,11 +11,12 @@ pub(crate) use saved::SavedPhase;
 use super::rule::{Rule, not_negative};
 use super::{Moment, Optimization, PhaseSpec, Schedule, Shards};
 use crate::error::{Error, Result, guard_hook, refuse};
+use crate::internal::suggest;
 use crate::metrics::Metrics;
 use crate::model::{Layout, Model, flatten_any, matches, unflatten};
 use crate::precision::{LossScale, is_half, round_stochastically, widen};
 use crate::seed::{self, Purpose};
-use crate::{Processor, Progress, Tensors, suggest};
+use crate::{Processor, Progress, Tensors};
 
 pub(crate) struct Phase {
     pub(crate) name: String,

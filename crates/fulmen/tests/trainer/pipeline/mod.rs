@@ -4,8 +4,9 @@ mod arithmetic;
 mod refusals;
 mod schedule;
 
+use fulmen::accelerators::Cpu;
 use fulmen::prelude::*;
-use fulmen::{Accelerator, Cpu, Inventory, Processor, Seat, TrainerBuilder};
+use fulmen::{Accelerator, Inventory, Processor, Seat, TrainerBuilder};
 
 use crate::support::*;
 

@@ -215,6 +215,11 @@ impl Accelerator for OnPaper {
     }
 }
 
+/// The number in an environment variable, for the tests that can run for longer.
+pub(crate) fn number_in(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |number| number.parse().expect(variable))
+}
+
 #[track_caller]
 pub(crate) fn assert_near(actual: impl Into<f64>, expected: f64) {
     let actual = actual.into();

@@ -1,11 +1,13 @@
 //! Runs a part of a test in a process of its own, for signals, kills and jobs of different sizes.
 
-use std::io::Read;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
+
+use rustix::process::{Pid, Signal, kill_process_group};
 
 const PART: &str = "TEST_PART";
 const FOLDER: &str = "TEST_FOLDER";
@@ -27,38 +29,58 @@ pub(crate) fn run_part(name: &str, folder: &Path) -> Outcome {
 
 /// The same, with `wrapper` in front of the command.
 pub(crate) fn run_part_under(wrapper: &[&str], name: &str, folder: &Path) -> Outcome {
-    let exe = env::current_exe().unwrap();
-    let test = thread::current().name().expect("the harness names a test's thread").to_owned();
-    let own = [exe.to_str().unwrap(), &test, "--exact", "--nocapture", "--include-ignored"];
-    let words: Vec<_> = wrapper.iter().chain(&own).collect();
-    let mut command = Command::new(words[0]);
-    command
-        .args(&words[1..])
-        .env(PART, name)
-        .env(FOLDER, folder)
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped());
-    let mut child = command.process_group(0).spawn().unwrap();
-
-    // Every rank inherits the pipe, so it closes only when no process is left.
-    let mut pipe = child.stderr.take().unwrap();
-    let reader = thread::spawn(move || {
-        let mut text = String::new();
-        pipe.read_to_string(&mut text).unwrap();
-        text
-    });
     // Only there to turn a hang into a failure. Compiling shaders on a busy machine can take minutes.
-    let deadline = Instant::now() + Duration::from_secs(600);
-    while !reader.is_finished() && Instant::now() < deadline {
-        thread::sleep(Duration::from_millis(10));
+    Part::start(wrapper, name, folder, Duration::from_secs(600)).finish()
+}
+
+/// A part that is running, in a process group of its own.
+pub(crate) struct Part {
+    child: Child,
+    /// Every rank inherits the pipe that it reads, so it ends only when no process is left.
+    reader: JoinHandle<String>,
+    deadline: Instant,
+}
+
+impl Part {
+    pub(crate) fn start(wrapper: &[&str], name: &str, folder: &Path, patience: Duration) -> Self {
+        let exe = env::current_exe().unwrap();
+        let test = thread::current().name().expect("the harness names a test's thread").to_owned();
+        let own = [exe.to_str().unwrap(), &test, "--exact", "--nocapture", "--include-ignored"];
+        let words: Vec<_> = wrapper.iter().chain(&own).collect();
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).env(PART, name).env(FOLDER, folder);
+        let mut child =
+            command.stdout(Stdio::null()).stderr(Stdio::piped()).process_group(0).spawn().unwrap();
+        let pipe = child.stderr.take().unwrap();
+        let reader = thread::spawn(move || io::read_to_string(pipe).unwrap());
+        Self { child, reader, deadline: Instant::now() + patience }
     }
-    let has_hung = !reader.is_finished();
-    if has_hung {
-        signal(-(child.id() as i32), libc::SIGKILL);
+
+    pub(crate) fn leader(&self) -> Pid {
+        Pid::from_child(&self.child)
     }
-    let outcome = Outcome { status: child.wait().unwrap(), stderr: reader.join().unwrap() };
-    assert!(!has_hung, "the part `{name}` hung:\n{}", outcome.stderr);
-    outcome
+
+    pub(crate) fn is_running(&self) -> bool {
+        !self.reader.is_finished()
+    }
+
+    /// It also returns once the part has ended or is overdue.
+    pub(crate) fn wait_until(&self, mut is_ready: impl FnMut() -> bool) {
+        while self.is_running() && Instant::now() < self.deadline && !is_ready() {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    pub(crate) fn finish(mut self) -> Outcome {
+        self.wait_until(|| false);
+        let has_hung = self.is_running();
+        if has_hung {
+            _ = kill_process_group(self.leader(), Signal::KILL);
+        }
+        let outcome = Outcome { status: self.child.wait().unwrap(), stderr: self.reader.join().unwrap() };
+        assert!(!has_hung, "a part hung, or left a process behind:\n{}", outcome.stderr);
+        outcome
+    }
 }
 
 impl Outcome {

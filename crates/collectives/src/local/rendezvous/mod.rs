@@ -3,6 +3,9 @@
 //! The socket is in Linux's abstract namespace, so it leaves no file behind. Anyone can see its name, which is
 //! therefore only a hash of the job's secret, and both ends check that the other belongs to the same user.
 
+#[cfg(test)]
+mod fuzz;
+
 use std::{
     collections::VecDeque,
     io::{IoSlice, IoSliceMut},
