@@ -23,9 +23,9 @@ pub(crate) fn run(shell: &Shell, topologies: &[String]) -> Result<()> {
         ("mlp", &classify, "--model=mlp --dropout=0.1"),
         ("mlp-on-4-cores", &classify, "--model=mlp --devices=4"),
         ("cnn", &classify, "--model=cnn"),
-        ("gpt", &transformer, "--model=gpt --data=README.md"),
-        ("gpt-in-bf16", &transformer, "--model=gpt --data=README.md --precision=bf16-mixed"),
-        ("fairscale", &transformer, "--model=fairscale --data=README.md"),
+        ("gpt", &transformer, "--model=gpt --data=LICENSE-APACHE"),
+        ("gpt-in-bf16", &transformer, "--model=gpt --data=LICENSE-APACHE --precision=bf16-mixed"),
+        ("fairscale", &transformer, "--model=fairscale --data=LICENSE-APACHE"),
     ];
     for (name, example, flags) in runs {
         println!("\n== {name}");

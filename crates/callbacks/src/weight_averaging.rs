@@ -1,7 +1,7 @@
 //! Keeps a running average of the weights.
 
 use anyhow::Result;
-use fulmen_core::internal::refuse;
+use fulmen_core::internal::{check_weights_name, refuse};
 use fulmen_core::{Callback, Context, Planner, Span, Stage, State, StepReport, Tensors};
 
 use crate::watch::check_interval;
@@ -107,6 +107,7 @@ impl Callback for WeightAveraging {
         if let Some(decay) = self.decay.filter(|decay| !(0.0..1.0).contains(decay)) {
             refuse!("WeightAveraging: the decay is {decay}; give at least 0 and less than 1, such as 0.999");
         }
+        self.save_as.as_deref().map_or(Ok(()), check_weights_name)?;
         check_interval("WeightAveraging", self.every.as_ref())
     }
 

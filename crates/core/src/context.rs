@@ -11,9 +11,10 @@ use burn::tensor::{Device, Tensor};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{LAST, Store, check_name};
+use crate::checkpoint::{Store, check_name};
 use crate::error::{Result, refuse};
 use crate::interconnect::attempt;
+use crate::internal::check_weights_name;
 use crate::logger::Image;
 use crate::metrics::Metrics;
 use crate::model::{AnyModule, Model};
@@ -277,9 +278,7 @@ impl Context {
     /// The same with only the weights, as evaluation sees them. It cannot be resumed.
     pub fn save_weights(&mut self, name: &str) -> Result<()> {
         self.check_request(name)?;
-        if name == LAST {
-            refuse!("`{LAST}` must be resumable; save weights alone under another name");
-        }
+        check_weights_name(name)?;
         self.requests.weights.insert(name.to_owned());
         Ok(())
     }

@@ -132,6 +132,12 @@ pub enum StopReason {
     Signal(i32),
 }
 
+impl StopReason {
+    pub(crate) fn by_the_caller() -> Self {
+        Self::Requested("finished by the caller".to_owned())
+    }
+}
+
 impl fmt::Display for StopReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

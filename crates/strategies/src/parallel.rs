@@ -49,7 +49,11 @@ impl Parallel {
     /// - `pipeline`: a process for each pipeline, with the model's stages spread over its devices.
     pub fn named(name: &str) -> Result<Self, Error> {
         let Some(index) = Self::NAMES.iter().position(|known| *known == name) else {
-            let known = ["auto", "single"].iter().chain(Self::NAMES).filter(|known| **known != name);
+            let serial = ["auto", "single"];
+            if serial.contains(&name) {
+                refuse!("`{name}` is not a parallel strategy; choose one of {}", Self::NAMES.join(", "));
+            }
+            let known = serial.iter().chain(Self::NAMES);
             refuse!("this build has no strategy `{name}`; {}", suggest(name, known.copied()));
         };
         Ok(Self { kind: Self::KINDS[index], link: Mutex::new(None) })

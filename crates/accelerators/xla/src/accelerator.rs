@@ -13,7 +13,7 @@ use crate::executor::XlaExecutor;
 use crate::pjrt::{Client, Plugin};
 
 /// The variable that holds the path of the `xla` accelerator's plugin.
-const PLUGIN_VARIABLE: &str = "FULMEN_PJRT_PLUGIN";
+pub(crate) const PLUGIN_VARIABLE: &str = "FULMEN_PJRT_PLUGIN";
 
 /// The CPU plugin makes as many devices as it is asked for, and this is as many as a TPU host has.
 const CPU_DEVICES: i64 = 8;

@@ -73,6 +73,8 @@ fn batch_norm_statistics_are_averaged_or_copied() {
 fn mistakes_are_refused() {
     assert_refused(WeightAveraging::ema(1.0), "the decay is 1");
     assert_refused(WeightAveraging::ema(f64::NAN), "the decay is NaN");
+    assert_refused(WeightAveraging::swa().save_as("last"), "must be resumable");
+    assert_refused(WeightAveraging::swa().save_as("a/b"), "cannot name a checkpoint");
     assert_refused(WeightAveraging::swa().every(Span::Epochs(0)), "0 epochs");
     assert_refused(WeightAveraging::swa().start_after(Span::counted(9, "token")), "did you mean `tokens`?");
 }

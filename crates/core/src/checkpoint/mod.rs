@@ -8,7 +8,7 @@ mod pytorch;
 mod record;
 mod safetensors;
 mod shard;
-mod store;
+pub(crate) mod store;
 mod weights;
 mod writer;
 

@@ -48,6 +48,14 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a name that a checkpoint of weights alone cannot have.
+pub fn check_weights_name(name: &str) -> Result<()> {
+    if name == LAST {
+        refuse!("`{LAST}` must be resumable; save weights alone under another name");
+    }
+    check_name(name)
+}
+
 impl Store {
     pub(crate) fn of_run(run_dir: &Path) -> Self {
         Self { dir: run_dir.join("checkpoints"), marker: run_dir.join(MARKER) }

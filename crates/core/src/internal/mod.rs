@@ -10,6 +10,7 @@ pub use suggest::suggest;
 pub use whole_file::WholeFile;
 
 pub use crate::__refuse as refuse;
+pub use crate::checkpoint::store::check_weights_name;
 
 /// Returns an [`Error::Config`](crate::Error::Config) with a formatted message.
 #[doc(hidden)]

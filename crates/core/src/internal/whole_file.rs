@@ -1,9 +1,9 @@
 //! A file that appears whole or not at all.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Error, Result, refuse};
 
@@ -18,14 +18,14 @@ pub struct WholeFile {
 impl WholeFile {
     /// At a path that a user gave, which several ranks may be writing at once.
     pub fn create(path: &Path) -> Result<Self> {
-        static DRAFTS: AtomicU64 = AtomicU64::new(0);
         // The rename would replace a link, and not the file that it points to.
         let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let (Some(folder), true) = (target.parent(), target.is_file() || !target.exists()) else {
             refuse!("{path:?} is not a regular file; give the path of a file to write");
         };
         fs::create_dir_all(folder).map_err(Error::io("write", path))?;
-        let draft = format!(".{}-{}.partial", std::process::id(), DRAFTS.fetch_add(1, Ordering::Relaxed));
+        // Random, because ranks in containers have equal process ids.
+        let draft = format!(".{:016x}.partial", RandomState::new().hash_one(()));
         Self::open(&target, target.with_file_name(draft))
     }
 

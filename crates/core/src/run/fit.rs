@@ -46,7 +46,7 @@ pub struct Fitted<T: Task> {
     pub progress: Progress,
     /// The last value of everything logged.
     pub metrics: Metrics,
-    /// This process's rank. Every rank returns from `fit`, and only rank 0 should print or write.
+    /// This process's rank. Under `ddp` every rank returns from `fit`, and only rank 0 should print or write.
     pub rank: usize,
     /// The run folder, unless the run wrote nothing.
     pub run_dir: Option<PathBuf>,
@@ -207,12 +207,7 @@ impl<'t> Training<'t> {
     }
 
     fn finish(&mut self) -> Result<StopReason> {
-        let reason = self
-            .run
-            .ctx
-            .stopped
-            .get_or_insert_with(|| StopReason::Requested("finished by the caller".to_owned()))
-            .clone();
+        let reason = self.run.ctx.stopped.get_or_insert_with(StopReason::by_the_caller).clone();
         self.conclude()?;
         self.wait_for_writer()?;
         self.run.ctx.ranks.barrier()?;

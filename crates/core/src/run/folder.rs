@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::Store;
 use crate::error::{Error, Result, refuse};
 use crate::internal::WholeFile;
+use crate::progress::StopReason;
 
 const CONFIG_FILE: &str = "config.toml";
 const SUMMARY_FILE: &str = "summary.json";
@@ -93,6 +94,12 @@ impl RunFolder {
 
     pub(super) fn holds_a_finished_run(&self) -> bool {
         self.read_summary().is_some_and(|summary| summary.status == "completed" && summary.global_step > 0)
+    }
+
+    /// Such a run has steps left, since no limit or callback stopped it.
+    pub(super) fn was_finished_by_the_caller(&self) -> bool {
+        let reason = self.read_summary().and_then(|summary| summary.reason);
+        reason == Some(StopReason::by_the_caller().to_string())
     }
 
     pub(super) fn contains(&self, path: &Path) -> bool {

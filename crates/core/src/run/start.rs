@@ -151,16 +151,16 @@ fn locate(trainer: &Trainer, origin: &Origin) -> Result<(Option<RunFolder>, Opti
         None if writes => RunFolder::claim_next(&options.default_root_dir)?,
         None => return Ok((None, checkpoint)),
     };
+    let resumes_own_fit = (is_auto || (is_fit && by_name == Some(LAST)))
+        && trainer.latest_fit.as_ref().and_then(Option::as_ref) == Some(&folder.dir);
+    if resumes_own_fit && folder.holds_a_finished_run() && !folder.was_finished_by_the_caller() {
+        refuse!(
+            "this trainer has finished its fit in {}, and resuming would only return that again; \
+             give each fit a trainer with a run_dir of its own",
+            folder.dir.display()
+        );
+    }
     if is_auto {
-        if trainer.latest_fit.as_ref().and_then(Option::as_ref) == Some(&folder.dir)
-            && folder.holds_a_finished_run()
-        {
-            refuse!(
-                "this trainer has finished its fit in {}, and resume = auto would only return that again; \
-                 give each fit a trainer with a run_dir of its own",
-                folder.dir.display()
-            );
-        }
         checkpoint = folder.store().newest()?;
         if checkpoint.is_none() && folder.holds_a_finished_run() {
             refuse!(

@@ -152,6 +152,11 @@ impl TrainerBuilder {
     pub fn build(self) -> Result<Trainer> {
         let Self { catalog, mut options, task_table, accelerator, strategy, mut callbacks, loggers, clock } =
             self;
+        if let Some(custom) = &strategy {
+            require_name("strategy", &options.strategy, custom.name(), &["auto"])?;
+            // A wrapper has the processes of what it wraps, so that decides how a launcher's counts are read.
+            innermost(custom.as_ref()).name().clone_into(&mut options.strategy);
+        }
         catalog.adapt(&mut options)?;
         options.check()?;
 
@@ -163,7 +168,6 @@ impl TrainerBuilder {
             None if options.strategy == "single" => Arc::new(Single),
             None => catalog.strategy(&options, accelerator.as_ref(), devices.len() * options.num_nodes)?,
         };
-        require_name("strategy", &options.strategy, strategy.name(), &["auto"])?;
         let topology = strategy.topology(devices.len(), &options);
         let topology = topology
             .map_err(|cause| Error::Config(format!("strategy = `{}`: {cause:#}", strategy.name())))?;
@@ -204,6 +208,10 @@ impl TrainerBuilder {
             latest_fit: None,
         })
     }
+}
+
+fn innermost(strategy: &dyn Strategy) -> &dyn Strategy {
+    strategy.inner().map_or(strategy, innermost)
 }
 
 /// A custom part must not silently win over an option that names another.

@@ -6,7 +6,9 @@ use fulmen::Bound;
 use fulmen::accelerators::Cpu;
 use fulmen::options::{Batches, Devices, Options, ValInterval};
 use fulmen::prelude::*;
+use fulmen::strategies::Parallel;
 
+use crate::support::process::{part, run_part_under};
 use crate::support::*;
 
 #[test]
@@ -139,5 +141,38 @@ fn a_strategy_of_several_processes_cannot_leave_them_unconnected() -> Result<()>
     assert_fails(trainer(2)?.fit(steady(), numbers(4)), &["`forgetful` needs `connect`"]);
     let missing = fulmen::Strategy::all_reduce(&Forgetful, &mut Vec::new()).unwrap_err();
     assert!(missing.to_string().contains("needs `all_reduce`"));
+    Ok(())
+}
+
+#[test]
+fn a_wrapped_strategy_reads_a_launchers_counts_as_the_one_inside_does() -> Result<()> {
+    struct Wrapper(Parallel);
+
+    impl fulmen::Strategy for Wrapper {
+        fn name(&self) -> &str {
+            "wrapper"
+        }
+
+        fn inner(&self) -> Option<&dyn fulmen::Strategy> {
+            Some(&self.0)
+        }
+    }
+
+    if part().is_none() {
+        let launcher =
+            "env RANK=0 WORLD_SIZE=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=1024";
+        let folder = tempfile::tempdir()?;
+        run_part_under(&Vec::from_iter(launcher.split(' ')), "rank", folder.path()).assert_success();
+        return Ok(());
+    }
+    for (name, nodes) in [("ddp", 1), ("ddp2", 2)] {
+        let mut wrapped = quiet().custom_strategy(Wrapper(Parallel::named(name)?)).max_steps(1).build()?;
+        let topology = wrapped.plan(numbers(4))?.topology();
+        assert_eq!((topology.nodes, topology.world_size()), (nodes, 2));
+        assert_eq!(wrapped.options().strategy, "wrapper");
+    }
+    let contradiction = quiet().strategy("ddp").custom_strategy(Wrapper(Parallel::named("ddp")?)).build();
+    assert_refused(contradiction, &["`ddp` contradicts the custom strategy `wrapper`"]);
+    assert_refused(Parallel::named("single"), &["not a parallel strategy"]);
     Ok(())
 }

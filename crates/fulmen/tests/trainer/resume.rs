@@ -278,8 +278,22 @@ fn a_changed_option_is_pointed_out_and_a_raised_limit_is_not() -> Result<()> {
 #[test]
 fn a_second_fit_of_one_trainer_never_returns_the_first_as_its_own() -> Result<()> {
     let root = tempfile::tempdir()?;
-    let mut trainer = silent().default_root_dir(root.path()).resume("auto").max_steps(2).build()?;
-    trainer.fit(steady(), numbers(4))?;
-    assert_refused(trainer.fit(steady(), numbers(4)), &["has finished its fit", "version_0", "run_dir"]);
+    for (resume, steps) in [("auto", 2), ("last", 4)] {
+        let mut trainer = silent().default_root_dir(root.path()).resume(resume).max_steps(steps).build()?;
+        trainer.fit(steady(), numbers(4))?;
+        assert_refused(trainer.fit(steady(), numbers(4)), &["has finished its fit", "version_0", "run_dir"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_trainer_continues_a_fit_that_its_caller_finished_early() -> Result<()> {
+    let root = tempfile::tempdir()?;
+    let mut trainer = silent().default_root_dir(root.path()).resume("auto").max_steps(3).build()?;
+    let data = numbers(4);
+    let mut fit = trainer.start(steady(), &data)?;
+    fit.step()?;
+    assert_eq!(fit.finish()?.progress.global_step(), 1);
+    assert_eq!(trainer.fit(steady(), data)?.progress.global_step(), 3);
     Ok(())
 }

@@ -169,7 +169,8 @@ mod tests {
 
     #[test]
     fn every_layout_matches_the_header_beside_the_plugin() {
-        let plugin = PathBuf::from(std::env::var_os(crate::PLUGIN_VARIABLE).expect("a plugin is named"));
+        let plugin =
+            PathBuf::from(std::env::var_os(crate::accelerator::PLUGIN_VARIABLE).expect("a plugin is named"));
         let version = [("PJRT_API_MAJOR", VERSION.0), ("PJRT_API_MINOR", VERSION.1)];
         let claims =
             version.map(|(name, number)| (name.to_owned(), number as usize)).into_iter().chain(claims());
