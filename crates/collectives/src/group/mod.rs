@@ -37,7 +37,7 @@ impl Group {
         Self { rank, shape, timeout, transport, broken: None }
     }
 
-    /// This process's number, below [`size`](Self::size).
+    /// This process's number, below [`world_size`](Self::world_size).
     pub fn rank(&self) -> usize {
         self.rank
     }
