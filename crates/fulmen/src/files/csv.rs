@@ -105,9 +105,10 @@ impl Csv {
         let columns = Columns::new(first, &self.choice)?;
 
         let (mut features, mut labels, mut marks) = (Vec::new(), Vec::new(), Marks::default());
+        let mut last = None;
         for row in rows.skip(usize::from(columns.has_header())) {
             columns.check_width(&row)?;
-            let Row { line, cells } = row;
+            let Row { line, ref cells } = *last.insert(row);
             let place = |column| format!("line {line}, {}", columns.name(column));
             let mut value = |cell: &str| {
                 marks.note(cell, line);
@@ -122,6 +123,9 @@ impl Csv {
         marks.check(delimiter)?;
         ensure!(!labels.is_empty(), "it has a header and no rows");
         ensure!(!features.is_empty(), "it has labels and no column of features");
+        if let Some(row) = last.filter(|row| is_total(row, &features, columns.features.len())) {
+            bail!("line {} holds the totals of the rows above it; delete it", row.line);
+        }
         Ok((features, labels, columns.name(columns.label)))
     }
 }
@@ -130,6 +134,17 @@ impl Csv {
 fn is_title(row: &Row, width: usize) -> bool {
     let filled = row.cells.iter().filter(|cell| !cell.is_empty());
     filled.clone().count() * 2 <= width && filled.filter_map(number).count() == 0
+}
+
+/// Whether the last row calls itself a total, and adds up a column. Either alone can happen to real data.
+fn is_total(last: &Row, features: &[f32], width: usize) -> bool {
+    let (above, own) = features.split_at(features.len() - width);
+    let adds_up = |column: usize| {
+        let sum: f64 = above.iter().skip(column).step_by(width).copied().map(f64::from).sum();
+        (f64::from(own[column]) - sum).abs() < 1e-3 * sum.abs()
+    };
+    let says_so = |cell: &str| ["total", "sum"].iter().any(|word| cell.to_lowercase().contains(word));
+    above.len() > width && last.cells.iter().any(says_so) && (0..width).any(adds_up)
 }
 
 /// `3`, `3.0` and `3,0` are one class, and so are texts that look the same.

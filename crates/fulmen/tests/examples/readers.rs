@@ -87,6 +87,7 @@ fn a_broken_table_is_refused_with_its_line() {
         ("1,2,0\n3,4,0\n", "the same label in column 3"),
         ("1.234;a\n1,5;b\n", "`1,5` on line 2 has a comma, but `1.234` on line 1 has a point"),
         ("1,234\ta\n5\tb\n", "decimals or thousands"),
+        ("1,2,a\n3,4,b\n4,6,Grand Total\n", "line 3 holds the totals"),
         ("x,label\n", "a header and no rows"),
         ("1\n2\n", "no rows of numbers and a label"),
         ("PK\u{3}\u{4}", "workbook"),
@@ -94,6 +95,7 @@ fn a_broken_table_is_refused_with_its_line() {
         let error = table(text, None).unwrap_err();
         assert!(error.contains(message), "{text:?}: {error}");
     }
+    assert!(table("1,a\n3,b\n5,total\n", None).is_ok() && table("1,a\n3,b\n4,c\n", None).is_ok());
     assert!(table("x,kind\n1,a\n", Some("kinds")).unwrap_err().contains("did you mean `kind`?"));
 }
 
