@@ -108,7 +108,12 @@ impl Outside<'_> {
     fn check_each_feature(&self, project: &Path) -> Result<()> {
         let fulmen = self.metadata.published().find(|package| package.name == "fulmen");
         let features = fulmen.context("there is no package `fulmen`")?.features.keys();
-        self.cargo(project, &["add", "--offline", "fulmen", "--no-default-features"])?;
+        // `cargo add` looks in the registry, and overlooks the patches.
+        let (path, usual) = (project.join("Cargo.toml"), format!("fulmen = \"{VERSION}\""));
+        let manifest = fs::read_to_string(&path)?;
+        ensure!(manifest.contains(&usual), "{} has no line `{usual}`", path.display());
+        let bare = format!("fulmen = {{ version = \"{VERSION}\", default-features = false }}");
+        write(&path, &manifest.replace(&usual, &bare))?;
         self.cargo(project, &["check"])?;
         features.filter(|&feature| feature != "default").try_for_each(|feature| {
             self.cargo(project, &["check", "--features", &format!("fulmen/{feature}")])
