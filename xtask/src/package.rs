@@ -112,12 +112,19 @@ impl Outside<'_> {
         let (path, usual) = (project.join("Cargo.toml"), format!("fulmen = \"{VERSION}\""));
         let manifest = fs::read_to_string(&path)?;
         ensure!(manifest.contains(&usual), "{} has no line `{usual}`", path.display());
-        let bare = format!("fulmen = {{ version = \"{VERSION}\", default-features = false }}");
-        write(&path, &manifest.replace(&usual, &bare))?;
-        self.cargo(project, &["check"])?;
-        features.filter(|&feature| feature != "default").try_for_each(|feature| {
-            self.cargo(project, &["check", "--features", &format!("fulmen/{feature}")])
-        })
+        let check = |features: &[&str]| {
+            let line = format!(
+                "fulmen = {{ version = \"{VERSION}\", default-features = false, features = {features:?} }}"
+            );
+            write(&path, &manifest.replace(&usual, &line))?;
+            if features == ["cuda"] {
+                // As the manual says to, in a project that was built without it.
+                self.cargo(project, &["update", "llvm-sys"])?;
+            }
+            self.cargo(project, &["check"])
+        };
+        check(&[])?;
+        features.filter(|&feature| feature != "default").try_for_each(|feature| check(&[feature]))
     }
 }
 
