@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
 
+use crate::threads;
+
 pub(crate) struct Fresh<T> {
     values: Box<[MaybeUninit<T>]>,
     written: AtomicUsize,
@@ -55,20 +57,49 @@ impl<'a, T: Pod> Part<'a, T> {
         unsafe { self.written(|values| values.fill(MaybeUninit::zeroed())) }
     }
 
-    /// Fills it with `convert` of each of `sources`.
+    /// Fills it with `combine` of each pair of elements.
     #[inline(always)]
-    pub(crate) fn mapped(self, sources: &[T], convert: impl Fn(T) -> T) {
-        assert_eq!(sources.len(), self.len());
-        // SAFETY: there is a source for every element.
+    pub(crate) fn combined(self, [left, right]: [&[T]; 2], combine: &impl Fn(T, T) -> T) {
+        assert_eq!([left.len(), right.len()], [self.len(); 2]);
+        // SAFETY: there is a pair for every element.
         unsafe {
             self.written(
                 #[inline(always)]
                 |values| {
-                    for (value, &source) in values.iter_mut().zip(sources) {
-                        value.write(convert(source));
+                    for ((value, &left), &right) in values.iter_mut().zip(left).zip(right) {
+                        value.write((*combine)(left, right));
                     }
                 },
             )
         };
     }
+
+    /// Fills it with `pieces`, one after another.
+    pub(crate) fn concatenated<'p>(self, pieces: impl Iterator<Item = &'p [T]>) {
+        let write = |mut rest: &mut [MaybeUninit<T>]| {
+            for piece in pieces {
+                rest.split_off_mut(..piece.len()).expect("the pieces fit").write_copy_of_slice(piece);
+            }
+            assert!(rest.is_empty(), "the pieces fill the part");
+        };
+        // SAFETY: `write` panics unless it has written every element.
+        unsafe { self.written(write) };
+    }
+}
+
+/// The `count` parts of a buffer that may not exist, such as the gradient of a frozen input.
+pub(crate) fn optional_parts<T: Pod>(
+    buffer: &mut Option<Fresh<T>>,
+    length: usize,
+    count: usize,
+) -> impl ExactSizeIterator<Item = Option<Part<'_, T>>> {
+    let mut parts = buffer.as_mut().map(|buffer| buffer.parts(length));
+    (0..count).map(move |_| parts.as_mut()?.next())
+}
+
+/// Zeros, which all threads help to write.
+pub(crate) fn zeros(length: usize) -> Vec<f32> {
+    let mut zeros = Fresh::new(length);
+    threads::map(zeros.parts(4 * threads::ELEMENTS_IN_TASK), |_, part| _ = part.zeroed());
+    zeros.into_vec()
 }

@@ -4,13 +4,16 @@ use std::fmt;
 use std::ops::Deref;
 
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
-use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
+use burn::backend::autodiff::checkpoint::strategy::{
+    BalancedCheckpointing, CheckpointStrategy, NoCheckpointing,
+};
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::backend::flex::FlexTensor;
-use burn::backend::{Autodiff, AutodiffBackend, Flex, TensorMetadata};
-use burn::module::Param;
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::backend::{
+    Autodiff, AutodiffBackend, DispatchKindConversion, DispatchTensor, Flex, TensorMetadata,
+};
+use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor, TensorData};
 
 /// A tensor's values in row-major order. Clones share them.
 #[derive(Clone)]
@@ -54,10 +57,8 @@ pub(crate) struct Input {
 impl Input {
     /// There is none under activation checkpointing, which would be lost on a kernel that keeps its inputs.
     pub(crate) fn new<const D: usize>(tensor: &Tensor<D>) -> Option<Self> {
-        let device = tensor.device();
-        let has_autodiff = device.is_autodiff();
-        let is_on_flex = device.without_autodiff() == Device::flex();
-        if !is_on_flex || tensor.dtype() != DType::F32 || tensor.shape().num_elements() == 0 {
+        let has_autodiff = tensor.is_autodiff();
+        if !is_on_flex(tensor) || tensor.dtype() != DType::F32 || tensor.shape().num_elements() == 0 {
             return None;
         }
         let wants_gradient = has_autodiff && tensor.is_tracked();
@@ -68,15 +69,30 @@ impl Input {
         Some(Self { tensor, has_autodiff, wants_gradient })
     }
 
-    /// A bias of `length`. Zeros stand in for a layer that has none.
-    pub(crate) fn bias(bias: Option<&Param<Tensor<1>>>, length: usize) -> Option<Self> {
-        let bias = bias.map_or_else(|| Tensor::zeros([length], &Device::flex()), Param::val);
-        Self::new(&bias).filter(|_| bias.dims() == [length])
+    /// Zeros that want no gradient, which stand in for an input that is absent.
+    pub(crate) fn zeros(length: usize) -> Self {
+        let tensor = Recording::from_inner(Values::from(vec![0.0; length]).0);
+        Self { tensor, has_autodiff: false, wants_gradient: false }
+    }
+
+    pub(crate) fn bias(bias: Option<&Tensor<1>>, length: usize) -> Option<Self> {
+        bias.map_or_else(|| Some(Self::zeros(length)), Self::new)
     }
 
     pub(crate) fn values(&self) -> Values {
         Values::new(self.tensor.primitive())
     }
+
+    /// The values of a matrix in column-major order, if that is how they lie in memory.
+    pub(crate) fn values_by_column(&self) -> Option<Values> {
+        let transposed = self.tensor.primitive().transpose(0, 1);
+        (transposed.is_contiguous() && !self.tensor.primitive().is_contiguous())
+            .then(|| Values::new(&transposed))
+    }
+}
+
+pub(crate) fn is_on_flex<const D: usize>(tensor: &Tensor<D>) -> bool {
+    tensor.device().without_autodiff() == Device::flex()
 }
 
 /// Makes a tensor of a kernel's `output`. `backward` turns its gradient into those of the `inputs` that want one.
@@ -96,6 +112,35 @@ pub(crate) fn record<const N: usize, const D: usize>(
     }));
     let prepared = step.prepare::<NoCheckpointing>(inputs.map(|input| input.tensor.node()));
     Tensor::from_primitive::<Recording>(prepared.compute_bound().stateless(output))
+}
+
+/// Records `output` as a function of `x`, which is tracked and on Flex. Unlike [`record`] it takes every float type
+/// and works under activation checkpointing. `output` and the tensors of `backward` have no autodiff.
+pub(crate) fn record_unary(
+    x: Tensor<2>,
+    output: Tensor<2>,
+    backward: impl FnOnce(Tensor<2>) -> Tensor<2> + Send + 'static,
+) -> Tensor<2> {
+    fn primitive(tensor: Tensor<2>) -> FlexTensor {
+        tensor.try_into_primitive::<Flex>().expect("it is on Flex, without autodiff")
+    }
+    fn with<C: CheckpointStrategy>(x: Tensor<2>, output: FlexTensor, step: Step<1>) -> Tensor<2>
+    where
+        DispatchTensor: DispatchKindConversion<Autodiff<Flex, C>>,
+    {
+        let x = x.try_into_primitive::<Autodiff<Flex, C>>().expect("it is on Flex, with this strategy");
+        Tensor::from_primitive::<Autodiff<Flex, C>>(
+            step.prepare::<C>([x.node()]).compute_bound().stateless(output),
+        )
+    }
+    let step =
+        Step(Box::new(|gradient| [Some(primitive(backward(Tensor::from_primitive::<Flex>(gradient))))]));
+    match x.gradient_checkpointing_strategy() {
+        Some(GradientCheckpointingStrategy::Balanced) => {
+            with::<BalancedCheckpointing>(x, primitive(output), step)
+        }
+        _ => with::<NoCheckpointing>(x, primitive(output), step),
+    }
 }
 
 struct Step<const N: usize>(Box<dyn FnOnce(FlexTensor) -> [Option<FlexTensor>; N] + Send>);

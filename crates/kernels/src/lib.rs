@@ -1,6 +1,6 @@
-//! Tuned CPU kernels for burn's layers, with their backward passes.
+//! Tuned CPU kernels for burn's tensors and layers, with their backward passes.
 //!
-//! A model keeps burn's own layers, and so its weights, and calls [`Tuned::tuned`] in place of `forward`:
+//! A model calls the functions in [`ops`], or keeps burn's own layers and calls [`Tuned::tuned`] in place of `forward`:
 //!
 //! ```
 //! use burn::nn::LinearConfig;
@@ -14,15 +14,17 @@
 //!
 //! The kernels take f32 on Flex, use the widest vector instructions that the processor has, and share the work
 //! among the threads of the current rayon pool. The number of threads never changes a bit of a result.
-//! Everything else goes to burn's `forward`: other devices and types, activation checkpointing, and the
-//! settings that each implementation of [`Tuned`] names.
+//! Everything else runs on burn's operations: other devices and types, activation checkpointing, and the
+//! settings that an implementation of [`Tuned`] names.
 
 #[cfg(feature = "allocator")]
 mod allocator;
+mod cpu;
 mod fresh;
 mod graph;
 mod layers;
 mod matrix;
+pub mod ops;
 mod threads;
 mod vector;
 

@@ -49,6 +49,12 @@ pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
     fold([left, right], 0.0, |sum, left, right| sum + left * right, |left, right| left + right)
 }
 
+/// The sum of `term` of each pair of elements.
+#[inline(always)]
+pub(crate) fn sum_of(pairs: [&[f32]; 2], term: impl Fn(f32, f32) -> f32) -> f32 {
+    fold(pairs, 0.0, |sum, left, right| sum + term(left, right), |left, right| left + right)
+}
+
 #[inline(always)]
 fn max(values: &[f32]) -> f32 {
     let larger = |best: f32, value: f32| if best > value { best } else { value };
@@ -59,6 +65,13 @@ fn max(values: &[f32]) -> f32 {
 pub(crate) fn add(sums: &mut [f32], values: &[f32]) {
     for (sum, value) in sums.iter_mut().zip(values) {
         *sum += value;
+    }
+}
+
+#[inline(always)]
+pub(crate) fn add_scaled(sums: &mut [f32], values: &[f32], factor: f32) {
+    for (sum, value) in sums.iter_mut().zip(values) {
+        *sum += value * factor;
     }
 }
 
@@ -83,6 +96,11 @@ pub(crate) fn total(lists: Vec<Vec<f32>>) -> Vec<f32> {
         sums
     });
     sum.unwrap_or_default()
+}
+
+/// The [`total`] of the tasks' shares of a gradient, if it is wanted.
+pub(crate) fn optional_total(lists: Vec<Option<Vec<f32>>>) -> Option<Vec<f32>> {
+    lists.into_iter().collect::<Option<_>>().map(total)
 }
 
 /// Replaces `row` by its softmax times `factor`, and returns the logarithm of the sum of its exponentials.

@@ -235,7 +235,6 @@ fn what_the_kernels_do_not_take_gets_burns_own_bits() {
     };
     let x = noise([9, 50], 0) * 3.0;
     assert!(floats(Gelu::new().tuned(x.clone())) != floats(Gelu::new().forward(x.clone())));
-    same(Gelu::new_approximate().tuned(x.clone()), Gelu::new_approximate().forward(x.clone()));
     let recomputed = Tensor::from_data(x.to_data(), &device().gradient_checkpointing());
     for x in [x.clone().cast(FloatDType::BF16), x.clone().cast(FloatDType::F64), x.slice(s![..0]), recomputed]
     {

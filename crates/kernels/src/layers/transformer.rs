@@ -5,16 +5,16 @@ use burn::nn::attention::{MhaInput, MultiHeadAttention, generate_autoregressive_
 use burn::nn::transformer::{PositionWiseFeedForward, TransformerEncoder, TransformerEncoderLayer};
 use burn::tensor::{Bool, Tensor};
 
-use super::attention;
 use crate::Tuned;
+use crate::ops::{self, Attention};
 
 /// What self-attention takes. It names a causal mask and does not hold one, so that half the work can be skipped.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Sequences {
-    pub(super) x: Tensor<3>,
-    pub(super) is_causal: bool,
-    pub(super) padding: Option<Tensor<2, Bool>>,
+    x: Tensor<3>,
+    is_causal: bool,
+    padding: Option<Tensor<2, Bool>>,
 }
 
 impl Sequences {
@@ -43,13 +43,19 @@ impl Tuned<Sequences> for MultiHeadAttention {
     type Output = Tensor<3>;
 
     fn tuned(&self, input: Sequences) -> Tensor<3> {
-        attention::try_tuned(self, &input).unwrap_or_else(|| {
-            let Sequences { x, is_causal, padding } = input;
-            let [sequences, length, _] = x.dims();
+        let Sequences { x, is_causal, padding } = input;
+        let shape @ [sequences, length, _] = x.dims();
+        if self.quiet_softmax {
             let future = is_causal.then(|| generate_autoregressive_mask(sequences, length, &x.device()));
             let input = padding.into_iter().fold(MhaInput::self_attn(x), MhaInput::mask_pad);
-            self.forward(future.into_iter().fold(input, MhaInput::mask_attn)).context
-        })
+            return self.forward(future.into_iter().fold(input, MhaInput::mask_attn)).context;
+        }
+        let [query, key, value] = [&self.query, &self.key, &self.value]
+            .map(|layer| layer.tuned(x.clone()).reshape([sequences, length, self.n_heads, self.d_k]));
+        let dropout = if self.dropout.training.is_enabled() { self.dropout.prob } else { 0.0 };
+        let options =
+            Attention { is_causal, padding, dropout, scale: None, hidden_score: Some(self.min_float) };
+        self.output.tuned(ops::attention(query, key, value, options).reshape(shape))
     }
 }
 
@@ -60,6 +66,7 @@ impl<const D: usize> Tuned<Tensor<D>> for PositionWiseFeedForward {
         let inner = self.linear_inner.tuned(input);
         let active = match &self.activation {
             Activation::Gelu(gelu) => gelu.tuned(inner),
+            Activation::SwiGlu(swiglu) => swiglu.tuned(inner),
             other => other.forward(inner),
         };
         self.linear_outer.tuned(self.dropout.forward(active))

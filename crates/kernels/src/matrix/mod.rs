@@ -30,8 +30,32 @@ pub(crate) fn product(left: Matrix, right: Matrix, bias: &[f32]) -> Vec<f32> {
     output.into_vec()
 }
 
+/// Joins a grid of blocks that has `across` of them in each of its rows. Every block is `height` rows tall.
+pub(crate) fn join(blocks: &[Vec<f32>], across: usize, height: usize) -> Vec<f32> {
+    let width = blocks[..across].iter().map(Vec::len).sum::<usize>() / height;
+    let rows_in_task = threads::ELEMENTS_IN_TASK.div_ceil(width);
+    let mut whole = Fresh::new(blocks.len() / across * height * width);
+    threads::map(whole.parts(rows_in_task * width), |task, part| {
+        let rows = (task * rows_in_task..).take(part.len() / width);
+        part.concatenated(rows.flat_map(|row| {
+            blocks[row / height * across..][..across].iter().map(move |block| {
+                let width = block.len() / height;
+                &block[row % height * width..][..width]
+            })
+        }));
+    });
+    whole.into_vec()
+}
+
 /// Cuts `rows`, which take so many multiplications each, into as many tasks for every thread.
 pub(crate) fn rows_in_task(rows: usize, multiplications: usize) -> usize {
     let tasks = rows.div_ceil(MOST_ROWS_IN_TASK).next_multiple_of(threads::available());
     rows.div_ceil(tasks).max(LEAST_IN_TASK / multiplications).next_multiple_of(tiles::HEIGHT)
+}
+
+/// For small matrices: it reads one column at a time.
+pub(crate) fn transpose(rows: &[f32], width: usize) -> Vec<f32> {
+    let mut columns = Vec::with_capacity(rows.len());
+    (0..width).for_each(|column| columns.extend(rows[column..].iter().step_by(width)));
+    columns
 }

@@ -140,7 +140,20 @@ fn pack<S: Simd>(rows: Matrix, band: usize, panels: &mut [MaybeUninit<f32>]) {
     panels[whole * size..].fill(ZERO);
 
     if rows.is_transposed {
-        for column in 0..columns {
+        // Several columns at once give each strip a whole vector in one store.
+        let grouped = if width.is_multiple_of(LINES_AT_ONCE) { columns - columns % LINES_AT_ONCE } else { 0 };
+        for column in (0..grouped).step_by(LINES_AT_ONCE) {
+            let (lines, _) = rows.lines_from::<LINES_AT_ONCE>(column);
+            let strips = panels[of_panel(column / width, 0..depth)].chunks_exact_mut(width);
+            for (row, strip) in (0..depth).zip(strips) {
+                let mut values = [0.0; LINES_AT_ONCE];
+                for line in 0..LINES_AT_ONCE {
+                    values[line] = lines[line][..depth][row];
+                }
+                strip[column % width..][..LINES_AT_ONCE].write_copy_of_slice(&values);
+            }
+        }
+        for column in grouped..columns {
             let strips = panels[of_panel(column / width, 0..depth)].chunks_exact_mut(width);
             for (strip, &value) in strips.zip(rows.line(column)) {
                 strip[column % width].write(value);

@@ -2,27 +2,16 @@
 
 use std::hint::select_unpredictable;
 
-use burn::nn::pool::MaxPool2d;
 use burn::tensor::Tensor;
 
-use super::windows::{Axis, axes};
+use super::windows::Axis;
 use crate::fresh::Fresh;
 use crate::graph::{Input, record};
-use crate::{Tuned, threads};
+use crate::threads;
 
-/// `ceil_mode` is burn's, and so is a window that holds only padding.
-impl Tuned<Tensor<4>> for MaxPool2d {
-    type Output = Tensor<4>;
-
-    fn tuned(&self, input: Tensor<4>) -> Tensor<4> {
-        try_tuned(self, &input).unwrap_or_else(|| self.forward(input))
-    }
-}
-
-fn try_tuned(layer: &MaxPool2d, x: &Tensor<4>) -> Option<Tensor<4>> {
-    let (input, [images, channels, height, width]) = (Input::new(x).filter(|_| !layer.ceil_mode)?, x.dims());
-    let [down, across] =
-        axes([height, width], layer.kernel_size, layer.stride, layer.dilation, &layer.padding)?;
+/// It also gives nothing if a window holds only padding.
+pub(crate) fn max_pool2d(x: &Tensor<4>, [down, across]: [Axis; 2]) -> Option<Tensor<4>> {
+    let (input, [images, channels, height, width]) = (Input::new(x)?, x.dims());
     let (x, windows, taps) = (input.values(), windows(down, across)?, down.taps * across.taps);
     let (plane, pooled) = (height * width, down.output * across.output);
     let planes = threads::ELEMENTS_IN_TASK.div_ceil(plane);

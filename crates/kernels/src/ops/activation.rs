@@ -1,0 +1,28 @@
+//! Activation functions.
+
+use burn::tensor::{Tensor, activation};
+
+use super::accumulator;
+use crate::cpu;
+
+/// GELU in its exact form, `x · Φ(x)`.
+pub fn gelu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    cpu::gelu(&x).unwrap_or_else(|| activation::gelu(x))
+}
+
+/// GELU's approximation by `tanh`, as GPT-2 uses it.
+#[doc(alias = "gelu_new")]
+pub fn gelu_tanh<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    let dtype = x.dtype();
+    // The cube overflows f16.
+    cpu::gelu_tanh(&x).unwrap_or_else(|| activation::gelu_approximate(x.cast(accumulator(dtype))).cast(dtype))
+}
+
+/// `silu(gate) · up`, of two tensors of one shape.
+#[track_caller]
+pub fn swiglu<const D: usize>(gate: Tensor<D>, up: Tensor<D>) -> Tensor<D> {
+    let (shape, other) = (gate.dims(), up.dims());
+    assert!(shape == other, "swiglu: gate and up must have one shape, not {shape:?} and {other:?}");
+    let up = up.cast(gate.dtype());
+    cpu::swiglu(&gate, &up).unwrap_or_else(|| activation::silu(gate) * up)
+}
