@@ -10,6 +10,9 @@ use fulmen_core::{Callback, Context, Stage, State};
 /// A frozen part's dropout is off and its batch-norm statistics stand still. Give it a lower learning
 /// rate for later with an optimizer [`Group`](fulmen_core::optim::Group).
 ///
+/// What the model itself has frozen within a part stays frozen, such as a constant or a LoRA base. A part
+/// in which the model has frozen every weight is unfrozen whole.
+///
 /// ```
 /// # use fulmen_callbacks::StagedUnfreezing;
 /// // The head trains alone, the backbone's last block joins in epoch 2, and the rest in epoch 5.
@@ -19,19 +22,39 @@ use fulmen_core::{Callback, Context, Stage, State};
 pub struct StagedUnfreezing {
     stages: Vec<(u64, String)>,
     unfrozen: BTreeSet<String>,
+    /// What was frozen before, and stays so.
+    constants: BTreeSet<String>,
 }
 
 impl StagedUnfreezing {
     /// Takes `(epoch, pattern)` pairs. Epochs count from 0, and [patterns](fulmen_core::optim) are paths.
     pub fn new<'a>(stages: impl IntoIterator<Item = (u64, &'a str)>) -> Self {
         let stages = stages.into_iter().map(|(epoch, pattern)| (epoch, pattern.to_owned())).collect();
-        Self { stages, unfrozen: BTreeSet::new() }
+        Self { stages, unfrozen: BTreeSet::new(), constants: BTreeSet::new() }
+    }
+
+    fn find_constants(&self, ctx: &mut Context) -> Result<BTreeSet<String>> {
+        let trainable = |ctx: &Context| ctx.parameters().iter().filter(|it| it.is_trainable()).count();
+        let (initial, count) = (ctx.frozen(), trainable(ctx));
+        let mut constants = BTreeSet::from_iter(initial.clone());
+        for (_, pattern) in &self.stages {
+            ctx.freeze(pattern)?;
+            if trainable(ctx) == count {
+                ctx.unfreeze(pattern)?;
+                constants = &constants & &BTreeSet::from_iter(ctx.frozen());
+            }
+            ctx.set_frozen(&initial)?;
+        }
+        Ok(constants)
     }
 
     fn catch_up(&mut self, ctx: &mut Context) -> Result<()> {
         for (epoch, pattern) in &self.stages {
             if *epoch <= ctx.progress().epoch() && self.unfrozen.insert(pattern.clone()) {
+                let mut staying = ctx.frozen();
+                staying.retain(|path| self.constants.contains(path));
                 ctx.unfreeze(pattern)?;
+                ctx.set_frozen(&[ctx.frozen(), staying].concat())?;
             }
         }
         Ok(())
@@ -43,6 +66,7 @@ impl Callback for StagedUnfreezing {
     fn setup(&mut self, ctx: &mut Context) -> Result<()> {
         if ctx.stage() == Stage::Fit {
             self.unfrozen.clear();
+            self.constants = self.find_constants(ctx)?;
             self.stages.iter().try_for_each(|(_, pattern)| ctx.freeze(pattern))?;
         }
         Ok(())

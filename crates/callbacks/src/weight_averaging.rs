@@ -125,11 +125,15 @@ impl Callback for WeightAveraging {
     }
 
     fn on_load_checkpoint(&mut self, ctx: &mut Context, state: &State) -> Result<()> {
-        let samples = state.read(1)?;
+        let (samples, omitted): (u64, Vec<String>) =
+            if state.version() == 1 { (state.read(1)?, Vec::new()) } else { state.read(2)? };
         if samples > 0 {
             let weights = ctx.weights();
             let mut average = weights.clone();
-            for (parameter, _) in weights.iter() {
+            // The average of a weight that has never changed is that weight, and need not have been saved.
+            for (parameter, _) in
+                weights.iter().filter(|(it, _)| !omitted.iter().any(|path| path == it.path()))
+            {
                 average.set(parameter.path(), state.tensor(parameter.path(), ctx.device())?)?;
             }
             self.adopt(ctx, average);
@@ -152,9 +156,16 @@ impl Callback for WeightAveraging {
         Ok(())
     }
 
-    fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {
-        let mut state = State::new(1, &self.samples)?;
-        for (parameter, tensor) in self.average.iter().flat_map(Tensors::iter) {
+    fn on_save_checkpoint(&mut self, ctx: &mut Context) -> Result<Option<State>> {
+        let (omitted, saved): (Vec<_>, Vec<_>) =
+            self.average.iter().flat_map(Tensors::iter).partition(|(it, _)| ctx.checkpoint_omits(it));
+        let omitted: Vec<_> = omitted.iter().map(|(parameter, _)| parameter.path()).collect();
+        let mut state = if omitted.is_empty() {
+            State::new(1, &self.samples)?
+        } else {
+            State::new(2, &(self.samples, omitted))?
+        };
+        for (parameter, tensor) in saved {
             state.insert_tensor(parameter.path(), tensor);
         }
         Ok(Some(state))

@@ -230,6 +230,18 @@ impl Context {
         self.model.set_trainable(pattern, true)
     }
 
+    /// The paths of the frozen weights, and of the switches of frozen dropout and batch-norm layers.
+    pub fn frozen(&self) -> Vec<String> {
+        self.model.layout().frozen_paths()
+    }
+
+    /// Freezes exactly these paths, as [`frozen`](Self::frozen) gives them, and unfreezes the rest.
+    pub fn set_frozen(&mut self, paths: &[String]) -> Result<()> {
+        self.model.require_switches(paths)?;
+        self.model.set_frozen(paths);
+        Ok(())
+    }
+
     pub(crate) fn model_to_evaluate(&self) -> Model {
         let mut model = self.model.for_evaluation();
         if let Some(weights) = &self.evaluation_weights {
@@ -298,6 +310,11 @@ impl Context {
             );
         }
         check_name(name)
+    }
+
+    /// Whether a checkpoint would now leave out `parameter`, under `checkpoint_frozen_weights = false`.
+    pub fn checkpoint_omits(&self, parameter: &Parameter) -> bool {
+        self.model.omits(parameter.path())
     }
 
     /// Where the checkpoint called `name` is or would be.

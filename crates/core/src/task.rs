@@ -28,6 +28,13 @@ pub trait Task: Send + Sync + 'static {
     /// Builds the model. The device is seeded, so the initial weights follow from the `seed` option.
     fn configure_model(&self, device: &Device) -> Result<Self::Model>;
 
+    /// Builds the model for a checkpoint that replaces all of its weights. The default is
+    /// [`configure_model`](Self::configure_model); leave out the pretrained weights here, and a resumed run
+    /// need not even download them.
+    fn configure_architecture(&self, device: &Device) -> Result<Self::Model> {
+        self.configure_model(device)
+    }
+
     /// Builds frozen modules that steps need, such as a teacher. It is called for each device, and
     /// the modules are never trained or saved.
     fn configure_companions(&self, device: &Device, companions: &mut Companions) -> Result<()> {
@@ -119,6 +126,7 @@ pub(crate) type Rows = Vec<Box<dyn Row>>;
 /// A task without its types, so that the loop is compiled once and not for every user's model.
 pub(crate) trait AnyTask: Any + Send + Sync {
     fn model(&self, device: &Device) -> Result<Box<dyn AnyModule>>;
+    fn architecture(&self, device: &Device) -> Result<Box<dyn AnyModule>>;
     fn companions(&self, device: &Device, companions: &mut Companions) -> Result<()>;
     fn stages(&self, model: &dyn AnyModule) -> Option<Chain>;
     fn optimization(&self, model: &dyn AnyModule, plan: &Plan) -> Result<Optimization>;
@@ -170,6 +178,10 @@ impl<T: Task> Erased<T> {
 impl<T: Task> AnyTask for Erased<T> {
     fn model(&self, device: &Device) -> Result<Box<dyn AnyModule>> {
         Ok(Box::new(self.task.configure_model(device)?))
+    }
+
+    fn architecture(&self, device: &Device) -> Result<Box<dyn AnyModule>> {
+        Ok(Box::new(self.task.configure_architecture(device)?))
     }
 
     fn companions(&self, device: &Device, companions: &mut Companions) -> Result<()> {

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 pub(super) const MANIFEST_FILE: &str = "manifest.json";
 const FORMAT: &str = "fulmen-checkpoint";
 const ALWAYS_LISTED: [&str; 3] = [MODEL_FILE, RECORD_FILE, TENSORS_FILE];
-const VERSION: u64 = 1;
+pub(super) const NEWEST_VERSION: u64 = 2;
 const LARGEST_MANIFEST: u64 = 1 << 20;
 
 /// The part that every version of the format has.
@@ -38,8 +38,8 @@ pub(super) struct Listing {
 }
 
 impl Manifest {
-    pub(super) fn new() -> Self {
-        Self { header: Header { format: FORMAT.to_owned(), version: VERSION }, files: BTreeMap::new() }
+    pub(super) fn new(version: u64) -> Self {
+        Self { header: Header { format: FORMAT.to_owned(), version }, files: BTreeMap::new() }
     }
 
     /// Writes a file into `dir`, syncs it and lists it.
@@ -83,6 +83,7 @@ pub(super) fn write_file(
 
 #[derive(Default)]
 pub(super) struct Verified {
+    pub(super) version: u64,
     pub(super) files: BTreeMap<String, Vec<u8>>,
     /// They are left on disk, because together they may not fit in memory.
     pub(super) shards: BTreeMap<String, Listing>,
@@ -107,7 +108,7 @@ pub(super) fn read_verified(dir: &Path) -> Result<Verified> {
         ));
     }
     let manifest = read_manifest(&path).map_err(|reason| Error::checkpoint(&path, reason))?;
-    let mut verified = Verified::default();
+    let mut verified = Verified { version: manifest.header.version, ..Verified::default() };
     for (name, listing) in manifest.files {
         if shard::is_file_name(&name) {
             listing.copy(&dir.join(&name), |_| io::sink())?;
@@ -132,10 +133,10 @@ fn read_manifest(path: &Path) -> Result<Manifest, String> {
         Header { format, .. } if format != FORMAT => {
             return Err(format!("its format is {format:?}, not {FORMAT:?}"));
         }
-        Header { version: VERSION, .. } => {}
+        Header { version: 1..=NEWEST_VERSION, .. } => {}
         Header { version, .. } => {
             return Err(format!(
-                "it has format version {version}, and this Fulmen reads version {VERSION}; use a newer Fulmen"
+                "it has format version {version}, and this Fulmen reads up to {NEWEST_VERSION}; use a newer Fulmen"
             ));
         }
     }

@@ -4,7 +4,6 @@
 //! starting from pretrained weights, and for exporting. `docs/checkpoints.md` describes the format.
 
 mod manifest;
-mod pytorch;
 mod record;
 mod safetensors;
 mod shard;
@@ -15,18 +14,16 @@ mod writer;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+pub(crate) use self::safetensors::{decode, encode};
 use burn::module::Module;
 use burn::store::burn_pack;
 use manifest::{Listing, Verified};
-pub(crate) use pytorch::Translation;
-pub use pytorch::export_for_pytorch;
 pub(crate) use record::{Archive, Record, RunState, SavedState, Stash};
-pub(crate) use safetensors::{decode, encode};
 pub(crate) use shard::Shard;
 pub use store::{BEST, LAST};
 pub(crate) use store::{Store, check_name};
-pub(crate) use weights::require_fit;
-pub use weights::{Load, Loaded};
+pub use weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
+pub(crate) use weights::{Fingerprints, Translation, fingerprint, require_same_base};
 pub(crate) use writer::{Snapshot, Writer};
 
 use crate::Progress;
@@ -50,10 +47,18 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Reads the checkpoint in the folder `path`, or says which file is wrong and why.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_files(path.as_ref(), manifest::read_verified(path.as_ref())?)
+        let (path, verified) = (path.as_ref(), manifest::read_verified(path.as_ref())?);
+        let (listed, checkpoint) = (verified.version, Self::from_files(path, verified)?);
+        let own = checkpoint.record.version.unwrap_or(1);
+        if listed != own {
+            let reason =
+                format!("it says version {listed}, and {RECORD_FILE} has version {own}; one was altered");
+            return Err(Error::checkpoint(&path.join(manifest::MANIFEST_FILE), reason));
+        }
+        Ok(checkpoint)
     }
 
-    fn from_files(path: &Path, Verified { files, shards }: Verified) -> Result<Self> {
+    fn from_files(path: &Path, Verified { files, shards, .. }: Verified) -> Result<Self> {
         let record = serde_json::from_slice(&files[RECORD_FILE]);
         let record = record.map_err(|cause| Error::checkpoint(&path.join(RECORD_FILE), cause))?;
         Ok(Self { path: path.to_owned(), record, files, shards })
@@ -74,21 +79,26 @@ impl Checkpoint {
         self.record.run.is_some()
     }
 
-    /// Puts the saved weights into `model`, which must have exactly these parameters.
+    /// Puts the saved weights into `model`, which must have exactly these parameters. If the checkpoint
+    /// leaves out frozen weights, `model` must already have the same.
     pub fn load_into<M: Module>(mut self, model: M) -> Result<M> {
         let tensors = self.take_tensors(MODEL_FILE)?;
-        Ok(Load::from_path(self.model_file()).apply(tensors, model)?.model)
+        Ok(Load::from_path(self.model_file()).apply_to_base(tensors, self.record.omitted, model)?.model)
     }
 
-    /// The model's tensors, for a reader that has no model.
+    /// The frozen weights that it leaves out, under `checkpoint_frozen_weights = false`.
+    pub fn omitted_weights(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.record.omitted.keys().map(String::as_str)
+    }
+
+    /// The model's tensors that it holds, for a reader that has no model.
     pub fn into_weights(mut self) -> Result<Vec<burn_pack::Tensor>> {
         self.take_weights()
     }
 
     /// Writes what [`export_for_pytorch`] would for the saved model, without needing one.
-    pub fn export_for_pytorch(mut self, path: impl AsRef<Path>) -> Result<()> {
-        let weights = self.take_weights()?;
-        self.record.pytorch.export(weights, path.as_ref())
+    pub fn export_for_pytorch(self, path: impl AsRef<Path>) -> Result<()> {
+        Export::from_checkpoint(self)?.to_file(path)
     }
 
     pub(crate) fn model_file(&self) -> PathBuf {
@@ -117,7 +127,7 @@ impl Checkpoint {
 
     fn take_tensors(&mut self, file: &str) -> Result<Vec<burn_pack::Tensor>> {
         let tensors = self.files.remove(file).map_or(Ok(Vec::new()), decode);
-        tensors.map_err(|cause| Error::checkpoint(&self.path.join(file), cause))
+        tensors.map_err(|cause| Error::checkpoint(&self.path.join(file), format!("{cause:#}")))
     }
 
     /// Sends rank 0's checkpoint to the other ranks, which need not see its file system.
@@ -125,7 +135,9 @@ impl Checkpoint {
         let listing =
             own.as_ref().map(|own| (own.path.clone(), own.files.keys().cloned().collect::<Vec<_>>()));
         let Some((path, names)) = ranks.broadcast(listing)? else { return Ok(None) };
-        let mut all = own.map(|own| Verified { files: own.files, shards: own.shards }).unwrap_or_default();
+        let mut all = own
+            .map(|own| Verified { files: own.files, shards: own.shards, ..Default::default() })
+            .unwrap_or_default();
         for name in names {
             ranks.broadcast_bytes(all.files.entry(name).or_default())?;
         }

@@ -8,7 +8,7 @@ use burn::store::bridge;
 use burn::store::burn_pack::{self, Scalar};
 use serde::{Deserialize, Serialize};
 
-use super::Translation;
+use super::{Fingerprints, Translation};
 use crate::data::DataSize;
 use crate::metrics::{Metrics, Parts};
 use crate::optim::SavedPhase;
@@ -16,6 +16,9 @@ use crate::{Progress, State, codec};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Record {
+    /// The format's version, unless it is 1. The manifest has it too, but no checksum of its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) version: Option<u64>,
     /// Counts the saves of a run folder. Steps cannot order them: a run may resume from an old one.
     pub(crate) sequence: u64,
     /// The names that this save is published under, and the ones that it removes afterwards.
@@ -29,6 +32,9 @@ pub(crate) struct Record {
     #[serde(with = "codec::exact")]
     pub(crate) scalars: BTreeMap<String, Scalar>,
     pub(crate) pytorch: Translation,
+    /// The frozen weights that are not saved.
+    #[serde(default, skip_serializing_if = "Fingerprints::is_empty")]
+    pub(crate) omitted: Fingerprints,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -5,8 +5,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use burn::store::burn_pack;
+use burn::tensor::DType;
 
-use super::manifest::Manifest;
+use super::manifest::{Manifest, NEWEST_VERSION};
 use super::{MODEL_FILE, RECORD_FILE, Record, Shard, Stash, Store, TENSORS_FILE, Translation, encode};
 use crate::error::{Error, Result, guard_own};
 
@@ -107,7 +108,11 @@ impl Writer {
 fn write(store: &Store, snapshot: Snapshot, patience: &OnceLock<Duration>) -> Result<()> {
     let Snapshot { mut record, weights, stash, shard } = snapshot;
     let dir = store.stage()?;
-    let mut manifest = Manifest::new();
+    // The oldest version that can hold it, so that earlier releases open what they can.
+    let is_quantized = weights.iter().any(|tensor| matches!(tensor.dtype, DType::QFloat(_)));
+    let fits_version_1 = !is_quantized && record.omitted.is_empty() && record.pytorch.fits_version_1();
+    record.version = (!fits_version_1).then_some(NEWEST_VERSION);
+    let mut manifest = Manifest::new(record.version.unwrap_or(1));
     manifest.add(&dir, MODEL_FILE, |out| encode(weights, out))?;
     let tensors;
     (tensors, record.scalars) = stash.unpack();

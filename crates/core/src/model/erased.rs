@@ -3,15 +3,18 @@
 //! A *slot* is the index of a float tensor in visiting order. Tied weights have several.
 
 use std::any::Any;
+use std::path::Path;
 
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
-use burn::store::{ApplyResult, ModuleSnapshot, burn_pack};
+use burn::store::{ModuleSnapshot, burn_pack};
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 
+use super::borrow::borrowing;
 use super::layout::Survey;
 use super::spread::{Homes, Sketch, sketch, spread};
-use crate::checkpoint::Translation;
+use crate::checkpoint::{Fingerprints, Load, Translation};
+use crate::error::Result;
 use crate::precision::{recast, widen};
 
 /// Something in a module that can be frozen.
@@ -32,6 +35,7 @@ pub(crate) trait AnyModule: Any + Send {
     fn training_copy(&self) -> Box<dyn AnyModule>;
     fn moved_to(self: Box<Self>, device: &Device) -> Box<dyn AnyModule>;
     fn spread(self: Box<Self>, homes: Homes<'_>) -> Box<dyn AnyModule>;
+    fn borrowing(self: Box<Self>, device: &Device, foreign: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule>;
     fn sketch(&self) -> Vec<Sketch>;
     fn survey(&self, survey: &mut Survey);
     /// Offers each slot's value, flattened.
@@ -45,7 +49,13 @@ pub(crate) trait AnyModule: Any + Send {
     fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule>;
     fn saved_tensors(&self) -> Vec<burn_pack::Tensor>;
     fn translation(&self) -> Translation;
-    fn loaded(self: Box<Self>, tensors: Vec<burn_pack::Tensor>) -> (Box<dyn AnyModule>, ApplyResult);
+    /// Lazily takes exactly these `tensors` from `file`, and keeps its own values for those in `kept`.
+    fn loaded(
+        self: Box<Self>,
+        file: &Path,
+        tensors: Vec<burn_pack::Tensor>,
+        kept: &Fingerprints,
+    ) -> Result<Box<dyn AnyModule>>;
 }
 
 impl<M: Module + 'static> AnyModule for M {
@@ -67,6 +77,10 @@ impl<M: Module + 'static> AnyModule for M {
 
     fn spread(self: Box<Self>, homes: Homes<'_>) -> Box<dyn AnyModule> {
         Box::new(spread(*self, homes))
+    }
+
+    fn borrowing(self: Box<Self>, device: &Device, foreign: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule> {
+        Box::new(borrowing(*self, device, foreign))
     }
 
     fn sketch(&self) -> Vec<Sketch> {
@@ -107,12 +121,16 @@ impl<M: Module + 'static> AnyModule for M {
     }
 
     fn translation(&self) -> Translation {
-        Translation::of(&self.valid())
+        Translation::of(self.valid())
     }
 
-    fn loaded(mut self: Box<Self>, tensors: Vec<burn_pack::Tensor>) -> (Box<dyn AnyModule>, ApplyResult) {
-        let outcome = (*self).apply(tensors, None, None, false);
-        (self, outcome)
+    fn loaded(
+        self: Box<Self>,
+        file: &Path,
+        tensors: Vec<burn_pack::Tensor>,
+        kept: &Fingerprints,
+    ) -> Result<Box<dyn AnyModule>> {
+        Ok(Box::new(Load::from_path(file).lazy().apply(tensors, kept, *self)?.model))
     }
 }
 
@@ -178,7 +196,10 @@ struct TakeGradients<'a> {
 impl ModuleVisitor for TakeGradients<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let slot = next(&mut self.slot);
-        if let Some(gradient) = param.grad_remove(self.found) {
+        // A borrowed weight that no stage has used must not be copied now.
+        if param.is_initialized()
+            && let Some(gradient) = param.grad_remove(self.found)
+        {
             (self.sink)(slot, widen(flatten(gradient)));
         }
     }

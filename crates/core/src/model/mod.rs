@@ -1,5 +1,6 @@
 //! A model without its type: a burn module, and a table of its parameters.
 
+mod borrow;
 mod erased;
 mod layout;
 mod pattern;
@@ -20,6 +21,7 @@ use spread::Homes;
 pub(crate) use spread::Sketch;
 pub use tensors::Tensors;
 
+use crate::checkpoint::Fingerprints;
 use crate::error::{Result, refuse};
 use crate::internal::suggest;
 
@@ -27,6 +29,8 @@ pub(crate) struct Model {
     /// burn maps a module by value, so this is empty during a map, and after a panic in one.
     module: Option<Box<dyn AnyModule>>,
     layout: Arc<Layout>,
+    /// The tensors that are still as `configure_model` built them. Empty if checkpoints hold all weights.
+    base: Arc<Fingerprints>,
 }
 
 impl Model {
@@ -34,7 +38,11 @@ impl Model {
     /// weights in `dtype`.
     pub(crate) fn new(module: &dyn AnyModule, dtype: FloatDType) -> Self {
         let module = evaluation_copy_in(module, dtype).training_copy();
-        Self { layout: Arc::new(Layout::of(module.as_ref())), module: Some(module) }
+        Self { layout: Arc::new(Layout::of(module.as_ref())), module: Some(module), base: Arc::default() }
+    }
+
+    pub(crate) fn with_base(self, base: Fingerprints) -> Self {
+        Self { base: Arc::new(base), ..self }
     }
 
     pub(crate) fn module(&self) -> &dyn AnyModule {
@@ -55,7 +63,7 @@ impl Model {
     }
 
     fn with(&self, module: Box<dyn AnyModule>) -> Self {
-        Self { module: Some(module), layout: self.layout.clone() }
+        Self { module: Some(module), layout: self.layout.clone(), base: self.base.clone() }
     }
 
     /// A copy in evaluation mode, with up-to-date buffers of its own.
@@ -96,6 +104,15 @@ impl Model {
     pub(crate) fn spread(&mut self, homes: Homes<'_>) {
         self.settle_buffers();
         self.module = Some(self.take().spread(homes));
+    }
+
+    /// A view for one `device` of a pipeline, which copies a `foreign` weight there if it is used.
+    pub(crate) fn borrowing(mut self, device: &Device, foreign: impl Fn(&Parameter) -> bool) -> Self {
+        let module = self.take();
+        let Layout { parameters, slots, .. } = self.layout.as_ref();
+        let is_borrowed =
+            |slot: usize| !parameters[slots[slot]].is_buffer() && foreign(&parameters[slots[slot]]);
+        self.with(module.borrowing(device, &is_borrowed))
     }
 
     /// A view that shares this model's leaves and buffers.
@@ -189,6 +206,11 @@ impl Model {
             if let Some((_, new)) = tied.iter().find(|(other, _)| *other == index) {
                 return new.clone();
             }
+            for path in &parameters[index].paths {
+                if self.base.contains_key(path) {
+                    Arc::make_mut(&mut self.base).remove(path);
+                }
+            }
             let new = change(index, old);
             if parameters[index].paths.len() > 1 {
                 tied.push((index, new.clone()));
@@ -204,6 +226,14 @@ impl Model {
         }
         self.switch(|paths| paths.iter().any(|path| matches(pattern, path)).then_some(trainable));
         Ok(())
+    }
+
+    pub(crate) fn require_switches(&self, paths: &[String]) -> Result<()> {
+        let known: std::collections::BTreeSet<_> = self.layout.switch_paths().collect();
+        match paths.iter().find(|path| !known.contains(path.as_str())) {
+            Some(path) => refuse!("the model has no `{path}` to freeze; {}", suggest(path, known)),
+            None => Ok(()),
+        }
     }
 
     /// Freezes exactly the given paths.
@@ -226,11 +256,16 @@ impl Model {
         self.module().evaluation_copy().saved_tensors()
     }
 
-    /// Loads exactly the tensors that this model has, as `dtype`, or says which one does not fit.
-    pub(crate) fn load(&mut self, tensors: Vec<burn_pack::Tensor>, dtype: FloatDType) -> Result<(), String> {
-        let (module, outcome) = self.module().training_copy().loaded(tensors);
-        crate::checkpoint::require_fit(&outcome, true)?;
-        *self = Self::new(module.as_ref(), dtype);
-        Ok(())
+    /// The same less the frozen weights that are still the base's, and the fingerprints of those.
+    pub(crate) fn for_checkpoint(&self) -> (Vec<burn_pack::Tensor>, Fingerprints) {
+        let mut tensors = self.saved_tensors();
+        let omitted = tensors.extract_if(.., |tensor| self.omits(&tensor.name));
+        let omitted = omitted.map(|tensor| (tensor.name.clone(), self.base[&tensor.name].clone())).collect();
+        (tensors, omitted)
+    }
+
+    pub(crate) fn omits(&self, path: &str) -> bool {
+        let parameter = self.layout.index_of(path).map(|index| &self.layout.parameters[index]);
+        self.base.contains_key(path) && parameter.is_some_and(|it| !it.is_trainable() && !it.is_buffer())
     }
 }

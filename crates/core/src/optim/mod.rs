@@ -32,7 +32,7 @@ pub(crate) use phase::{Phase, SavedPhase};
 pub use plateau::Plateau;
 pub use rule::AdamSettings;
 use rule::Rule;
-use schedule::{Cosine, FromBurn, OneCycle, StepDecay};
+use schedule::{Cosine, FromBurn, LinearDecay, OneCycle, StepDecay};
 pub use schedule::{Moment, Schedule};
 pub(crate) use shards::Shards;
 
@@ -163,7 +163,7 @@ impl Optimization {
         self.add(|phase| phase.groups.push(group))
     }
 
-    /// Raises the rate linearly over the first `updates`. Cosine and step schedules start after it.
+    /// Raises the rate linearly over the first `updates`. Cosine, linear and step schedules start after it.
     pub fn warmup(self, updates: u64) -> Self {
         self.add(|phase| phase.warmup = updates)
     }
@@ -176,6 +176,11 @@ impl Optimization {
     /// Lowers the rate along a half cosine, to 0 at the end of a budget such as a number of tokens.
     pub fn cosine_over(self, budget: Span) -> Self {
         self.schedule(Cosine::Budget(budget))
+    }
+
+    /// Lowers the rate along a straight line, to 0 after `total_updates`, warm-up included.
+    pub fn linear_decay(self, total_updates: impl Into<Bound>) -> Self {
+        self.spanning("linear", total_updates.into(), |total| Box::new(LinearDecay { total }))
     }
 
     /// Multiplies the rate by `gamma` after every `step_size` updates.

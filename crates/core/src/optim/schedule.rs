@@ -80,6 +80,20 @@ impl Schedule for Cosine {
     }
 }
 
+pub(super) struct LinearDecay {
+    pub(super) total: u64,
+}
+
+impl Schedule for LinearDecay {
+    fn factor(&mut self, moment: &Moment) -> f64 {
+        if moment.updates < moment.warmup {
+            return 1.0;
+        }
+        self.total.saturating_sub(moment.updates) as f64
+            / self.total.saturating_sub(moment.warmup).max(1) as f64
+    }
+}
+
 pub(super) struct StepDecay {
     pub(super) step_size: u64,
     pub(super) gamma: f64,

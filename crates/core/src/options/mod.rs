@@ -109,6 +109,9 @@ pub struct Options {
     pub resume: Option<Resume>,
     /// Also saves `checkpoints/last` at every nth step.
     pub checkpoint_every_n_steps: Option<u64>,
+    /// Whether checkpoints hold the frozen weights that are still as `configure_model` built them. If not, they
+    /// hold fingerprints, and open only on a model with the same weights. That suits LoRA.
+    pub checkpoint_frozen_weights: bool,
     /// Whether checkpoints are written. A run that stops then always leaves `checkpoints/last`.
     pub enable_checkpointing: bool,
     /// Whether the loggers run.
@@ -164,6 +167,7 @@ impl Default for Options {
             run_dir: None,
             resume: None,
             checkpoint_every_n_steps: None,
+            checkpoint_frozen_weights: true,
             enable_checkpointing: true,
             enable_logging: true,
             enable_progress_bar: true,
@@ -217,6 +221,10 @@ impl Options {
             enable_logging: false,
             ..self
         }
+    }
+
+    pub(crate) fn omits_frozen_weights(&self) -> bool {
+        self.enable_checkpointing && !self.checkpoint_frozen_weights
     }
 
     pub(crate) fn overfits(&self, stage: Stage) -> bool {

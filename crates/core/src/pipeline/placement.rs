@@ -1,6 +1,6 @@
 //! Which device each stage, and so each parameter, lives on.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -13,8 +13,8 @@ use crate::options::{Balance, Options};
 pub(crate) struct Placement {
     /// The device of each stage.
     devices: Vec<usize>,
-    /// The stage of each path.
-    stages: HashMap<String, usize>,
+    /// The stages that use each path. It lives with the first.
+    stages: HashMap<String, BTreeSet<usize>>,
     /// The weights of each stage.
     bytes: Vec<f64>,
     /// The memory of each device, where it is known.
@@ -37,8 +37,10 @@ impl Placement {
         };
         let stages = assign(chain, tensors)?;
         let mut bytes = vec![0.0; chain.len()];
-        for tensor in tensors {
-            bytes[stages[&tensor.path]] += options.precision.weight_bytes(tensor.elements) as f64;
+        let mut seen = HashSet::new();
+        for tensor in tensors.iter().filter(|tensor| seen.insert(tensor.id)) {
+            let size = options.precision.weight_bytes(tensor.elements) as f64;
+            stages[&tensor.path].iter().for_each(|&stage| bytes[stage] += size);
         }
         let names = || (0..chain.len()).map(|stage| chain.name(stage)).collect::<Vec<_>>().join("`, `");
         let balance = match &options.pipeline_balance {
@@ -101,7 +103,11 @@ impl Placement {
 
     /// A path that the model did not have at the start counts as the first stage's.
     pub(crate) fn stage_of(&self, path: &str) -> usize {
-        self.stages.get(path).copied().unwrap_or(0)
+        self.stages.get(path).and_then(BTreeSet::first).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn is_used_by(&self, path: &str, stage: usize) -> bool {
+        self.stages.get(path).map_or(stage == 0, |users| users.contains(&stage))
     }
 
     pub(crate) fn device_of(&self, path: &str) -> usize {
@@ -113,8 +119,8 @@ fn spell_out(balance: &[usize]) -> Vec<usize> {
     balance.iter().enumerate().flat_map(|(device, &stages)| vec![device; stages]).collect()
 }
 
-/// Each tensor must belong to exactly one stage, under all of its paths.
-fn assign(chain: &Chain, tensors: &[Sketch]) -> Result<HashMap<String, usize>> {
+/// Each path must have exactly one owner. A tied weight is used by the owners of all its paths.
+fn assign(chain: &Chain, tensors: &[Sketch]) -> Result<HashMap<String, BTreeSet<usize>>> {
     let paths = || tensors.iter().map(|tensor| tensor.path.as_str());
     if let Some(unused) = chain.patterns().find(|pattern| !paths().any(|path| matches(pattern, path))) {
         let mut modules: Vec<_> =
@@ -122,27 +128,18 @@ fn assign(chain: &Chain, tensors: &[Sketch]) -> Result<HashMap<String, usize>> {
         modules.dedup();
         refuse!("the stage pattern `{unused}` matches no parameter; {}", suggest(unused, modules));
     }
-    let (mut stages, mut first_uses) = (HashMap::new(), HashMap::new());
+    let mut users: HashMap<_, BTreeSet<_>> = HashMap::new();
     for Sketch { path, id, .. } in tensors {
         let stage = match chain.owners(path).collect::<Vec<_>>()[..] {
             [] => refuse!("`{path}` belongs to no stage; give it to one with `owning`"),
             [stage] => stage,
             [one, other, ..] => refuse!(
-                "`{path}` belongs to both the stages `{}` and `{}`; narrow their patterns",
+                "`{path}` belongs to both the stages `{}` and `{}`; narrow their patterns, or let one use it with `sharing`",
                 chain.name(one),
                 chain.name(other)
             ),
         };
-        let (first_path, first_stage) = *first_uses.entry(id).or_insert((path, stage));
-        if first_stage != stage {
-            refuse!(
-                "`{first_path}` and `{path}` are one weight, tied across the stages `{}` and `{}`; untie \
-                 them, or choose `ddp` or `sharded`",
-                chain.name(first_stage),
-                chain.name(stage)
-            );
-        }
-        stages.insert(path.clone(), stage);
+        users.entry(id).or_default().extend(chain.sharers(path).chain([stage]));
     }
-    Ok(stages)
+    Ok(tensors.iter().map(|tensor| (tensor.path.clone(), users[&tensor.id].clone())).collect())
 }

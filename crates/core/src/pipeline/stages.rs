@@ -35,10 +35,24 @@ impl<M: 'static, B: 'static> Stages<M, B> {
         let chain = Chain { input: Box::new(input), links: Vec::new(), output: type_name::<X>() };
         StagesBuilder { chain, types: PhantomData }
     }
+
+    /// The same stages for a larger model `N`, which holds this one at `path`.
+    pub fn within<N: 'static>(self, path: &str, part: fn(&N) -> &M) -> Stages<N, B> {
+        let prefixed = |patterns: Vec<String>| patterns.iter().map(|own| format!("{path}.{own}")).collect();
+        let wrap = |Link { patterns, shared, forward }| {
+            let forward = move |model: &dyn Any, input| {
+                forward(part(model.downcast_ref().expect("the model has the task's type")), input)
+            };
+            Link { patterns: prefixed(patterns), shared: prefixed(shared), forward: Box::new(forward) }
+        };
+        let links = self.chain.links.into_iter().map(wrap).collect();
+        Stages { chain: Chain { links, ..self.chain }, types: PhantomData }
+    }
 }
 
 impl<M: 'static, B: 'static, X: Carry> StagesBuilder<M, B, X> {
-    /// Adds a stage, which uses the parameters under the [pattern](crate::optim) `name` and no others.
+    /// Adds a stage, which owns the parameters under the [pattern](crate::optim) `name`. It may read any frozen
+    /// weight, and trains only those that it owns or [shares](Self::sharing).
     ///
     /// `forward` may be called again for the backward pass, so it should only compute.
     pub fn stage<Y: Carry>(
@@ -51,7 +65,11 @@ impl<M: 'static, B: 'static, X: Carry> StagesBuilder<M, B, X> {
             forward(model, input.open().expect("a stage takes what the one before gives")).map(Parcel::new)
         };
         let mut chain = Chain { output: type_name::<Y>(), ..self.chain };
-        chain.links.push(Link { patterns: vec![name.into()], forward: Box::new(forward) });
+        chain.links.push(Link {
+            patterns: vec![name.into()],
+            shared: Vec::new(),
+            forward: Box::new(forward),
+        });
         StagesBuilder { chain, types: PhantomData }
     }
 
@@ -62,6 +80,17 @@ impl<M: 'static, B: 'static, X: Carry> StagesBuilder<M, B, X> {
     /// If there is no stage yet.
     pub fn owning(mut self, pattern: impl Into<String>) -> Self {
         self.chain.links.last_mut().expect("`owning` follows a `stage`").patterns.push(pattern.into());
+        self
+    }
+
+    /// Lets the latest stage also use the parameters under `pattern`, which another stage owns, as an output
+    /// layer uses a tied embedding. Its device copies them in each step, and their gradients add up.
+    ///
+    /// # Panics
+    ///
+    /// If there is no stage yet.
+    pub fn sharing(mut self, pattern: impl Into<String>) -> Self {
+        self.chain.links.last_mut().expect("`sharing` follows a `stage`").shared.push(pattern.into());
         self
     }
 
@@ -84,6 +113,7 @@ pub(crate) struct Chain {
 
 struct Link {
     patterns: Vec<String>,
+    shared: Vec<String>,
     forward: Forward,
 }
 
@@ -97,12 +127,17 @@ impl Chain {
     }
 
     pub(super) fn patterns(&self) -> impl Iterator<Item = &str> {
-        self.links.iter().flat_map(|link| &link.patterns).map(String::as_str)
+        self.links.iter().flat_map(|link| link.patterns.iter().chain(&link.shared)).map(String::as_str)
     }
 
     /// The stages whose patterns match `path`.
     pub(super) fn owners(&self, path: &str) -> impl Iterator<Item = usize> {
         (0..self.len()).filter(move |&stage| self.links[stage].patterns.iter().any(|own| matches(own, path)))
+    }
+
+    /// The stages that use `path` without owning it.
+    pub(super) fn sharers(&self, path: &str) -> impl Iterator<Item = usize> {
+        (0..self.len()).filter(move |&stage| self.links[stage].shared.iter().any(|it| matches(it, path)))
     }
 
     pub(crate) fn input(&self, batch: &dyn Any, dtype: FloatDType) -> Result<Parcel> {

@@ -1,5 +1,6 @@
 //! One call of `fit`, `validate`, `test` or `predict`. The loop itself is in `training.rs`.
 
+mod building;
 mod device_sum;
 mod evaluation;
 mod fit;

@@ -144,9 +144,10 @@ impl Training<'_> {
         is_exact: bool,
     ) -> Snapshot {
         let ctx = &self.run.ctx;
-        let weights =
-            if run.is_some() { ctx.model.saved_tensors() } else { ctx.model_to_evaluate().saved_tensors() };
+        let (weights, omitted) =
+            if run.is_some() { ctx.model.for_checkpoint() } else { ctx.model_to_evaluate().for_checkpoint() };
         let record = Record {
+            version: None,
             sequence: 0,
             names: names.into_iter().collect(),
             supersedes: Vec::new(),
@@ -155,6 +156,7 @@ impl Training<'_> {
             run,
             scalars: BTreeMap::new(),
             pytorch: Default::default(),
+            omitted,
         };
         Snapshot { record, weights, stash, shard: None }
     }

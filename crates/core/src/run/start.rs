@@ -3,17 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use sha2::{Digest, Sha256};
-
+use super::building::{Built, agree_on_weights, build_model};
 use super::folder::RunFolder;
-use super::{Lane, Ranks, Run, spread};
-use crate::checkpoint::{self, BEST, Checkpoint, LAST, Store};
+use super::{Lane, Ranks, Run};
+use crate::checkpoint::{BEST, Checkpoint, LAST, Store};
 use crate::context::Context;
 use crate::data::AnyData;
 use crate::error::{Error, Result, guard, guard_hook, guard_own, refuse};
-use crate::model::{AnyModule, Model};
-use crate::options::{Options, Resume};
-use crate::pipeline::{Chain, Placement};
+use crate::model::AnyModule;
+use crate::options::Resume;
 use crate::seed::{self, Purpose};
 use crate::task::AnyTask;
 use crate::{Companions, Division, Inventory, Plan, Stage, Trainer};
@@ -51,8 +49,9 @@ impl<'t> Run<'t> {
             let mut checkpoint = Checkpoint::share(checkpoint, &ranks)?;
 
             let lanes = open_lanes(trainer, task.as_ref(), &ranks)?;
-            let Built { model, chain, placement } = build_model(trainer, task.as_ref(), origin, &lanes)?;
-            let model = agree_on_weights(model, checkpoint.as_mut(), &ranks, &trainer.options)?;
+            let Built { model, chain, placement } =
+                build_model(trainer, task.as_ref(), origin, checkpoint.as_mut(), &lanes)?;
+            let model = agree_on_weights(model, checkpoint.is_some(), &ranks, &trainer.options)?;
             let ctx = Context {
                 options: trainer.options.clone(),
                 stage,
@@ -205,79 +204,4 @@ fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Ve
         lane.companions = companions;
     }
     Ok(lanes)
-}
-
-struct Built {
-    model: Model,
-    chain: Option<Chain>,
-    placement: Option<Placement>,
-}
-
-fn build_model(trainer: &Trainer, task: &dyn AnyTask, origin: Origin, lanes: &[Lane]) -> Result<Built> {
-    let (options, first) = (trainer.options.as_ref(), &lanes[0]);
-    let (dtype, is_pipeline) =
-        (options.precision.weight_dtype(), trainer.topology.division == Division::Stages);
-    let build = move || {
-        let is_given = matches!(origin, Origin::Model(_));
-        let module = match origin {
-            Origin::Model(module) => module,
-            _ => task.model(&first.training_device)?,
-        };
-        let chain = guard_hook(|| "configure_stages".to_owned(), || Ok(task.stages(module.as_ref())))?;
-        if !is_pipeline {
-            let model = Model::new(module.as_ref(), dtype);
-            let model = if is_given { model.on(&first.training_device) } else { model };
-            return Ok(Built { model, chain, placement: None });
-        }
-        let capacities: Vec<_> = lanes.iter().map(|lane| lane.processor.capacity()).collect();
-        let placement = Placement::new(chain.as_ref(), &module.sketch(), options, &capacities)?;
-        // A model that the caller keeps must not have its shared statistics moved.
-        let module = if is_given { module.evaluation_copy() } else { module };
-        let model = Model::new(spread(module, lanes, &placement).as_ref(), dtype);
-        Ok(Built { model, chain, placement: Some(placement) })
-    };
-    guard_hook(
-        || "configure_model".to_owned(),
-        || first.seeded(seed::derive(options.seed, Purpose::Initialization, &[]), build),
-    )
-}
-
-/// One seed usually gives them, and then no rank need hold a second copy.
-fn have_equal_weights(model: &Model, ranks: &Ranks) -> Result<bool> {
-    let mut hash = Sha256::new();
-    checkpoint::encode(model.saved_tensors(), &mut hash).map_err(|cause| Error::Internal(cause.into()))?;
-    let hashes = ranks.gather(hash.finalize().to_vec())?;
-    Ok(hashes.iter().all(|hash| *hash == hashes[0]))
-}
-
-/// Gives every rank the checkpoint's weights, or else rank 0's.
-fn agree_on_weights(
-    mut model: Model,
-    checkpoint: Option<&mut Checkpoint>,
-    ranks: &Ranks,
-    options: &Options,
-) -> Result<Model> {
-    let dtype = options.precision.weight_dtype();
-    ranks.require_agreement(|| {
-        let outline = model.layout().outline().into_iter().enumerate();
-        outline
-            .map(|(index, (path, shape))| {
-                (format!("the model's tensor {index}"), format!("`{path}` {shape:?}"))
-            })
-            .collect()
-    })?;
-    if let Some(checkpoint) = checkpoint {
-        model
-            .load(checkpoint.take_weights()?, dtype)
-            .map_err(|reason| Error::checkpoint(&checkpoint.model_file(), reason))?;
-    } else if ranks.size > 1 && !have_equal_weights(&model, ranks)? {
-        let mut bytes = Vec::new();
-        if ranks.is_first() {
-            checkpoint::encode(model.saved_tensors(), &mut bytes)
-                .map_err(|cause| Error::Internal(cause.into()))?;
-        }
-        ranks.broadcast_bytes(&mut bytes)?;
-        model.load(checkpoint::decode(bytes).map_err(Error::Internal)?, dtype).map_err(Error::Config)?;
-    }
-    Ok(model)
 }

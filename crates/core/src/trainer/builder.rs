@@ -99,6 +99,7 @@ impl TrainerBuilder {
         run_dir: impl Into<PathBuf> => some,
         resume: impl Into<Resume> => some,
         checkpoint_every_n_steps: u64 => Some,
+        checkpoint_frozen_weights: bool => bool::from,
         enable_checkpointing: bool => bool::from,
         enable_logging: bool => bool::from,
         enable_progress_bar: bool => bool::from,

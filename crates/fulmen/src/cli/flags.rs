@@ -30,6 +30,7 @@ const SECTIONS: [(&str, &[Flag]); 6] = [
         ("seed", Typed("N"), "The source of all randomness"),
         ("log_every_n_steps", Typed("N"), "Steps between two logged rows"),
         ("checkpoint_every_n_steps", Typed("N"), "Also save checkpoints/last at every nth step"),
+        ("checkpoint_frozen_weights", Switch("BOOL"), "Save frozen weights, and not just their fingerprints"),
         ("enable_checkpointing", Switch("BOOL"), "Write checkpoints"),
         ("enable_logging", Switch("BOOL"), "Run the loggers"),
         ("enable_progress_bar", Switch("BOOL"), "Show progress"),

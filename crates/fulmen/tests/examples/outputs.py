@@ -1,11 +1,10 @@
 """Loads a safetensors file strictly into a PyTorch model, and prints its outputs for a fixed input.
 
-Usage: outputs.py mixed|resnet18 FILE
+Usage: outputs.py mixed|packed FILE
 """
 
 import json
 import sys
-from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -30,43 +29,28 @@ def mixed(file: str) -> Tensor:
     return model["output"](x.flatten(1))
 
 
-def block(inputs: int, outputs: int) -> Any:
-    stride = outputs // inputs
-    shortcut = [nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs)]
-    return nn.ModuleDict(
+def packed(file: str) -> Tensor:
+    model = nn.ModuleDict(
         {
-            "conv1": nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
-            "bn1": nn.BatchNorm2d(outputs),
-            "conv2": nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
-            "bn2": nn.BatchNorm2d(outputs),
-            "downsample": nn.Sequential(*shortcut) if stride == 2 else nn.Identity(),
+            "attention": nn.MultiheadAttention(4, 2, batch_first=True),
+            "lstm": nn.LSTM(4, 3, batch_first=True),
+            "both_ways": nn.LSTM(3, 2, batch_first=True, bidirectional=True),
+            "gru": nn.GRU(4, 4, batch_first=True),
+            "instance_norm": nn.InstanceNorm1d(5, affine=True),
+            "prelu": nn.PReLU(5),
+            "by_column": nn.Linear(4, 4),
         }
-    )
-
-
-def resnet18(file: str) -> Tensor:
-    widths = [64, 64, 128, 256, 512]
-    layers = {
-        f"layer{n}": nn.ModuleList([block(widths[n - 1], widths[n]), block(widths[n], widths[n])])
-        for n in range(1, 5)
-    }
-    ends = {
-        "conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False),
-        "bn1": nn.BatchNorm2d(64),
-        "fc": nn.Linear(512, 1000),
-    }
-    model = nn.ModuleDict(ends | layers).eval()
+    ).eval()
     model.load_state_dict(load_file(file), strict=True)
-
-    x = (torch.arange(3 * 96 * 96) % 251 / 125 - 1).view(1, 3, 96, 96)
-    x = nn.functional.max_pool2d(model["bn1"](model["conv1"](x)).relu(), 3, 2, 1)
-    for layer in layers.values():
-        for part in layer:
-            inner = part["bn1"](part["conv1"](x)).relu()
-            x = (part["bn2"](part["conv2"](inner)) + part["downsample"](x)).relu()
-    return model["fc"](x.mean((2, 3)))
+    x = torch.arange(40.0).sin().view(2, 5, 4)
+    x = model["attention"](x, x, x)[0] + x
+    for name in ("lstm", "both_ways", "gru"):
+        x = model[name](x)[0]
+    for name in ("instance_norm", "prelu", "by_column"):
+        x = model[name](x)
+    return x
 
 
 if __name__ == "__main__":
-    outputs = {"mixed": mixed, "resnet18": resnet18}[sys.argv[1]](sys.argv[2])
+    outputs = {"mixed": mixed, "packed": packed}[sys.argv[1]](sys.argv[2])
     print(json.dumps(outputs.flatten().tolist()))

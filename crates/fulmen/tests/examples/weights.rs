@@ -1,28 +1,27 @@
 //! Weights go to plain burn and to PyTorch, and come from PyTorch.
 
-#[path = "../../examples/finetune/download.rs"]
-mod download;
 #[path = "../../examples/classify/model.rs"]
 #[allow(dead_code, reason = "one of its two networks is enough")]
 mod model;
-#[path = "../../examples/finetune/resnet.rs"]
-mod resnet;
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use burn::module::{ModuleMapper, Param};
+use burn::nn::attention::{MhaInput, MultiHeadAttention, MultiHeadAttentionConfig};
 use burn::nn::conv::{Conv2d, Conv2dConfig};
+use burn::nn::gru::{Gru, GruConfig};
 use burn::nn::loss::CrossEntropyLoss;
 use burn::nn::{
-    BatchNorm, BatchNormConfig, Embedding, EmbeddingConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig,
+    BatchNorm, BatchNormConfig, BiLstm, BiLstmConfig, Embedding, EmbeddingConfig, InstanceNorm,
+    InstanceNormConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig, LinearLayout, Lstm, LstmConfig,
+    PRelu, PReluConfig,
 };
 use burn::prelude::*;
 use burn::store::{ModuleSnapshot, SafetensorsStore};
 use burn::tensor::{Distribution, Tolerance};
-use fulmen::checkpoint::{Load, export_for_pytorch};
-use resnet::ResNet18;
+use fulmen::checkpoint::{Export, Load, export_for_pytorch};
 
 use crate::process::{Scratch, idx};
 
@@ -43,37 +42,6 @@ fn plain_burn_loads_the_weights_and_gets_the_logged_loss() {
     let loss =
         CrossEntropyLoss::new(None, &device).forward(net.forward(pixels), Tensor::from_data(labels, &device));
     assert!((loss.into_scalar::<f64>() - scratch.metric("a", "val_loss")).abs() < 1e-6);
-}
-
-#[test]
-fn finetuning_trains_the_head_and_leaves_the_backbone_as_it_was() {
-    let (scratch, device) = (Scratch::new(), Device::flex());
-    export_for_pytorch(&ResNet18::new(&device), scratch.path("random.safetensors")).unwrap();
-    scratch.write("a.csv", "0,0,0,0,dark\n9,9,9,9,light\n".repeat(5));
-    scratch.run(
-        "finetune --weights random.safetensors --data a.csv --run-dir a --max-epochs 2 --log-every-n-steps 1",
-    );
-    let metrics = scratch.read("a/metrics.csv");
-    let column = metrics.lines().next().unwrap().split(',').position(|name| name == "val_loss").unwrap();
-    let losses: Vec<_> = metrics.lines().skip(1).map(|row| row.split(',').nth(column).unwrap()).collect();
-    assert!(losses.len() == 2 && losses[0] != losses[1], "{metrics}");
-
-    let load = Load::from_path(scratch.weights_file("a")).skip("head").rename("backbone", "");
-    export_for_pytorch(&load.into_model(ResNet18::new(&device)).unwrap().model, scratch.path("after"))
-        .unwrap();
-    assert!(
-        fs::read(scratch.path("random.safetensors")).unwrap() == fs::read(scratch.path("after")).unwrap()
-    );
-
-    scratch.refuses("finetune --weights a.csv", 1, &["a.csv"]);
-}
-
-#[test]
-#[ignore = "needs curl and Hugging Face"]
-fn finetuning_reads_digits_after_a_few_steps_with_resnet18() {
-    let scratch = Scratch::new();
-    scratch.run("finetune --run-dir a --max-epochs 1 --limit-train-batches 20 --limit-val-batches 4");
-    assert!(scratch.metric("a", "val_acc") > 0.7, "{}", scratch.summary("a"));
 }
 
 /// The outputs of one of `outputs.py`'s models with the weights in `file`.
@@ -133,19 +101,54 @@ fn an_export_gives_the_same_outputs_with_pytorch() {
     assert_close(model.forward(&device), &pytorch_outputs("mixed", &file));
 }
 
+/// The layers whose tensors PyTorch names or packs in its own way.
 #[derive(Module, Debug)]
-struct ImageNetHead {
-    fc: Linear,
+struct Packed {
+    attention: MultiHeadAttention,
+    lstm: Lstm,
+    both_ways: BiLstm,
+    gru: Gru,
+    instance_norm: InstanceNorm,
+    prelu: PRelu,
+    by_column: Linear,
+}
+
+impl Packed {
+    fn new(device: &Device) -> Self {
+        Self {
+            attention: MultiHeadAttentionConfig::new(4, 2).init(device),
+            lstm: LstmConfig::new(4, 3, true).init(device),
+            both_ways: BiLstmConfig::new(3, 2, true).init(device),
+            gru: GruConfig::new(4, 4, true).init(device),
+            instance_norm: InstanceNormConfig::new(5).init(device),
+            prelu: PReluConfig::new().with_num_parameters(5).init(device),
+            by_column: LinearConfig::new(4, 4).with_layout(LinearLayout::Col).init(device),
+        }
+    }
+
+    fn forward(&self, device: &Device) -> Tensor<2> {
+        let x = Tensor::arange(0..40, device).float().sin().reshape([2, 5, 4]);
+        let x = self.attention.forward(MhaInput::self_attn(x.clone())).context + x;
+        let x = self.gru.forward(self.both_ways.forward(self.lstm.forward(x, None).0, None).0, None);
+        self.by_column.forward(self.prelu.forward(self.instance_norm.forward(x))).flatten(1, 2)
+    }
 }
 
 #[test]
-#[ignore = "needs curl, Hugging Face, and python3 with torch and safetensors"]
-fn imagenet_logits_are_the_same_with_pytorch_with_resnet18() {
-    let (file, device) = (download::resnet18().unwrap(), Device::flex());
-    let head = ImageNetHead { fc: LinearConfig::new(resnet::FEATURES, 1000).init(&device) };
-    let head = Load::from_path(&file).pytorch().partial().into_model(head).unwrap().model;
-    let image = (Tensor::arange(0..3 * 96 * 96, &device).remainder_scalar(251).float() / 125 - 1)
-        .reshape([1, 3, 96, 96]);
-    let features = ResNet18::pretrained(&file, &device).unwrap().forward(image);
-    assert_close(head.fc.forward(features), &pytorch_outputs("resnet18", &file));
+#[ignore = "needs python3 with torch and safetensors"]
+fn packed_layers_go_both_ways_with_pytorch() {
+    let (scratch, device) = (Scratch::new(), Device::flex());
+    let (model, file) = (Packed::new(&device).map(&mut Perturb), scratch.path("packed.safetensors"));
+    export_for_pytorch(&model, &file).unwrap();
+    let theirs = pytorch_outputs("packed", &file);
+    assert_close(model.forward(&device), &theirs);
+
+    // A file may also have the parts apart, under burn's names.
+    let apart = scratch.path("apart.safetensors");
+    Export::from_model(&model).unpacked().to_file(&apart).unwrap();
+    assert!(String::from_utf8_lossy(&fs::read(&apart).unwrap()).contains("attention.query.weight"));
+    for file in [file, apart] {
+        let loaded = Load::from_path(file).pytorch().into_model(Packed::new(&device)).unwrap().model;
+        assert_close(loaded.forward(&device), &theirs);
+    }
 }

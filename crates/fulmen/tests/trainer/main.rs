@@ -18,3 +18,4 @@ mod ranks;
 mod resume;
 mod soak;
 mod support;
+mod weights;

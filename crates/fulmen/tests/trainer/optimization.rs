@@ -173,6 +173,11 @@ fn schedules_give_the_expected_rates() {
         || Optimization::sgd(1.0).schedule(|at: &Moment| 1.0 / (at.updates + 1) as f64),
         &[1.0, 0.5],
     );
+    assert_rates(
+        steady(),
+        || Optimization::sgd(1.0).warmup(2).linear_decay(6),
+        &[0.5, 1.0, 1.0, 0.75, 0.5, 0.25, 0.0, 0.0],
+    );
     let exponential =
         || Optimization::sgd(1.0).burn_schedule(ExponentialLrSchedulerConfig::new(0.5, 0.5).init().unwrap());
     assert_rates(steady(), exponential, &[0.5, 0.25, 0.125]);

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use burn::tensor::Tensor;
-use station::{Models, Station};
+use station::{Finished, Models, Station};
 
 use super::round::{Attempt, Calls, Failure, StepFn};
 use crate::data::AnyBatch;
@@ -118,7 +118,7 @@ pub(super) fn run<T: Send>(
         };
         threads.into_iter().map(join).collect()
     });
-    combine(outcomes, replica).map(|(flowed, drew)| (flowed, drew || has_drawn))
+    combine(ctx, outcomes).map(|(flowed, drew)| (flowed, drew || has_drawn))
 }
 
 /// The work of each device but the last.
@@ -127,7 +127,7 @@ fn pass_chunks_on<T>(
     ends: &Ends,
     later_devices: usize,
     goes_backward: bool,
-) -> Result<(Flowed<T>, bool), Halt> {
+) -> Result<Finished<T>, Halt> {
     for next in one_forward_one_backward(later_devices, station.chunks()) {
         match next {
             Move::Forward(chunk) => {
@@ -141,7 +141,7 @@ fn pass_chunks_on<T>(
             Move::Backward(_) => {}
         }
     }
-    Ok(station.into_flowed(Vec::new()))
+    Ok(station.finish(Vec::new()))
 }
 
 /// The last device's work. The last stage runs inside the task's step.
@@ -151,7 +151,7 @@ fn finish_chunks<T>(
     batches: Vec<AnyBatch>,
     step: &impl StepFn<T>,
     root: Option<Root<'_, T>>,
-) -> Result<(Flowed<T>, bool), Halt> {
+) -> Result<Finished<T>, Halt> {
     let mut outputs = Vec::new();
     for (chunk, batch) in batches.into_iter().enumerate() {
         let input = station.forward(chunk, ends.inputs.recv()?)?;
@@ -161,19 +161,22 @@ fn finish_chunks<T>(
             ends.input_gradients.send(station.backward(chunk, gradients)?)?;
         }
     }
-    Ok(station.into_flowed(outputs))
+    Ok(station.finish(outputs))
 }
 
-fn combine<T>(outcomes: Vec<Result<(Flowed<T>, bool), Halt>>, replica: &Model) -> Attempt<Flowed<T>> {
-    let gradients = Tensors::empty(replica.layout().clone());
+fn combine<T>(ctx: &Context, outcomes: Vec<Result<Finished<T>, Halt>>) -> Attempt<Flowed<T>> {
+    let gradients = Tensors::empty(ctx.model.layout().clone());
     let (mut all, mut has_drawn) = (Flowed { outputs: Vec::new(), gradients, times: Vec::new() }, false);
     for outcome in outcomes {
         match outcome {
-            Ok((part, drew)) => {
+            Ok(part) => {
                 all.outputs.extend(part.outputs);
-                all.gradients.add_all(part.gradients);
+                for mut of_stage in part.gradients {
+                    of_stage.update(|parameter, gradient| gradient.to_device(ctx.home(parameter.path())));
+                    all.gradients.add_all(of_stage);
+                }
                 all.times.extend(part.times);
-                has_drawn |= drew;
+                has_drawn |= part.has_drawn;
             }
             Err(Halt::Failed(failure)) => return Err(failure),
             // Another device has the cause.

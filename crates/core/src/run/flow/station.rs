@@ -8,9 +8,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail};
-use burn::tensor::Tensor;
+use burn::tensor::{Device, Tensor};
 
-use super::{BorderGradients, Flowed, Line, Root};
+use super::{BorderGradients, Line, Root};
 use crate::data::AnyBatch;
 use crate::error::{Error, guard};
 use crate::model::Model;
@@ -21,7 +21,7 @@ use crate::run::generator::Turn;
 use crate::run::lanes::Lane;
 use crate::run::round::{Failure, StepFn};
 use crate::step::Notes;
-use crate::{Stage, Tensors, seed};
+use crate::{Parameter, Stage, Tensors, seed};
 
 /// A device's views of the replica. They share its storage.
 pub(super) struct Models {
@@ -55,6 +55,15 @@ impl Models {
     pub(super) fn for_evaluation(replica: &Model) -> Self {
         Self { recording: replica.shared(), recomputation: None }
     }
+
+    fn borrowing(self, device: &Device, foreign: impl Fn(&Parameter) -> bool + Copy) -> Self {
+        let borrowing = |model: Model| model.borrowing(device, foreign);
+        let recomputation = self.recomputation.map(|Recomputation { first, second }| Recomputation {
+            first: borrowing(first),
+            second: borrowing(second),
+        });
+        Self { recording: borrowing(self.recording), recomputation }
+    }
 }
 
 /// What a stage keeps of one chunk for the backward pass.
@@ -75,14 +84,26 @@ pub(super) struct Station<'a> {
     models: Models,
     /// For each chunk in flight, oldest first, what each stage kept.
     kept: VecDeque<Vec<(usize, Kept)>>,
-    gradients: Tensors,
+    /// Each stage has its own sum, so that a shared weight's gradient does not depend on the balance.
+    gradients: Vec<Tensors>,
     times: Vec<Duration>,
     has_drawn: bool,
 }
 
+/// What one device has made of a round.
+pub(super) struct Finished<T> {
+    pub(super) outputs: Vec<(T, Notes)>,
+    /// For each of its stages, as are the `times`.
+    pub(super) gradients: Vec<Tensors>,
+    pub(super) times: Vec<Duration>,
+    pub(super) has_drawn: bool,
+}
+
 impl<'a> Station<'a> {
     pub(super) fn new(line: &'a Line<'a>, lane: &'a Lane, stages: Range<usize>, models: Models) -> Self {
-        let gradients = Tensors::empty(models.recording.layout().clone());
+        let is_foreign = |parameter: &Parameter| !stages.contains(&line.placement.stage_of(parameter.path()));
+        let models = models.borrowing(lane.device_for(line.calls.setting.stage), is_foreign);
+        let gradients = vec![Tensors::empty(models.recording.layout().clone()); stages.len()];
         let times = vec![Duration::ZERO; stages.len()];
         Self { line, lane, stages, models, kept: VecDeque::new(), gradients, times, has_drawn: false }
     }
@@ -174,8 +195,8 @@ impl<'a> Station<'a> {
         kept.into_iter().rev().try_fold(gradients, through).map_err(|cause| (chunk, cause))
     }
 
-    pub(super) fn into_flowed<T>(self, outputs: Vec<(T, Notes)>) -> (Flowed<T>, bool) {
-        (Flowed { outputs, gradients: self.gradients, times: self.times }, self.has_drawn)
+    pub(super) fn finish<T>(self, outputs: Vec<(T, Notes)>) -> Finished<T> {
+        Finished { outputs, gradients: self.gradients, times: self.times, has_drawn: self.has_drawn }
     }
 
     fn model(&self, pass: Pass) -> &Model {
@@ -221,19 +242,18 @@ impl<'a> Station<'a> {
     ) -> Result<BorderGradients> {
         let (Line { chain, placement, .. }, start) = (self.line, Instant::now());
         let mut found = self.in_backward(stage, || root.backward())?;
-        let mut own = Tensors::empty(self.gradients.layout.clone());
+        let mut own = Tensors::empty(self.models.recording.layout().clone());
         self.model(pass).take_gradients(&mut found, &mut own);
-        let is_borrowed = |path: &&str| placement.stage_of(path) != stage;
-        if let Some(path) = own.iter().map(|(parameter, _)| parameter.path()).find(is_borrowed) {
+        let is_undeclared = |path: &&str| !placement.is_used_by(path, stage);
+        if let Some(path) = own.iter().map(|(parameter, _)| parameter.path()).find(is_undeclared) {
             let or_loss = if stage + 1 == chain.len() { ", or the loss," } else { "" };
             bail!(Error::Config(format!(
-                "the stage `{}`{or_loss} uses `{path}` of the stage `{}`; pass it along as a tensor, or \
-                 choose `ddp` or `sharded`",
+                "the stage `{}`{or_loss} uses `{path}` of the stage `{}`; declare that with `sharing`",
                 chain.name(stage),
                 chain.name(placement.stage_of(path))
             )));
         }
-        self.gradients.add_all(own);
+        self.gradients[stage - self.stages.start].add_all(own);
         self.clock(stage, start)?;
         Ok(inputs.iter().map(|leaf| leaf.grad_remove(&mut found)).collect())
     }

@@ -10,9 +10,12 @@ use fulmen::internal::refuse;
 pub(crate) fn inspect(path: &Path, out: &mut dyn Write) -> Result<()> {
     let checkpoint = Checkpoint::open(path)?;
     let progress = checkpoint.progress();
-    let holds = if checkpoint.is_resumable() { "the whole run" } else { "weights only" };
+    let mut holds = if checkpoint.is_resumable() { "the whole run" } else { "weights only" }.to_owned();
+    if let omitted @ 1.. = checkpoint.omitted_weights().len() {
+        holds += &format!(", less {omitted} frozen tensors");
+    }
     let run = [
-        ("holds", holds.to_owned()),
+        ("holds", holds),
         ("step", progress.global_step().to_string()),
         ("epoch", progress.epoch().to_string()),
         ("time", format!("{:.1?}", progress.elapsed())),

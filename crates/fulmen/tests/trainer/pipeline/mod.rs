@@ -3,6 +3,7 @@
 mod arithmetic;
 mod refusals;
 mod schedule;
+mod sharing;
 
 use fulmen::accelerators::Cpu;
 use fulmen::prelude::*;

@@ -1,6 +1,5 @@
 //! What a pipeline cannot run is refused before any update, with the fix.
 
-use burn::module::Param;
 use fulmen::TrainerBuilder;
 use fulmen::prelude::*;
 
@@ -52,16 +51,13 @@ fn stages_that_do_not_divide_the_parameters() {
 }
 
 #[test]
-fn a_weight_that_two_stages_share_is_fine_only_without_a_pipeline() -> Result<()> {
-    let model = |device: &Device| {
-        let a = Param::from_data([0.0], device);
-        Pair { b: a.clone(), a }
-    };
-    let tied = staged_pair(add_a, add_b).with_model(model);
-    assert_fit_refused(two_devices(), tied, &["`a` and `b` are one weight", "untie"]);
-
+fn a_trained_weight_that_a_stage_uses_undeclared_is_fine_only_without_a_pipeline() -> Result<()> {
     let borrowing = || staged_pair(add_a, add_a);
-    assert_fit_refused(two_devices().batch_size(4), borrowing(), &["stage `b`", "uses `a` of the stage `a`"]);
+    assert_fit_refused(
+        two_devices().batch_size(4),
+        borrowing(),
+        &["stage `b`", "uses `a` of the stage `a`", "`sharing`"],
+    );
     let only_borrowing = staged_pair(add_b, add_b).optimized(|| Optimization::sgd(1.0).only("b"));
     assert_fit_refused(two_devices(), only_borrowing, &["stage `a` uses `b` of the stage `b`"]);
     assert_eq!(quiet().max_steps(1).build()?.fit(borrowing(), numbers(1))?.model.values(), [-2.0, 0.0]);

@@ -1,0 +1,16 @@
+//! Weights alone: from files into a model, and from a model or a checkpoint into files for PyTorch.
+
+mod assign;
+mod convert;
+mod export;
+mod files;
+mod fingerprint;
+mod load;
+mod pytorch;
+mod rules;
+mod slots;
+
+pub use export::{Adapters, Export, export_for_pytorch};
+pub(crate) use fingerprint::{Fingerprints, fingerprint, require_same_base};
+pub use load::{Load, Loaded};
+pub(crate) use pytorch::Translation;
