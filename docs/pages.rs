@@ -1,9 +1,10 @@
 //! Makes each page of the manual a doctest.
 
 macro_rules! pages {
-    ($($module:ident: $file:literal,)*) => {
+    ($($(#[$condition:meta])* $module:ident: $file:literal,)*) => {
         $(
             #[cfg(doctest)]
+            $(#[$condition])*
             #[doc = include_str!($file)]
             mod $module {}
         )*
@@ -34,6 +35,8 @@ pages! {
     loggers: "loggers.md",
     performance: "performance.md",
     precision: "precision.md",
+    #[cfg(feature = "models")]
+    pretrained: "pretrained.md",
     strategies: "strategies.md",
     tasks: "tasks.md",
     tpu_and_ipu: "tpu-and-ipu.md",

@@ -107,7 +107,7 @@ impl<'a> Ci<'a> {
     }
 
     pub(crate) fn features(&self) -> &'static str {
-        if self.has(MPI) { "--features=mlflow,mpi" } else { "--features=mlflow" }
+        if self.has(MPI) { "--features=mlflow,models,mpi" } else { "--features=mlflow,models" }
     }
 
     /// Every command gets the same packages and features, since each other set builds burn again.

@@ -25,6 +25,7 @@ const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/accelerators", Some(&[CORE])),
     ("crates/callbacks", Some(&[CORE])),
     ("crates/loggers", Some(&[CORE])),
+    ("crates/models", Some(&[CORE, "fulmen-kernels"])),
     ("crates/strategies", Some(&[CORE, "fulmen-collectives"])),
     ("crates/fulmen", None),
     ("benches", None),
@@ -32,9 +33,21 @@ const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("xtask", Some(&[])),
 ];
 
-/// The roots of the GPU, MPI and network code, which only a feature may bring in.
-const OPT_IN: &[&str] =
-    &["burn-cubecl", "burn-remote", "cubecl", "cudarc", "llvm-sys", "mpi", "tokio", "ureq", "wgpu"];
+/// The roots of the GPU, MPI, network and tokenizer code, which only a feature may bring in.
+const OPT_IN: &[&str] = &[
+    "burn-cubecl",
+    "burn-remote",
+    "cubecl",
+    "cudarc",
+    "hf-hub",
+    "llvm-sys",
+    "mpi",
+    "reqwest",
+    "tokenizers",
+    "tokio",
+    "ureq",
+    "wgpu",
+];
 
 /// burn's backends, as they are spelt in its features and after `burn-` in its crates.
 const BACKENDS: &[&str] = &[

@@ -124,6 +124,11 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         action: Action::Tests(&["with_pytorch", "torchrun"]),
     },
     Optional {
+        name: "transformers",
+        probe: &["python3", "-c", VERSIONS, "transformers", "peft", "torch"],
+        action: Action::Tests(&["with_transformers"]),
+    },
+    Optional {
         name: "resnet18",
         probe: &["curl", "-fsL", "-m30", "--retry", "2", "-o/dev/null", "-w", "reachable", RESNET_18],
         action: Action::Tests(&["with_resnet18"]),

@@ -11,6 +11,7 @@
 //! | `cuda`, `wgpu` | the GPU [`accelerators`] |
 //! | `tpu`, `ipu` | the [`accelerators`] `tpu` and `xla`, and `ipu-sim` |
 //! | `mpi` | ranks on several machines |
+//! | `models` | pretrained models from Hugging Face, with their tokenizers |
 //! | `mlflow` | the MLflow logger |
 
 pub mod cli;
@@ -24,7 +25,10 @@ pub use fulmen_core::*;
 pub use fulmen_kernels as kernels;
 #[cfg(feature = "allocator")]
 pub use fulmen_kernels::ReusingAllocator;
+pub use fulmen_kernels::ops;
 pub use fulmen_loggers as loggers;
+#[cfg(feature = "models")]
+pub use fulmen_models as models;
 pub use fulmen_strategies as strategies;
 
 /// What most programs need, burn's prelude included.

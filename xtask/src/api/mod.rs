@@ -15,7 +15,7 @@ use crate::shell::{self, Shell};
 /// The crates whose API one build shows.
 #[derive(Clone, Copy)]
 pub(crate) enum Crates<'a> {
-    /// With these features, which must include `mlflow`.
+    /// With these features, which must include `mlflow` and `models`.
     ButAccelerators(&'a str),
     Accelerators,
 }

@@ -5,9 +5,9 @@ use anyhow::{Result, bail, ensure};
 use super::cells::{Row, number, shown, spelling};
 use crate::internal::suggest;
 
-const LABEL_NAMES: [&str; 5] = ["label", "labels", "class", "target", "category"];
+pub(super) const LABEL_NAMES: [&str; 5] = ["label", "labels", "class", "target", "category"];
 /// What databases, R and pandas call a first column that only numbers the rows.
-const INDEX_NAMES: [&str; 4] = ["", "id", "index", "unnamed: 0"];
+pub(super) const INDEX_NAMES: [&str; 4] = ["", "id", "index", "unnamed: 0"];
 
 /// The columns that a caller has named, by header or by number.
 #[derive(Default)]
@@ -28,7 +28,6 @@ pub(super) struct Columns {
 impl Columns {
     pub(super) fn new(first: &Row, Choice { label, ignored }: &Choice) -> Result<Self> {
         let width = first.cells.len();
-        let plain = |name: &str| spelling(name.trim_matches(['#', ' '])).to_lowercase();
         let mut names: Vec<_> = first.cells.iter().map(plain).collect();
         let find = |name: &str| {
             names.iter().position(|known| *known == plain(name)).filter(|_| number(name).is_none())
@@ -75,6 +74,11 @@ impl Columns {
         let header = self.names.get(column).map(|name| format!(" ({})", shown(name)));
         format!("column {}{}", column + 1, header.unwrap_or_default())
     }
+}
+
+/// A header as it is compared.
+pub(super) fn plain(name: &str) -> String {
+    spelling(name.trim_matches(['#', ' '])).to_lowercase()
 }
 
 /// A row with a number in it is data, unless it counts the columns as pandas' default header does.

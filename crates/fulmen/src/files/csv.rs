@@ -1,4 +1,4 @@
-//! A CSV file of numeric features and one label to a row.
+//! A CSV file of features and one label to a row.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -7,14 +7,14 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::cells::{self, Marks, Row, SAMPLE, number, shown, spelling};
 use super::columns::{Choice, Columns};
-use super::{Table, bytes, in_file, read_text, text};
+use super::{Table, Texts, bytes, in_file, read_text, text};
 use crate::Error;
 
 const MOST_CLASSES: usize = 10_000;
 const CHOOSE: &str =
     "if the labels are elsewhere, head their column `label` or choose it as the label column";
 
-/// A CSV file of up to 256 MiB, on its way to a [`Table`].
+/// A CSV file of up to 256 MiB, on its way to a [`Table`] or to [`Texts`].
 ///
 /// The delimiter (comma, semicolon, tab, bar or space), decimal commas and a header are detected. Blank
 /// lines, titles above the table and a first column headed `id`, `index` or nothing are left out.
@@ -68,12 +68,7 @@ impl Csv {
     pub fn classification(&self) -> Result<Table<usize>, Error> {
         let mut classes = HashMap::new();
         let mut classify = || {
-            let (features, labels, column) = self.rows(|cell, _| {
-                let next = classes.len();
-                let class = *classes.entry(class_name(cell)?).or_insert(next);
-                ensure!(classes.len() <= MOST_CLASSES, "more than {MOST_CLASSES} classes; {CHOOSE}");
-                Ok(class)
-            })?;
+            let (features, labels, column) = self.rows(|cell, _| class_of(cell, &mut classes))?;
             ensure!(classes.len() > 1, "every row has the same label in {column}; {CHOOSE}");
             tracing::info!("read {} rows, with {} classes in {column}", labels.len(), classes.len());
             Ok((features, labels))
@@ -87,6 +82,12 @@ impl Csv {
         let (features, labels, column) = self.rows(|cell, value| value(cell)).map_err(in_file(&self.name))?;
         tracing::info!("read {} rows, with their labels in {column}", labels.len());
         Ok(Table::of_values(features, labels))
+    }
+
+    /// The texts under the header `column`, with their labels, which must have a header too. The default is the
+    /// column headed `text`, `sentence` or `review`, or else the only other one. Further columns are left out.
+    pub fn texts(&self, column: Option<&str>) -> Result<Texts, Error> {
+        Texts::parse(&self.text, column, self.choice.label.as_deref()).map_err(in_file(&self.name))
     }
 
     /// All features, all labels, and the name of their column. `label` gets a cell, and the reader of numbers.
@@ -145,6 +146,14 @@ fn is_total(last: &Row, features: &[f32], width: usize) -> bool {
     };
     let says_so = |cell: &str| ["total", "sum"].iter().any(|word| cell.to_lowercase().contains(word));
     above.len() > width && last.cells.iter().any(says_so) && (0..width).any(adds_up)
+}
+
+/// The index of a cell's class, in the order in which `classes` were first seen.
+pub(super) fn class_of(cell: &str, classes: &mut HashMap<String, usize>) -> Result<usize> {
+    let next = classes.len();
+    let class = *classes.entry(class_name(cell)?).or_insert(next);
+    ensure!(classes.len() <= MOST_CLASSES, "more than {MOST_CLASSES} classes; {CHOOSE}");
+    Ok(class)
 }
 
 /// `3`, `3.0` and `3,0` are one class, and so are texts that look the same.

@@ -10,12 +10,14 @@ mod csv;
 mod idx;
 mod table;
 mod text;
+mod texts;
 
 pub use self::csv::Csv;
 pub use idx::Idx;
 pub use table::Table;
 pub use text::read_text;
 pub(crate) use text::read_text_within;
+pub use texts::Texts;
 
 use crate::Error;
 

@@ -34,6 +34,10 @@ impl Table<usize> {
         &self.classes
     }
 
+    pub(super) fn labels(&self) -> &[usize] {
+        &self.labels
+    }
+
     /// A class's index must not depend on the order of the rows.
     pub(super) fn with_sorted_classes(
         features: Vec<f32>,

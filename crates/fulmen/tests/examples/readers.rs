@@ -134,3 +134,40 @@ fn text_past_the_limit_is_refused_packed_or_not() {
         assert!(read_text(path).unwrap_err().to_string().contains("limit of 256 MiB"));
     }
 }
+
+fn texts(file: &str, column: Option<&str>) -> Result<Vec<(String, String)>, String> {
+    let texts = Csv::from_bytes("a.csv", file.as_bytes()).and_then(|file| file.texts(column));
+    let texts = texts.map_err(|error| error.to_string())?;
+    Ok(texts.rows().map(|(text, class)| (text.to_owned(), texts.classes()[class].clone())).collect())
+}
+
+#[test]
+fn labelled_texts_read_the_same_however_they_were_saved() {
+    let expected =
+        [("1, 2; 3 \"go\"\n4", "yes"), ("a 5\" disk", "0")].map(|(a, b)| (a.to_owned(), b.to_owned()));
+    for saved in [
+        "text,label\n\"1, 2; 3 \"\"go\"\"\n4\",yes\n\"a 5\"\" disk\",0\n",
+        "\u{feff}Reviews\r\n\r\nLabel;Text;stars\r\nyes;\"1, 2; 3 \"\"go\"\"\r\n4\";\r\n0.0;a 5\" disk;3\r\n;;\r\n",
+        "\tbody\tclass\n0\t\"1, 2; 3 \"\"go\"\"\n4\"\tyes\n1\ta 5\" disk\t0",
+    ] {
+        assert_eq!(texts(saved, None).as_deref(), Ok(&expected[..]), "{saved:?}");
+    }
+    assert_eq!(texts("title,text,label\na,b,c\n", Some("Title")), Ok(vec![("a".to_owned(), "c".to_owned())]));
+}
+
+#[test]
+fn labelled_texts_that_would_be_misread_are_refused() {
+    for (saved, part) in [
+        ("label,text\na,\"open\nb,fine\nc,\"closed\"\n", "line 2 has a quote that is not closed"),
+        ("label,text\na,fine\nb,\"open\nc,fine\n", "line 3 has a quote that is not closed"),
+        ("label,text\na,one, two\n", "line 2 has 3 cells"),
+        ("text,label\n,a\n", "line 2 has no text"),
+        ("text,label\nfine,NA\n", "line 2: expected a label"),
+        ("good film,yes\nbad film,no\n", "add a header"),
+        ("title,body,label\na,b,c\n", "one of `title`, `body`"),
+        ("text,label\n", "no rows"),
+    ] {
+        let message = texts(saved, None).unwrap_err();
+        assert!(message.contains(part), "{saved:?}: {message}");
+    }
+}

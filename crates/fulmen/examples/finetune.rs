@@ -1,9 +1,7 @@
-//! Trains a new head on a frozen ResNet-18: `cargo run --release -p fulmen --example finetune`.
+//! Teaches a pretrained ResNet new classes: `cargo run --release -p fulmen --features models --example finetune`.
 
-mod download;
-#[path = "../common/images.rs"]
+#[path = "common/images.rs"]
 mod images;
-mod resnet;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -15,9 +13,10 @@ use burn::tensor::FloatDType;
 use fulmen::cli::Cli;
 use fulmen::loggers::TensorBoardLogger;
 use fulmen::metrics::{Accuracy, Classes};
+use fulmen::models::{ModelConfig, Pretrained, ResNet};
+use fulmen::optim::Group;
 use fulmen::prelude::*;
 use images::{Batch, DataArgs, Images};
-use resnet::ResNet18;
 use serde::{Deserialize, Serialize};
 
 #[global_allocator]
@@ -26,30 +25,44 @@ static ALLOCATOR: fulmen::ReusingAllocator = fulmen::ReusingAllocator;
 /// The backbone shrinks an image 32 times, so smaller ones are enlarged to this side.
 const LEAST_SIDE: usize = 64;
 
-/// Teaches an ImageNet ResNet-18 new classes, with its backbone frozen.
+/// Teaches an ImageNet ResNet new classes.
 #[derive(clap::Args, Serialize, Deserialize)]
 struct Args {
     #[command(flatten)]
     #[serde(flatten)]
     data: DataArgs,
-    /// A ResNet-18 as PyTorch safetensors [default: timm/resnet18.a1_in1k, from Hugging Face]
+    /// A ResNet of timm's or transformers': a name on the Hugging Face Hub, or a folder in its layout
+    #[arg(long, value_name = "NAME|FOLDER", default_value = "timm/resnet18.a1_in1k")]
+    model: String,
+    /// Train all layers, and not only the new head
+    #[arg(long)]
+    #[serde(default)]
+    train_all: bool,
+    /// In place of --model, a ResNet-18 as one PyTorch safetensors file
     #[arg(long, value_name = "FILE")]
     weights: Option<PathBuf>,
 }
 
 #[derive(Module, Debug)]
 struct Net {
-    backbone: ResNet18,
+    backbone: ResNet,
     head: Linear,
 }
 
 struct Finetune {
-    weights: PathBuf,
+    pretrained: Pretrained,
+    train_all: bool,
     size: [usize; 2],
     classes: usize,
 }
 
 impl Finetune {
+    fn with_head(&self, backbone: ResNet, device: &Device) -> Net {
+        let head = LinearConfig::new(backbone.width(), self.classes).init(device);
+        // Freezing also holds batch norm at its ImageNet statistics.
+        Net { backbone: if self.train_all { backbone } else { backbone.freeze() }, head }
+    }
+
     /// Shows grey images to the network as it saw ImageNet's.
     fn logits(&self, net: &Net, pixels: Tensor<4>, step: &Step) -> Tensor<2> {
         let channels =
@@ -68,13 +81,17 @@ impl Task for Finetune {
     type Batch = Batch;
 
     fn configure_model(&self, device: &Device) -> Result<Net> {
-        // Freezing also holds batch norm at its ImageNet statistics.
-        let backbone = ResNet18::pretrained(&self.weights, device)?.freeze();
-        Ok(Net { backbone, head: LinearConfig::new(resnet::FEATURES, self.classes).init(device) })
+        Ok(self.with_head(self.pretrained.load(device)?, device))
+    }
+
+    fn configure_architecture(&self, device: &Device) -> Result<Net> {
+        Ok(self.with_head(self.pretrained.init(device)?, device))
     }
 
     fn configure_optimizers(&self, _: &Net, _: &Plan) -> Result<Optimization> {
-        Ok(Optimization::adamw(1e-2))
+        // Pretrained layers need far smaller steps than a new one.
+        let adamw = Optimization::adamw(1e-2);
+        Ok(if self.train_all { adamw.group(Group::matching("backbone").lr(3e-4)) } else { adamw })
     }
 
     fn training_step(&self, net: &Net, batch: Batch, step: &mut Step) -> Result<Loss> {
@@ -95,9 +112,17 @@ impl Task for Finetune {
 
 fn setup(args: &Args) -> Result<(Finetune, Data<Batch>)> {
     let images = Images::load(&args.data)?;
-    let weights = args.weights.clone().map_or_else(download::resnet18, Ok)?;
+    let pretrained = match &args.weights {
+        Some(file) => Pretrained::from_file(file, ModelConfig::parse(r#"{"architecture": "resnet18"}"#)?),
+        None => Pretrained::open(&args.model)?,
+    };
+    // With no labels it has no head of its own, and gives its features.
+    let pretrained = pretrained.with_labels(&[])?;
     let size = images.size.map(|side| side.max(LEAST_SIDE));
-    Ok((Finetune { weights, size, classes: images.classes.len() }, images.batches(32)))
+    Ok((
+        Finetune { pretrained, train_all: args.train_all, size, classes: images.classes.len() },
+        images.batches(32),
+    ))
 }
 
 fn main() -> ExitCode {
