@@ -77,9 +77,9 @@ impl<'a, T: Pod> Part<'a, T> {
     /// Fills it with `pieces`, one after another.
     pub(crate) fn concatenated<'p>(self, pieces: impl Iterator<Item = &'p [T]>) {
         let write = |mut rest: &mut [MaybeUninit<T>]| {
-            for piece in pieces {
+            pieces.for_each(|piece| {
                 rest.split_off_mut(..piece.len()).expect("the pieces fit").write_copy_of_slice(piece);
-            }
+            });
             assert!(rest.is_empty(), "the pieces fill the part");
         };
         // SAFETY: `write` panics unless it has written every element.

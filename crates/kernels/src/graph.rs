@@ -116,15 +116,19 @@ pub(crate) fn record<const N: usize, const D: usize>(
 
 /// Records `output` as a function of `x`, which is tracked and on Flex. Unlike [`record`] it takes every float type
 /// and works under activation checkpointing. `output` and the tensors of `backward` have no autodiff.
-pub(crate) fn record_unary(
-    x: Tensor<2>,
-    output: Tensor<2>,
-    backward: impl FnOnce(Tensor<2>) -> Tensor<2> + Send + 'static,
-) -> Tensor<2> {
-    fn primitive(tensor: Tensor<2>) -> FlexTensor {
+pub(crate) fn record_unary<const D: usize>(
+    x: Tensor<D>,
+    output: Tensor<D>,
+    backward: impl FnOnce(Tensor<D>) -> Tensor<D> + Send + 'static,
+) -> Tensor<D> {
+    fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
         tensor.try_into_primitive::<Flex>().expect("it is on Flex, without autodiff")
     }
-    fn with<C: CheckpointStrategy>(x: Tensor<2>, output: FlexTensor, step: Step<1>) -> Tensor<2>
+    fn with<C: CheckpointStrategy, const D: usize>(
+        x: Tensor<D>,
+        output: FlexTensor,
+        step: Step<1>,
+    ) -> Tensor<D>
     where
         DispatchTensor: DispatchKindConversion<Autodiff<Flex, C>>,
     {
@@ -137,9 +141,9 @@ pub(crate) fn record_unary(
         Step(Box::new(|gradient| [Some(primitive(backward(Tensor::from_primitive::<Flex>(gradient))))]));
     match x.gradient_checkpointing_strategy() {
         Some(GradientCheckpointingStrategy::Balanced) => {
-            with::<BalancedCheckpointing>(x, primitive(output), step)
+            with::<BalancedCheckpointing, D>(x, primitive(output), step)
         }
-        _ => with::<NoCheckpointing>(x, primitive(output), step),
+        _ => with::<NoCheckpointing, D>(x, primitive(output), step),
     }
 }
 

@@ -15,7 +15,7 @@ use crate::vector::{self, vectorized};
 
 /// Each task sums a gradient for the whole weight. The count is fixed, so that threads do not change the sum.
 const MOST_BACKWARD_TASKS: usize = 16;
-/// A group with up to so many filters, as a depthwise one is, would leave most of a tile empty. It works run by run.
+/// A group with so few filters would leave most of a tile empty.
 const MOST_DIRECT_FILTERS: usize = 2;
 
 pub(crate) fn conv2d(
@@ -55,6 +55,11 @@ impl Convolution {
         let Planes { channels, down, across, .. } = self.planes;
         let map = down.output * across.output;
         [channels * down.input * across.input, self.groups * self.filters * map, map]
+    }
+
+    /// Whether it works run by run, with no matrix product. A depthwise convolution does.
+    fn is_direct(&self) -> bool {
+        self.groups > 1 && self.filters <= MOST_DIRECT_FILTERS
     }
 
     /// Where the runs of a group's taps begin.
@@ -134,19 +139,13 @@ impl Convolution {
 
     /// Transposes each group's part of a weight, whose rows are `width` long.
     fn transpose_groups(&self, weight: &[f32], width: usize) -> Vec<f32> {
-        let groups = weight.chunks(self.filters * self.taps).map(|group| transpose(group, width));
-        groups
-            .reduce(|mut all, group| {
-                all.extend(group);
-                all
-            })
-            .unwrap_or_default()
+        Vec::from_iter(weight.chunks(self.filters * self.taps).map(|group| transpose(group, width))).concat()
     }
 
     /// A run for each of a group's filters. Its weight is `[filters, taps]`.
     fn filter(&self, group: usize, weight: &[f32], split: &[f32]) -> Vec<f32> {
         let (starts, run) = (self.starts(group), self.planes.run);
-        if self.filters > MOST_DIRECT_FILTERS {
+        if !self.is_direct() {
             return product(Matrix::new(weight, self.taps), Matrix::with_rows_at(split, starts, run), &[]);
         }
         let mut wide = vec![0.0; self.filters * run];
@@ -166,7 +165,7 @@ impl Convolution {
     /// `wide` has a run of the output's gradient for each of a group's filters, and `sums` is `[taps, filters]`.
     fn add_weight_gradient(&self, group: usize, wide: &[f32], split: &[f32], sums: &mut [f32]) {
         let (starts, run) = (self.starts(group), self.planes.run);
-        if self.filters > MOST_DIRECT_FILTERS {
+        if !self.is_direct() {
             let (seen, target) = (Matrix::with_rows_at(split, starts, run), Target::new(sums, self.filters));
             return Packed::new(Matrix::new(wide, run).transposed()).add_product(seen, target);
         }
@@ -185,7 +184,7 @@ impl Convolution {
     /// The group's weight is `[taps, filters]`.
     fn add_input_gradient(&self, group: usize, wide: &[f32], weight: &[f32], split: &mut [f32]) {
         let (starts, run) = (self.starts(group), self.planes.run);
-        if self.filters > MOST_DIRECT_FILTERS {
+        if !self.is_direct() {
             let target = Target::with_rows_at(split, starts, run);
             return Packed::new(Matrix::new(wide, run))
                 .add_product(Matrix::new(weight, self.filters), target);

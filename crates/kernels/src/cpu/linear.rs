@@ -8,15 +8,20 @@ use crate::ops::Factor;
 use crate::threads;
 use crate::vector::{self, vectorized};
 
-pub(crate) fn linear(x: &Tensor<2>, factor: &Factor, bias: Option<&Tensor<1>>) -> Option<Tensor<2>> {
-    let ([rows, _], [from, to], is_transposed) = (x.dims(), factor.dims(), factor.is_transposed);
+pub(crate) fn linear<const D: usize>(
+    x: &Tensor<D>,
+    factor: &Factor,
+    bias: Option<&Tensor<1>>,
+) -> Option<Tensor<D>> {
+    let (mut shape, [from, to], is_transposed) = (x.dims(), factor.dims(), factor.is_transposed);
+    shape[D - 1] = to;
     let inputs = [Input::new(x)?, Input::new(&factor.stored)?, Input::bias(bias, to)?];
     let (x, weight) = (inputs[0].values(), FactorValues::new(factor, &inputs[1]));
     let [wants_x, wants_weight, wants_bias] = inputs.each_ref().map(|input| input.wants_gradient);
     let output = product(Matrix::new(&x, from), weight.matrix(), &inputs[2].values());
     // Each is kept only for the other's gradient.
     let (x, weight) = (wants_weight.then_some(x), wants_x.then_some(weight));
-    Some(record(inputs, (output, [rows, to]), move |rows| {
+    Some(record(inputs, (output, shape), move |rows| {
         let gradient = Matrix::new(&rows, to);
         let for_weight = |x: Values| match is_transposed {
             true => product(gradient.transposed(), Matrix::new(&x, from), &[]),

@@ -32,16 +32,15 @@ pub(crate) fn product(left: Matrix, right: Matrix, bias: &[f32]) -> Vec<f32> {
 
 /// Joins a grid of blocks that has `across` of them in each of its rows. Every block is `height` rows tall.
 pub(crate) fn join(blocks: &[Vec<f32>], across: usize, height: usize) -> Vec<f32> {
-    let width = blocks[..across].iter().map(Vec::len).sum::<usize>() / height;
+    let widths: Vec<_> = blocks[..across].iter().map(|block| block.len() / height).collect();
+    let width = widths.iter().sum();
     let rows_in_task = threads::ELEMENTS_IN_TASK.div_ceil(width);
     let mut whole = Fresh::new(blocks.len() / across * height * width);
     threads::map(whole.parts(rows_in_task * width), |task, part| {
         let rows = (task * rows_in_task..).take(part.len() / width);
         part.concatenated(rows.flat_map(|row| {
-            blocks[row / height * across..][..across].iter().map(move |block| {
-                let width = block.len() / height;
-                &block[row % height * width..][..width]
-            })
+            let (blocks, row) = (&blocks[row / height * across..], row % height);
+            blocks.iter().zip(&widths).map(move |(block, &width)| &block[row * width..][..width])
         }));
     });
     whole.into_vec()

@@ -130,7 +130,7 @@ fn portable(
     };
 
     // A NaN in an ignored row would otherwise reach the weight's gradient.
-    let logs = log_softmax(linear::of_rows(zero_ignored(x), weight, bias).cast(wide), 1);
+    let logs = log_softmax(linear(zero_ignored(x), weight, bias).cast(wide), 1);
     let nearest = targets.clone().clamp(0, (classes as i64 - 1).min(*held.end()));
     let mut losses = -logs.clone().gather(1, nearest.clone());
     if options.label_smoothing > 0.0 {

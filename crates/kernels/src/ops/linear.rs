@@ -12,47 +12,42 @@ use crate::{cpu, graph};
 /// product, and on the CPU only the quantized tensor is kept for the backward pass.
 #[track_caller]
 pub fn linear<const D: usize>(x: Tensor<D>, weight: impl Into<Weight>, bias: Option<Tensor<1>>) -> Tensor<D> {
-    let (weight, mut shape) = (weight.into(), x.dims());
-    let outputs = weight.check("linear", &shape, bias.as_ref());
-    let rows: usize = shape[..D - 1].iter().product();
-    if rows == 0 && D > 2 {
-        // `reshape` takes a 0 to mean "unchanged", so this input cannot be flattened. An adapter has nothing to add to.
-        let dtype = x.dtype();
-        return module::linear(
-            x,
-            weight.base.convert(dtype).into_tensor(),
-            bias.map(|bias| convert(bias, dtype)),
-        );
-    }
-    // With batch axes, burn may compute a whole weight gradient for each item.
-    let rows = x.reshape([rows, shape[D - 1]]);
-    shape[D - 1] = outputs;
-    of_rows(rows, weight, bias).reshape(shape)
-}
-
-pub(super) fn of_rows(x: Tensor<2>, weight: Weight, bias: Option<Tensor<1>>) -> Tensor<2> {
+    let weight = weight.into();
+    weight.check("linear", &x.dims(), bias.as_ref());
     let Some(adapter) = weight.adapter else { return product(x, weight.base, bias) };
     let (hidden, up) = low_rank_factors(x.clone(), adapter);
     product(x, weight.base, bias) + product(hidden, up, None)
 }
 
 /// The two factors of what the adapter adds to the output.
-pub(super) fn low_rank_factors(x: Tensor<2>, adapter: Adapter) -> (Tensor<2>, Factor) {
+pub(super) fn low_rank_factors<const D: usize>(x: Tensor<D>, adapter: Adapter) -> (Tensor<D>, Factor) {
     let up = adapter.up.convert(x.dtype());
     (product(x, adapter.down, None) * adapter.scale, up)
 }
 
-fn product(x: Tensor<2>, weight: Factor, bias: Option<Tensor<1>>) -> Tensor<2> {
+fn product<const D: usize>(x: Tensor<D>, weight: Factor, bias: Option<Tensor<1>>) -> Tensor<D> {
     let bias = bias.map(|bias| convert(bias, x.dtype()));
     if weight.is_quantized() && x.is_tracked() && graph::is_on_flex(&x) {
         return bias.into_iter().fold(quantized_product(x, weight), |sum, bias| sum + bias.unsqueeze());
     }
     let weight = weight.convert(x.dtype());
-    cpu::linear(&x, &weight, bias.as_ref()).unwrap_or_else(|| module::linear(x, weight.into_tensor(), bias))
+    cpu::linear(&x, &weight, bias.as_ref()).unwrap_or_else(|| portable(x, weight.into_tensor(), bias))
+}
+
+/// It flattens `x`, because with batch axes burn may compute a whole weight gradient for each item.
+fn portable<const D: usize>(x: Tensor<D>, weight: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<D> {
+    let (mut shape, [inputs, outputs]) = (x.dims(), weight.dims());
+    let rows: usize = shape[..D - 1].iter().product();
+    // `reshape` takes a 0 to mean "unchanged", so it cannot flatten an empty batch.
+    if D == 2 || rows == 0 {
+        return module::linear(x, weight, bias);
+    }
+    shape[D - 1] = outputs;
+    module::linear(x.reshape([rows, inputs]), weight, bias).reshape(shape)
 }
 
 /// The backward pass dequantizes again, since keeping the result would undo what quantizing saves.
-fn quantized_product(x: Tensor<2>, weight: Factor) -> Tensor<2> {
+fn quantized_product<const D: usize>(x: Tensor<D>, weight: Factor) -> Tensor<D> {
     let weight = Factor { stored: weight.stored.without_autodiff(), ..weight };
     let output = product(x.clone().without_autodiff(), weight.clone(), None);
     graph::record_unary(x, output, move |gradient| product(gradient, weight.transposed(), None))

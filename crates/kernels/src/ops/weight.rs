@@ -38,9 +38,9 @@ impl Weight {
         Self { base: self.base.transposed(), adapter: self.adapter.map(transpose) }
     }
 
-    /// Checks the shapes of the map's other arguments, and returns the number of outputs.
+    /// Checks the shapes of the map's other arguments.
     #[track_caller]
-    pub(super) fn check(&self, op: &str, x: &[usize], bias: Option<&Tensor<1>>) -> usize {
+    pub(super) fn check(&self, op: &str, x: &[usize], bias: Option<&Tensor<1>>) {
         let shape @ [inputs, outputs] = self.base.dims();
         assert!(
             x.last() == Some(&inputs),
@@ -54,7 +54,6 @@ impl Weight {
                 "{op}: LoRA factors of shapes {down:?} and {up:?} do not fit a weight of shape {shape:?}"
             );
         }
-        outputs
     }
 }
 

@@ -1,42 +1,22 @@
-//! Each tuned layer against burn's own, forward and backward, on odd shapes and strided inputs.
-
-use std::sync::{Mutex, PoisonError};
+//! Each tuned layer against burn's own.
 
 use burn::module::{ModuleMapper, ModuleVisitor, Param};
 use burn::nn::activation::ActivationConfig;
-use burn::nn::attention::generate_autoregressive_mask;
+use burn::nn::attention::{MhaInput, MultiHeadAttentionConfig, generate_autoregressive_mask};
 use burn::nn::conv::Conv2dConfig;
 use burn::nn::loss::CrossEntropyLoss;
 use burn::nn::pool::MaxPool2dConfig;
 use burn::nn::transformer::{TransformerEncoderConfig, TransformerEncoderInput};
-use burn::nn::{Gelu, LayerNormConfig, LinearConfig, LinearLayout, PaddingConfig2d};
+use burn::nn::{
+    BatchNorm, BatchNormConfig, Gelu, LayerNormConfig, LinearConfig, LinearLayout, PaddingConfig2d,
+    RmsNormConfig, SwiGluConfig,
+};
 use burn::prelude::*;
 use burn::tensor::{FloatDType, Gradients};
-use fulmen_kernels::{Sequences, Tuned, linear_cross_entropy};
+use fulmen_kernels::{Sequences, Tuned, linear_cross_entropy, ops};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
-fn device() -> Device {
-    Device::flex().autodiff()
-}
-
-/// Values between -1 and 1 with no pattern, which burn's generator cannot give while tests run side by side.
-fn noise<const D: usize>(shape: [usize; D], salt: usize) -> Tensor<D> {
-    let value = |index: usize| ((index + salt) as f64 * 12.9898).sin().mul_add(43_758.5, 1e5).fract() as f32;
-    let values = (0..shape.iter().product()).map(|index| 2.0 * value(index) - 1.0).collect();
-    Tensor::from_data(TensorData::new(values, shape), &device())
-}
-
-/// A leaf that is transposed, reversed and a part of a larger buffer, if it `is_strided`.
-fn input<const D: usize>(mut shape: [usize; D], is_strided: bool) -> Tensor<D> {
-    if !is_strided {
-        return noise(shape, 1);
-    }
-    let last = shape[D - 1];
-    shape[D - 1] += 2;
-    shape.swap(0, D - 1);
-    noise(shape, 1).swap_dims(0, D - 1).narrow(D - 1, 1, last).flip([0])
-}
+use crate::harness::{assert_close, cases, device, floats, generator, input, noise, on_threads};
 
 /// Gives every parameter values of its own, also those that burn starts at 0 or 1.
 struct Scramble(usize);
@@ -56,10 +36,6 @@ impl ModuleVisitor for Collect<'_> {
     }
 }
 
-fn floats<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
-    tensor.try_into_vec_as().unwrap()
-}
-
 /// Holds that the output and all gradients are burn's, and that threads and autodiff change no bit.
 fn check<M: Module + Sync, const D: usize, const E: usize>(
     layer: impl FnOnce() -> M,
@@ -67,8 +43,7 @@ fn check<M: Module + Sync, const D: usize, const E: usize>(
     burns: impl Fn(&M, Tensor<D>) -> Tensor<E>,
     tuned: impl Fn(&M, Tensor<D>) -> Tensor<E> + Sync,
 ) {
-    static GENERATOR: Mutex<()> = Mutex::new(());
-    let _turn = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = generator();
     let layer = layer().map(&mut Scramble(0));
     let both_passes = |forward: &dyn Fn(&M, Tensor<D>) -> Tensor<E>| {
         device().seed(7);
@@ -80,10 +55,7 @@ fn check<M: Module + Sync, const D: usize, const E: usize>(
         layer.visit(&mut found);
         found.1
     };
-    let on_threads = |threads| {
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| both_passes(&tuned))
-    };
-    let (expected, found) = (both_passes(&burns), on_threads(3));
+    let (expected, found) = (both_passes(&burns), on_threads(3, || both_passes(&tuned)));
     assert_eq!(found[0], expected[0]);
     for (index, (found, expected)) in found.iter().zip(&expected).enumerate() {
         let scale = expected.iter().fold(1.0, |most, value| value.abs().max(most));
@@ -92,7 +64,7 @@ fn check<M: Module + Sync, const D: usize, const E: usize>(
             assert!((found - expected).abs() <= 1e-4 * scale, "tensor {index}: {found} is not {expected}");
         }
     }
-    assert!(on_threads(1) == found);
+    assert!(on_threads(1, || both_passes(&tuned)) == found);
 
     let (layer, x) = (layer.valid(), x.without_autodiff());
     let output = tuned(&layer, x.clone());
@@ -106,13 +78,7 @@ fn padding() -> impl Strategy<Value = PaddingConfig2d> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 48,
-        rng_seed: RngSeed::Fixed(5),
-        failure_persistence: None,
-        max_shrink_iters: 50,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(cases(48))]
 
     #[test]
     fn linear(
@@ -125,8 +91,8 @@ proptest! {
     }
 
     #[test]
-    fn gelu(shape in [1..300_usize, 1..300], spread in 0.1..15_f32, is_strided: bool) {
-        check(Gelu::new, input(shape, is_strided) * spread, |it, x| it.forward(x), |it, x| it.tuned(x));
+    fn gelu(shape in [1..300_usize, 1..300], spread in 0.1..15_f32, is_strided: bool, approximate: bool) {
+        check(|| Gelu { approximate }, input(shape, is_strided) * spread, |it, x| it.forward(x), |it, x| it.tuned(x));
     }
 
     #[test]
@@ -140,15 +106,29 @@ proptest! {
     }
 
     #[test]
+    fn rms_norm(shape in [1..5_usize, 1..90, 3..300], epsilon in 1e-6..0.5, is_strided: bool) {
+        let layer = || RmsNormConfig::new(shape[2]).with_epsilon(epsilon).init(&device());
+        check(layer, input(shape, is_strided), |it, x| it.forward(x), |it, x| it.tuned(x));
+    }
+
+    #[test]
+    fn swiglu([rows, from, to] in [1..30_usize, 1..40, 1..40], [has_bias, is_strided] in any::<[bool; 2]>()) {
+        let layer = || SwiGluConfig::new(from, to).with_bias(has_bias).init(&device());
+        check(layer, input([rows, from], is_strided), |it, x| it.forward(x), |it, x| it.tuned(x));
+    }
+
+    #[test]
     fn convolution(
-        shape in [1..20_usize, 1..24, 7..15, 7..15],
+        mut shape in [1..20_usize, 1..24, 7..15, 7..15],
         filters in 1..20_usize,
+        groups in prop_oneof![3 => Just(1), 1 => 2..4_usize],
         [kernel, stride, dilation] in ([1..5_usize, 1..5], [1..4_usize, 1..4], [1..3_usize, 1..3]).prop_map(<[_; 3]>::from),
         padding in padding(),
         [has_bias, is_strided] in any::<[bool; 2]>(),
     ) {
-        let config = Conv2dConfig::new([shape[1], filters], kernel).with_stride(stride).with_dilation(dilation);
-        let layer = || config.with_padding(padding).with_bias(has_bias).init(&device());
+        shape[1] *= groups;
+        let config = Conv2dConfig::new([shape[1], filters * groups], kernel).with_stride(stride).with_dilation(dilation);
+        let layer = || config.with_groups(groups).with_padding(padding).with_bias(has_bias).init(&device());
         check(layer, input(shape, is_strided), |it, x| it.forward(x), |it, x| it.tuned(x));
     }
 
@@ -220,6 +200,8 @@ fn a_nan_is_never_lost() {
             MaxPool2dConfig::new([2, 2]).init().tuned(x.clone().reshape([1, 1, 2, 2])).flatten(0, 3)
         ));
         assert!(has_nan(Gelu::new().tuned(x.clone())));
+        assert!(has_nan(Gelu::new_approximate().tuned(x.clone())));
+        assert!(has_nan(ops::swiglu(x.clone(), x.ones_like())));
         let head = burn::nn::Linear {
             weight: Param::from_tensor(noise([1, 4], 0)),
             bias: Some(Param::from_tensor(x)),
@@ -258,4 +240,50 @@ fn frozen_parts_and_plain_inputs_get_no_gradient_and_stop_none() {
         Some(1e-4),
         Some(1e-6)
     ));
+}
+
+#[test]
+fn batch_norm_keeps_burns_running_statistics_and_freezes_like_it() {
+    let steps = |forward: fn(&BatchNorm, Tensor<3>) -> Tensor<3>, device: &Device| {
+        let x = |step| Tensor::from_data((noise([4, 3, 7], step) * 3.0 + step as f64).into_data(), device);
+        let layer = BatchNormConfig::new(3).with_momentum(0.3).with_epsilon(0.01).init(device);
+        let mut found = Vec::from_iter((0..3).flat_map(|step| floats(forward(&layer, x(step)))));
+        let layer = layer.freeze();
+        for _ in 0..2 {
+            found.extend(
+                [&layer.running_mean, &layer.running_var].into_iter().flat_map(|it| floats(it.value_sync())),
+            );
+            found.extend(floats(forward(&layer, x(3))));
+        }
+        found.extend(floats(forward(&layer.valid(), x(4).without_autodiff())));
+        found
+    };
+    for device in [device(), device().gradient_checkpointing()] {
+        assert_close(
+            &steps(|it, x| it.tuned(x), &device),
+            &steps(|it, x| it.forward(x), &device),
+            1e-5,
+            "BatchNorm",
+        );
+    }
+}
+
+#[test]
+fn attention_keeps_burns_dropout_and_hidden_score_on_both_paths() {
+    let _turn = generator();
+    for device in [device(), device().gradient_checkpointing()] {
+        let layer = MultiHeadAttentionConfig::new(6, 2).with_dropout(0.4).with_min_float(-2.0).init(&device);
+        let x = Tensor::<3>::from_data(noise([2, 3, 6], 0).into_data(), &device);
+        let padding = Tensor::<2, Bool>::from_data([[true, false, false], [true; 3]], &device);
+        // Drawing the weights would move the generator.
+        layer.forward(MhaInput::self_attn(x.clone()));
+        for layer in [layer.clone(), layer.freeze()] {
+            let input = MhaInput::self_attn(x.clone()).mask_pad(padding.clone());
+            device.seed(3);
+            let burns = layer.forward(input.mask_attn(generate_autoregressive_mask(2, 3, &device))).context;
+            device.seed(3);
+            let tuned = layer.tuned(Sequences::new(x.clone()).causal().padded(padding.clone()));
+            assert_close(&floats(tuned), &floats(burns), 1e-5, "MultiHeadAttention");
+        }
+    }
 }

@@ -1,0 +1,141 @@
+//! What the operations promise not to allocate or keep.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use burn::prelude::*;
+use burn::tensor::DType;
+use burn::tensor::ops::ConvOptions;
+use fulmen_kernels::ops::{self, Attention, CrossEntropy, Weight};
+
+use crate::harness::{device, noise, on_threads};
+use crate::linear::{adapted, quantize};
+
+/// In bytes, on one thread.
+#[derive(Clone, Copy, Debug)]
+struct Usage {
+    held: isize,
+    peak: isize,
+    allocated: isize,
+}
+
+const NONE: Usage = Usage { held: 0, peak: 0, allocated: 0 };
+
+thread_local! {
+    static USAGE: Cell<Usage> = const { Cell::new(NONE) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+fn count(bytes: isize) {
+    let Usage { held, peak, allocated } = USAGE.get();
+    USAGE.set(Usage {
+        held: held + bytes,
+        peak: peak.max(held + bytes),
+        allocated: allocated + bytes.max(0),
+    });
+}
+
+// SAFETY: the system's allocator does all the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        count(-(layout.size() as isize));
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// `held` includes the result.
+fn usage<T>(work: impl FnOnce() -> T + Send) -> Usage {
+    on_threads(1, || {
+        USAGE.set(NONE);
+        let _result = work();
+        USAGE.get()
+    })
+}
+
+fn bytes(shape: &[usize]) -> isize {
+    4 * shape.iter().product::<usize>() as isize
+}
+
+/// Freezing each input in turn must save at least the memory of its gradient.
+fn check_freezing<const D: usize, const N: usize>(
+    shapes: [[usize; D]; N],
+    op: impl Fn([Tensor<D>; N]) -> Tensor<D> + Sync,
+) {
+    let allocated_once = |frozen: Option<usize>| {
+        let inputs =
+            std::array::from_fn(|index| noise(shapes[index], index).set_require_grad(Some(index) != frozen));
+        usage(|| op(inputs).sum().backward()).allocated
+    };
+    // burn's table of graphs is shared with other tests, and whichever thread fills it pays for its growth.
+    let allocated = |frozen| (0..5).map(|_| allocated_once(frozen)).min().unwrap();
+    for (index, shape) in shapes.iter().enumerate() {
+        let saved = allocated(None) - allocated(Some(index));
+        assert!(saved >= bytes(shape), "input {index} of {shapes:?}: {saved} bytes");
+    }
+}
+
+#[test]
+fn a_frozen_input_gets_no_gradient_buffer() {
+    check_freezing([[300, 200], [200, 250]], |[x, weight]| ops::linear(x, weight, None));
+    check_freezing([[300, 200], [250, 200]], |[x, table]| {
+        let (weight, targets) = (Weight::from(table).transposed(), Tensor::zeros([300], &device()));
+        ops::linear_cross_entropy(x, weight, None, targets, CrossEntropy::default()).mean.unsqueeze()
+    });
+    check_freezing([[2, 60, 4, 64]; 3], |[query, key, value]| {
+        ops::attention(query, key, value, Attention::default())
+    });
+    check_freezing([[2, 64, 12, 12], [32, 64, 3, 3]], |[x, weight]| {
+        ops::conv2d(x, weight, None, ConvOptions::new([1; 2], [1; 2], [1; 2], 1))
+    });
+    let vector = || noise([20_000], 0).require_grad();
+    check_freezing([[4, 20_000], [1, 20_000]], |[x, weight]| {
+        ops::layer_norm(x, weight.flatten(0, 1), Some(vector()), 1e-5)
+    });
+}
+
+#[test]
+fn cross_entropy_never_holds_the_logits_whole() {
+    let (x, weight) = (noise([512, 4], 0).require_grad(), noise([4, 30_000], 0).require_grad());
+    let targets = Tensor::zeros([512], &device());
+    let found = usage(|| {
+        ops::linear_cross_entropy(x, weight, None, targets, CrossEntropy::default()).mean.backward()
+    });
+    assert!(found.peak < bytes(&[512, 30_000]) / 3, "{found:?}");
+}
+
+/// The product packs the weight, which is the one buffer of its size.
+#[test]
+fn neither_an_adapter_nor_a_transposition_copies_the_weight() {
+    let factors = [[512, 2], [2, 512]].map(|shape| noise(shape, 0).require_grad());
+    let weight = Weight::from(&adapted(noise([512, 512], 0), Some(factors), 1.0));
+    for weight in [weight.clone(), weight.transposed()] {
+        let found = usage(|| ops::linear(noise([3, 512], 0), weight, None).sum().backward());
+        assert!(found.allocated < bytes(&[512, 512]) * 3 / 2, "{found:?}");
+    }
+}
+
+#[test]
+fn a_quantized_weight_is_kept_quantized() {
+    for (device, dtype) in
+        [(device(), DType::F32), (device(), DType::BF16), (device().gradient_checkpointing(), DType::F32)]
+    {
+        let weight = quantize(Tensor::from_data(noise([512, 512], 0).into_data(), &device));
+        let x = Tensor::<2>::ones([3, 512], (&device, dtype)).require_grad();
+        let product = |_| ops::linear(x.clone(), weight.clone(), None);
+        // The difference leaves out the scratch buffer that Flex keeps for each thread.
+        let [once, twice] = [1, 2].map(|count| usage(|| Vec::from_iter((0..count).map(product))).held);
+        assert!(twice - once < bytes(&[512, 512]) / 8, "{dtype:?}: {once}, then {twice}");
+    }
+}
