@@ -17,9 +17,11 @@ use crate::linear::{adapted, quantize};
 struct Usage {
     held: isize,
     peak: isize,
+    /// In buffers, which leaves out the bookkeeping of burn's graphs. That varies with what other tests do.
     allocated: isize,
 }
 
+const SMALLEST_BUFFER: isize = 64 << 10;
 const NONE: Usage = Usage { held: 0, peak: 0, allocated: 0 };
 
 thread_local! {
@@ -36,7 +38,7 @@ fn count(bytes: isize) {
     USAGE.set(Usage {
         held: held + bytes,
         peak: peak.max(held + bytes),
-        allocated: allocated + bytes.max(0),
+        allocated: allocated + if bytes >= SMALLEST_BUFFER { bytes } else { 0 },
     });
 }
 
