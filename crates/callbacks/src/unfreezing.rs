@@ -54,7 +54,15 @@ impl StagedUnfreezing {
                 let mut staying = ctx.frozen();
                 staying.retain(|path| self.constants.contains(path));
                 ctx.unfreeze(pattern)?;
-                ctx.set_frozen(&[ctx.frozen(), staying].concat())?;
+                let outside = ctx.frozen();
+                staying.retain(|path| !outside.contains(path));
+                if let Some(first) = staying.first().filter(|_| ctx.is_global_zero()) {
+                    let count = staying.len();
+                    tracing::warn!(
+                        "unfreezing `{pattern}` but for {count} parts that the model froze, such as `{first}`"
+                    );
+                }
+                ctx.set_frozen(&[outside, staying].concat())?;
             }
         }
         Ok(())

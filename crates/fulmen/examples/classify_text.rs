@@ -94,6 +94,10 @@ impl Task for Classify {
 }
 
 impl Callback for Classify {
+    fn setup(&mut self, ctx: &mut Context) -> Result<()> {
+        self.0.check_exports(ctx)
+    }
+
     fn on_fit_end(&mut self, ctx: &mut Context) -> Result<()> {
         self.0.export::<Bert>(ctx)
     }

@@ -77,6 +77,10 @@ impl Naming {
     }
 }
 
+pub(crate) fn is_in_head<M: Architecture>(path: &str) -> bool {
+    path.split('.').next().is_some_and(|module| M::HEAD.contains(&module))
+}
+
 /// Renames for the modules of numbered layers, which the model keeps under `ours` and the file under `theirs`.
 pub(crate) fn in_layers(ours: &str, theirs: &str, modules: &[(&str, &str)]) -> Vec<(String, String)> {
     modules.iter().map(|(field, name)| (format!("{ours}.*.{field}"), format!("{theirs}.*.{name}"))).collect()

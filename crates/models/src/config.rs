@@ -104,6 +104,15 @@ impl ModelConfig {
         Ok(width / heads)
     }
 
+    /// Whether a saved output layer stands for these classes, in this order, or for as many unnamed ones.
+    pub(crate) fn has_labels(&self, labels: &[String]) -> Result<bool> {
+        let names: Map<String, Value> = self.get("id2label", Map::new())?;
+        let fits = |(id, label): (usize, &String)| {
+            names.get(&id.to_string()).is_none_or(|name| name == label || *name == format!("LABEL_{id}"))
+        };
+        Ok(self.num_labels()? == labels.len() && labels.iter().enumerate().all(fits))
+    }
+
     /// Sets the classes of a classifier, in transformers' keys or timm's.
     pub(crate) fn set_labels(&mut self, labels: &[String]) {
         if self.0.contains_key("model_type") {

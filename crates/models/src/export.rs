@@ -5,14 +5,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use burn::module::{ModuleVisitor, Param};
-use burn::tensor::{FloatDType, Tensor};
+use burn::tensor::FloatDType;
 use fulmen_core::checkpoint::Export;
 use fulmen_core::internal::refuse;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::architecture::is_in_head;
 use crate::pretrained::CONFIG_FILE;
+use crate::survey::survey;
 use crate::{Architecture, Pretrained};
 
 /// Lists the files of an export, so that a later one replaces those and nobody else's.
@@ -58,7 +59,7 @@ impl Exporter {
                 config.set(key, torch_name(self.dtype));
             }
         }
-        self.write(|folder| {
+        self.write(model, |folder| {
             naming
                 .exporting(Export::from_model(model))
                 .dtype(self.dtype)
@@ -69,13 +70,12 @@ impl Exporter {
 
     /// Writes only the LoRA adapters and a task's head, for PEFT's `PeftModel.from_pretrained`.
     pub fn adapters<M: Architecture>(&self, model: &M) -> Result<()> {
-        let mut trained = TrainedWeights::default();
-        model.valid().train().visit(&mut trained);
-        if let Some(path) = trained.paths.iter().find(|path| !M::HEAD.contains(&path[0].as_str())) {
-            refuse!("`{}` trains, and PEFT's format would lose it; export the model merged", path.join("."));
+        let is_lost = |path: &str| !path.contains(".lora.") && !is_in_head::<M>(path);
+        if let Some(weight) = survey(model).iter().find(|weight| weight.is_trained && is_lost(&weight.path)) {
+            refuse!("`{}` trains, and PEFT's format would lose it; export the model merged", weight.path);
         }
         let naming = M::naming(&self.base.config);
-        self.write(|folder| {
+        self.write(model, |folder| {
             let export = naming.exporting(Export::from_model(model)).dtype(self.dtype);
             let modules = export.to_adapter_file(folder.join("adapter_model.safetensors"), M::HEAD)?.modules;
             let &(rank, alpha) = modules.values().next().expect("there is an adapter");
@@ -93,11 +93,25 @@ impl Exporter {
                 "fan_in_fan_out": naming.untransposed.is_some(),
                 "inference_mode": true,
             });
+            // PEFT's files have no place for the classes' names.
+            if let Some(labels) = self.base.config.0.get("id2label").filter(|_| !M::HEAD.is_empty()) {
+                write_json(&folder.join("id2label.json"), labels)?;
+            }
             write_json(&folder.join("adapter_config.json"), &config)
         })
     }
 
-    fn write(&self, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    fn write(&self, model: &impl Architecture, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        // A run that has diverged must not replace a good export.
+        for weight in survey(model) {
+            let (path, largest) = (weight.path, weight.largest);
+            ensure!(
+                largest.is_finite(),
+                "`{path}` is not finite, so nothing is exported; train with a lower rate"
+            );
+            let fits = self.dtype != FloatDType::F16 || largest <= burn::tensor::f16::MAX.to_f64();
+            ensure!(fits, "`{path}` reaches {largest}, which f16 cannot hold; export in bf16 or f32");
+        }
         let (scratch, target) = self.stage()?;
         let (new, old) = (scratch.path().join("new"), scratch.path().join("old"));
         let write = || {
@@ -158,28 +172,5 @@ fn torch_name(dtype: FloatDType) -> &'static str {
         FloatDType::F32 | FloatDType::Flex32 => "float32",
         FloatDType::F16 => "float16",
         FloatDType::BF16 => "bfloat16",
-    }
-}
-
-/// The weights that get gradients, other than those of adapters.
-#[derive(Default)]
-struct TrainedWeights {
-    path: Vec<String>,
-    paths: Vec<Vec<String>>,
-}
-
-impl ModuleVisitor for TrainedWeights {
-    fn enter_module(&mut self, name: &str, _container: &str) {
-        self.path.push(name.to_owned());
-    }
-
-    fn exit_module(&mut self, _name: &str, _container: &str) {
-        self.path.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if param.is_require_grad() && !self.path.iter().any(|name| name == "lora") {
-            self.paths.push(self.path.clone());
-        }
     }
 }

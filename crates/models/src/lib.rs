@@ -32,6 +32,7 @@ mod export;
 mod hub;
 mod lora;
 mod pretrained;
+mod survey;
 #[cfg(feature = "tokenizers")]
 mod tokenizer;
 

@@ -8,6 +8,7 @@ use burn::tensor::quantization::{BlockLayout, QuantScheme};
 use fulmen_core::internal::{refuse, suggest};
 
 use crate::Architecture;
+use crate::architecture::is_in_head;
 
 const LARGEST_RANK: usize = 4096;
 
@@ -52,7 +53,7 @@ impl Lora {
                 "LoRA of rank {rank} and alpha {alpha} is out of range; give a rank from 1 to {LARGEST_RANK}, and an alpha above 0"
             );
         }
-        let (linear_layers, head) = (model.linear_layers(), M::HEAD);
+        let (linear_layers, is_in_head) = (model.linear_layers(), is_in_head::<M>);
         let mut targets: Vec<_> = self.targets.iter().map(String::as_str).collect();
         if targets.is_empty() {
             targets = model.lora_targets().to_vec();
@@ -68,7 +69,7 @@ impl Lora {
             lora: self,
             targets,
             linear_layers,
-            head,
+            is_in_head,
             failure: &mut failure,
         });
         failure.map_or(Ok(model), |message| refuse!("{message}"))
@@ -79,7 +80,7 @@ struct Attach<'a> {
     lora: &'a Lora,
     targets: Vec<&'a str>,
     linear_layers: &'a [&'a str],
-    head: &'a [&'a str],
+    is_in_head: fn(&str) -> bool,
     failure: &'a mut Option<String>,
 }
 
@@ -91,7 +92,7 @@ impl Reparameterizer for Attach<'_> {
         path: &str,
         weight: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<LoraAdapter>) {
-        if path.split('.').next().is_some_and(|module| self.head.contains(&module)) {
+        if (self.is_in_head)(path) {
             return (weight, None);
         }
         let mut weight = weight.set_require_grad(false);

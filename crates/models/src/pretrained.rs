@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::Device;
 use fulmen_core::checkpoint::{Load, Loaded};
 
+use crate::architecture::is_in_head;
 #[cfg(feature = "hub")]
 use crate::hub::Repository;
 use crate::{Architecture, Exporter, ModelConfig};
@@ -37,8 +38,8 @@ pub struct Pretrained {
     pub(crate) name: String,
     pub(crate) config: ModelConfig,
     source: Source,
-    /// The number of outputs of the head in the file, once the labels have been changed.
-    saved_labels: Option<usize>,
+    /// Whether the output layer in the files is for other classes.
+    has_new_labels: bool,
 }
 
 #[derive(Clone)]
@@ -74,7 +75,7 @@ impl Pretrained {
             Ok((source, config))
         };
         let (source, config) = open().with_context(|| format!("the model `{name}`"))?;
-        Ok(Self { name, config, source, saved_labels: None })
+        Ok(Self { name, config, source, has_new_labels: false })
     }
 
     /// A safetensors file that has no configuration beside it.
@@ -84,7 +85,7 @@ impl Pretrained {
             name: weights.display().to_string(),
             config,
             source: Source::File(weights),
-            saved_labels: None,
+            has_new_labels: false,
         }
     }
 
@@ -98,9 +99,9 @@ impl Pretrained {
         &mut self.config
     }
 
-    /// Makes it a classifier of these classes. The saved output layer is kept if it has as many.
+    /// Makes it a classifier of these classes. The saved output layer is kept only if it has the same.
     pub fn with_labels(mut self, labels: &[String]) -> Result<Self> {
-        self.saved_labels.get_or_insert(self.config.num_labels()?);
+        self.has_new_labels |= !self.config.has_labels(labels)?;
         self.config.set_labels(labels);
         Ok(self)
     }
@@ -134,15 +135,11 @@ impl Pretrained {
         let (model, naming) = (self.init::<M>(device)?, M::naming(&self.config));
         let weights = self.source.weights().with_context(|| format!("the model `{}`", self.name))?;
         let mut load = naming.importing(Load::from_path(&weights)).lazy().partial();
-        if let (Some(saved), Some(output)) = (self.saved_labels, M::HEAD.last())
-            && saved != self.config.num_labels()?
-        {
+        if let Some(output) = M::HEAD.last().filter(|_| self.has_new_labels) {
             load = load.skip(naming.in_file(output));
         }
         let Loaded { model, missing, unused, .. } = load.into_model(model)?;
-        let is_in_head =
-            |path: &&String| path.split('.').next().is_some_and(|module| M::HEAD.contains(&module));
-        let (new, lacking): (Vec<_>, Vec<_>) = missing.iter().partition(is_in_head);
+        let (new, lacking): (Vec<_>, Vec<_>) = missing.iter().partition(|path| is_in_head::<M>(path));
         let fault = lacking.first().map(|path| format!("lacks `{path}`"));
         if let Some(fault) =
             fault.or(unused.first().map(|name| format!("has a `{name}` that the model does not")))

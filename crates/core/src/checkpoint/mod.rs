@@ -83,7 +83,7 @@ impl Checkpoint {
     /// leaves out frozen weights, `model` must already have the same.
     pub fn load_into<M: Module>(mut self, model: M) -> Result<M> {
         let tensors = self.take_tensors(MODEL_FILE)?;
-        Ok(Load::from_path(self.model_file()).apply_to_base(tensors, self.record.omitted, model)?.model)
+        Ok(Load::of_checkpoint(self.model_file()).apply_to_base(tensors, self.record.omitted, model)?.model)
     }
 
     /// The frozen weights that it leaves out, under `checkpoint_frozen_weights = false`.

@@ -130,7 +130,7 @@ impl<M: Module + 'static> AnyModule for M {
         tensors: Vec<burn_pack::Tensor>,
         kept: &Fingerprints,
     ) -> Result<Box<dyn AnyModule>> {
-        Ok(Box::new(Load::from_path(file).lazy().apply(tensors, kept, *self)?.model))
+        Ok(Box::new(Load::of_checkpoint(file).lazy().apply(tensors, kept, *self)?.model))
     }
 }
 

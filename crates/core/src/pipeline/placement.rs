@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Chain, balance};
 use crate::error::{Result, refuse};
 use crate::internal::suggest;
-use crate::model::{Sketch, matches};
+use crate::model::{Parameter, Sketch, matches};
 use crate::options::{Balance, Options};
 
 pub(crate) struct Placement {
@@ -71,6 +71,18 @@ impl Placement {
             );
         }
         Ok(placement)
+    }
+
+    /// Running statistics are updated in place, so a copy on another device would go its own way.
+    pub(crate) fn require_unshared_buffers(&self, parameters: &[Parameter]) -> Result<()> {
+        let is_shared = |path: &&str| self.stages.get(*path).is_some_and(|users| users.len() > 1);
+        match parameters.iter().filter(|it| it.is_buffer()).map(Parameter::path).find(is_shared) {
+            Some(path) => refuse!(
+                "several stages share the running statistic `{path}`; give each its own layer, or choose `ddp` or \
+                 `sharded`"
+            ),
+            None => Ok(()),
+        }
     }
 
     /// The first device that cannot hold its stages' weights, with the bytes that it needs and has.

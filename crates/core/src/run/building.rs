@@ -54,6 +54,7 @@ pub(super) fn build_model(
             module = restore(module, checkpoint, &mut base)?;
         }
         let model = Model::new(place(module).as_ref(), options.precision.weight_dtype());
+        placement.iter().try_for_each(|at| at.require_unshared_buffers(&model.layout().parameters))?;
         let model = if is_given && placement.is_none() { model.on(&first.training_device) } else { model };
         Ok(Built { model: if will_omit { model.with_base(base) } else { model }, chain, placement })
     };

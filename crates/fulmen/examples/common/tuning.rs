@@ -7,7 +7,7 @@ use burn::tensor::quantization::{QuantScheme, QuantValue, ScaleDtype};
 use fulmen::models::{Architecture, Exporter, Lora, Pretrained};
 use fulmen::options::Options;
 use fulmen::prelude::*;
-use fulmen::{Error, StopReason};
+use fulmen::{Error, Stage, StopReason};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, clap::Args, Serialize, Deserialize)]
@@ -29,10 +29,10 @@ pub(crate) struct TuningArgs {
     #[arg(long)]
     #[serde(default)]
     quantize: bool,
-    /// Write the trained model here for transformers, with any adapters merged
+    /// After `fit`, write the model here for transformers, with any adapters merged
     #[arg(long, value_name = "FOLDER")]
     export: Option<PathBuf>,
-    /// Write only the adapters here, for PEFT
+    /// After `fit`, write only the adapters here, for PEFT
     #[arg(long, value_name = "FOLDER")]
     export_adapters: Option<PathBuf>,
     /// The type of the exported weights
@@ -73,12 +73,14 @@ impl Tuning {
         {
             return refuse("export and export_adapters overlap; give each a folder of its own");
         }
-        let tuning = Self { pretrained, args: args.clone() };
-        args.export
-            .iter()
-            .chain(&args.export_adapters)
-            .try_for_each(|folder| tuning.exporter(folder).check())?;
-        Ok(tuning)
+        Ok(Self { pretrained, args: args.clone() })
+    }
+
+    /// For `setup`, by when the run folder exists, which an export must not replace.
+    pub(crate) fn check_exports(&self, ctx: &Context) -> Result<()> {
+        let mut folders = self.args.export.iter().chain(&self.args.export_adapters);
+        let is_due = ctx.stage() == Stage::Fit && ctx.is_global_zero();
+        if is_due { folders.try_for_each(|folder| self.exporter(folder).check()) } else { Ok(()) }
     }
 
     pub(crate) fn model<M: Architecture>(&self, device: &Device) -> Result<M> {
@@ -103,9 +105,12 @@ impl Tuning {
         Ok(plan.estimated_stepping_batches()?.finite().into_iter().fold(adamw, Optimization::linear_decay))
     }
 
-    /// For `on_fit_end`. A run that a signal has stopped is not finished, and exports nothing.
+    /// For `on_fit_end`. A trial run exports nothing, and nor does one that a signal has stopped.
     pub(crate) fn export<M: Architecture>(&self, ctx: &Context) -> Result<()> {
-        if !ctx.is_global_zero() || matches!(ctx.stop_reason(), Some(StopReason::Signal(_))) {
+        if !ctx.is_global_zero()
+            || ctx.options().fast_dev_run > 0
+            || matches!(ctx.stop_reason(), Some(StopReason::Signal(_)))
+        {
             return Ok(());
         }
         let model = ctx.model::<M>().expect("it is the task's model");

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use fulmen::files::read_text;
+use fulmen::files::{read_text, read_text_unchanged};
 use fulmen::models::Tokenizer;
 use fulmen::prelude::*;
 use serde::Deserialize;
@@ -40,12 +40,16 @@ pub(crate) struct Corpus(Vec<Sequence>);
 
 impl Corpus {
     pub(crate) fn read(path: &Path, tokenizer: &Tokenizer, context: usize, end: Option<u32>) -> Result<Self> {
-        let (text, name) = (read_text(path)?, path.display().to_string());
+        let name = path.display().to_string();
         let lower = name.to_lowercase();
         let is_json =
             [".jsonl", ".ndjson", ".json"].iter().any(|it| lower.trim_end_matches(".gz").ends_with(it));
         let reader = Reader { tokenizer, context, end };
-        let sequences = if is_json { reader.records(&name, &text) } else { reader.windows(&text) };
+        let sequences = if is_json {
+            reader.records(&name, &read_text(path)?)
+        } else {
+            reader.windows(&read_text_unchanged(path)?)
+        };
         sequences.map(Self).context(name)
     }
 

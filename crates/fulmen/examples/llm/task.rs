@@ -81,6 +81,10 @@ impl Task for NextToken {
 }
 
 impl Callback for NextToken {
+    fn setup(&mut self, ctx: &mut Context) -> Result<()> {
+        self.tuning.check_exports(ctx)
+    }
+
     fn on_train_batch_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
         if report.validates() { self.log_sample(ctx) } else { Ok(()) }
     }

@@ -15,8 +15,8 @@ mod texts;
 pub use self::csv::Csv;
 pub use idx::Idx;
 pub use table::Table;
-pub use text::read_text;
 pub(crate) use text::read_text_within;
+pub use text::{read_text, read_text_unchanged};
 pub use texts::Texts;
 
 use crate::Error;

@@ -17,13 +17,22 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<String, Error> {
     read_text_within(path.as_ref(), LIMIT)
 }
 
+/// The same with its line endings as they are, for a model that should see the very text.
+pub fn read_text_unchanged(path: impl AsRef<Path>) -> Result<String, Error> {
+    read_with(path.as_ref(), LIMIT, decode_unchanged)
+}
+
 pub(crate) fn read_text_within(path: &Path, limit: u64) -> Result<String, Error> {
+    read_with(path, limit, decode)
+}
+
+fn read_with(path: &Path, limit: u64, decode: fn(&str, Vec<u8>) -> Result<String>) -> Result<String, Error> {
     let name = path.display().to_string();
     let read = || decode(&name, bytes::take_all(&mut bytes::open(path, limit)?, limit)?);
     read().map_err(in_file(&name))
 }
 
-pub(super) fn decode(name: &str, bytes: Vec<u8>) -> Result<String> {
+fn decode_unchanged(name: &str, bytes: Vec<u8>) -> Result<String> {
     let mut text = match bytes[..] {
         [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
             bail!("it is a workbook, a document or a zip archive; save it as plain text or CSV")
@@ -35,6 +44,14 @@ pub(super) fn decode(name: &str, bytes: Vec<u8>) -> Result<String> {
             String::from_utf8(bytes).unwrap_or_else(|invalid| from_mixed(name, invalid.as_bytes()))
         }
     };
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(text)
+}
+
+pub(super) fn decode(name: &str, bytes: Vec<u8>) -> Result<String> {
+    let mut text = decode_unchanged(name, bytes)?;
     if text.contains('\r') {
         text = text.replace("\r\n", "\n").replace('\r', "\n");
     }

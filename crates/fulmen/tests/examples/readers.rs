@@ -2,7 +2,7 @@
 
 use std::fs::File;
 
-use fulmen::files::{Csv, Idx, Table, read_text};
+use fulmen::files::{Csv, Idx, Table, read_text, read_text_unchanged};
 
 use crate::process::{Scratch, gzip, idx, utf16};
 
@@ -170,4 +170,10 @@ fn labelled_texts_that_would_be_misread_are_refused() {
         let message = texts(saved, None).unwrap_err();
         assert!(message.contains(part), "{saved:?}: {message}");
     }
+}
+
+#[test]
+fn an_unchanged_text_loses_only_its_byte_order_mark() {
+    let (scratch, text) = (Scratch::new(), "a \r\n\r\u{feff}b\n");
+    assert_eq!(read_text_unchanged(scratch.write("a.txt", utf16(text))).unwrap(), text);
 }

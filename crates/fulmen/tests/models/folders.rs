@@ -30,6 +30,8 @@ fn a_setting_that_changes_the_arithmetic_is_refused_by_name() {
         (llama(), "partial_rotary_factor", json!(0.5)),
         (llama(), "sliding_window", json!(8)),
         (llama(), "layer_types", json!(["sliding_attention"])),
+        (llama(), "is_causal", json!(false)),
+        (gpt2(), "is_causal", json!(false)),
         (llama(), "hidden_act", json!("gelu")),
         (llama(), "quantization_config", json!({ "quant_method": "gptq" })),
         (llama(), "model_type", json!("mamba")),
@@ -106,6 +108,28 @@ fn a_file_may_lack_the_prefix_and_hold_a_tied_weight_under_its_other_name() -> R
     );
     export.to_file(scratch.path("base/model.safetensors"))?;
     assert_eq!(logits(&load(&scratch)?), logits(&model));
+    Ok(())
+}
+
+#[test]
+fn a_saved_output_layer_is_kept_only_for_its_own_labels() -> Result<()> {
+    let (scratch, device) = (Scratch::new(), Device::flex());
+    write_in_shards::<Bert>(&scratch, "base", &distilbert(), u64::MAX);
+    let logits = |model: Bert| {
+        let tokens = Tensor::<2, Int>::from_data([[3, 4]], &device);
+        model.forward(tokens.clone(), tokens.lower_scalar(0)).into_data()
+    };
+    let saved = logits(load(&scratch)?);
+    // DistilBERT has no `hidden_act`, so that changes nothing.
+    configure(
+        &scratch,
+        &distilbert(),
+        json!({ "id2label": { "0": "yes", "1": "no" }, "hidden_act": "relu" }),
+    );
+    for (labels, is_kept) in [(["yes", "no"], true), (["no", "yes"], false)] {
+        let pretrained = Pretrained::open(scratch.path("base"))?.with_labels(&labels.map(String::from))?;
+        assert_eq!(logits(pretrained.load(&device)?) == saved, is_kept);
+    }
     Ok(())
 }
 

@@ -152,6 +152,9 @@ fn adapters_are_saved_alone_and_only_resume_on_their_base() {
     scratch.run(&format!("{LLM} --lora 2 --max-steps 2 --run-dir whole --checkpoint-frozen-weights true"));
     assert_eq!(names("whole").len(), 28);
 
+    let quantized = format!("{LLM} --lora 2 --quantize --run-dir whole --resume auto");
+    scratch.refuses(&quantized, 1, &["quantized in the model and not in the file"]);
+
     tiny::write_in_shards::<AutoCausalLm>(&scratch, "base", &llama(), u64::MAX);
     scratch.refuses(
         &format!("{LLM} --lora 2 --run-dir a --resume auto"),
@@ -159,6 +162,21 @@ fn adapters_are_saved_alone_and_only_resume_on_their_base() {
         &["other values for", "same base"],
     );
     scratch.refuses("llm validate --run-dir a --val-data a.txt", 1, &["same base"]);
+}
+
+#[test]
+fn a_diverged_run_or_a_trial_leaves_an_earlier_export_alone() {
+    let scratch = with_language_model(&llama());
+    scratch.run(&format!("{LLM} --max-steps 2 --export out"));
+    let earlier = fs::read(scratch.path("out/model.safetensors")).unwrap();
+    scratch.refuses(&format!("{LLM} --max-steps 4 --export out --lr 1e30"), 1, &["is not finite"]);
+    scratch.refuses(
+        &format!("{LLM} --max-steps 1 --export out --lr 1e5 --export-dtype f16"),
+        1,
+        &["f16 cannot hold"],
+    );
+    scratch.run(&format!("{LLM} --fast-dev-run --export out"));
+    assert!(fs::read(scratch.path("out/model.safetensors")).unwrap() == earlier);
 }
 
 #[test]
@@ -175,6 +193,7 @@ fn bad_data_and_options_are_refused_before_the_first_step() {
     refuses("--quantize", 2, &["--lora"]);
     refuses("--export base", 2, &["training starts from"]);
     refuses("--export settings", 2, &["\"config.json\"", "no export wrote"]);
+    refuses("--export a", 2, &["no export wrote"]);
     refuses("--export a.txt", 1, &["a.txt", "it is a file"]);
     scratch.write("short.txt", "the cat");
     refuses("--val-data short.txt", 1, &["short.txt", "2 tokens", "--context"]);

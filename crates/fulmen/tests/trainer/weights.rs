@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use burn::module::{Lora, Param, QLora, Quantizer, Reparameterization, Reparameterizer};
-use burn::nn::{Linear, LinearConfig, LinearLayout};
+use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, LinearLayout};
 use burn::store::{ModuleStore, SafetensorsStore, bridge};
 use burn::tensor::quantization::{Calibration, QuantScheme, QuantValue, ScaleDtype};
 use burn::tensor::{DType, FloatDType, Tolerance};
@@ -169,6 +169,25 @@ fn a_tied_weight_loads_from_either_name_and_never_from_two_values() -> Result<()
 }
 
 #[test]
+fn a_cloned_batch_norm_layer_keeps_the_statistics_of_each_use() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let model = |device: &Device| vec![BatchNormConfig::new(1).init(device); 2];
+    let task = Script::new(model, |norms: &Vec<BatchNorm>, _, step| {
+        let x = Tensor::<2>::from_floats([[1.0], [3.0]], step.device());
+        Ok((norms[0].forward(x.clone()) + norms[1].forward(x * 5)).square().mean().into())
+    });
+    let means = |norms: Vec<BatchNorm>| {
+        Vec::from_iter(norms.valid().iter().map(|it| it.running_mean.value().into_scalar::<f32>()))
+    };
+    in_folder(dir.path()).max_steps(2).build()?.fit(task.clone(), numbers(9))?;
+    let resumed = in_folder(dir.path()).max_steps(4).build()?.fit(task.clone(), numbers(9))?.model;
+    let unbroken = means(quiet().max_steps(4).build()?.fit(task, numbers(9))?.model);
+    assert!(unbroken[0] < unbroken[1]);
+    assert_eq!(means(resumed), unbroken);
+    Ok(())
+}
+
+#[test]
 fn layouts_and_names_are_set_by_pattern_both_ways() -> Result<()> {
     let (dir, device) = (tempfile::tempdir()?, Device::flex());
     let blank =
@@ -195,6 +214,7 @@ fn layouts_and_names_are_set_by_pattern_both_ways() -> Result<()> {
 fn shards_of_16_bit_weights_load_from_their_folder() -> Result<()> {
     let dir = tempfile::tempdir()?;
     for dtype in [FloatDType::F16, FloatDType::BF16] {
+        Export::from_model(&pair([9.0, 9.0])).to_shards(dir.path(), 8)?;
         Export::from_model(&pair([1.5, -3.0])).dtype(dtype).to_shards(dir.path(), 3)?;
         assert_eq!(read(&dir.path().join("model-00002-of-00002.safetensors"))["b"].dtype(), dtype.into());
         let loaded = Load::from_path(dir.path()).pytorch().into_model(pair([0.0, 0.0]))?.model;

@@ -117,21 +117,28 @@ impl Architecture for Bert {
     fn from_config(config: &ModelConfig, device: &Device) -> Result<Self> {
         config.require_type("Bert", &["bert", "distilbert"])?;
         config.require("position_embedding_type", "absolute")?;
-        for unsupported in ["add_cross_attention", "is_decoder", "sinusoidal_pos_embds"] {
+        for unsupported in ["add_cross_attention", "is_causal", "is_decoder", "sinusoidal_pos_embds"] {
             config.require(unsupported, false)?;
         }
         let (is_distilled, init) = (config.model_type() == "distilbert", Init::new(config, device)?);
-        let (width, inner) =
-            (config.size("hidden_size|dim", 768)?, config.size("intermediate_size|hidden_dim", 3072)?);
+        let key = |bert, distilbert| if is_distilled { distilbert } else { bert };
+        let (width, inner) = (
+            config.size(key("hidden_size", "hidden_size|dim"), 768)?,
+            config.size(key("intermediate_size", "hidden_dim"), 3072)?,
+        );
         let epsilon = if is_distilled { 1e-12 } else { config.get("layer_norm_eps", 1e-12)? };
         let norm = LayerNormConfig::new(width).with_epsilon(epsilon);
-        let hidden_dropout = || dropout(config, "hidden_dropout_prob|dropout", 0.1);
+        let hidden_dropout = || dropout(config, key("hidden_dropout_prob", "dropout"), 0.1);
         let block = |_| {
             Ok(Block {
                 query: init.linear(width, width, true),
                 key: init.linear(width, width, true),
                 value: init.linear(width, width, true),
-                attention_dropout: dropout(config, "attention_probs_dropout_prob|attention_dropout", 0.1)?,
+                attention_dropout: dropout(
+                    config,
+                    key("attention_probs_dropout_prob", "attention_dropout"),
+                    0.1,
+                )?,
                 attention_output: init.linear(width, width, true),
                 attention_output_dropout: (!is_distilled).then(hidden_dropout).transpose()?,
                 attention_norm: norm.init(device),
@@ -139,8 +146,11 @@ impl Architecture for Bert {
                 down: init.linear(inner, width, true),
                 dropout: hidden_dropout()?,
                 output_norm: norm.init(device),
-                head_size: ModelConfig::head_size(width, config.size("num_attention_heads|n_heads", 12)?)?,
-                activation: Activation::from_config(config, "hidden_act|activation", "gelu")?,
+                head_size: ModelConfig::head_size(
+                    width,
+                    config.size(key("num_attention_heads", "num_attention_heads|n_heads"), 12)?,
+                )?,
+                activation: Activation::from_config(config, key("hidden_act", "activation"), "gelu")?,
             })
         };
         let (types, labels) = (config.size("type_vocab_size", 2)?, config.num_labels()?);
@@ -153,7 +163,10 @@ impl Architecture for Bert {
             dropout: hidden_dropout()?,
             padding_token: config.get("pad_token_id", None)?,
         };
-        let depth = config.layers("num_hidden_layers|n_layers", if is_distilled { 6 } else { 12 })?;
+        let depth = config.layers(
+            key("num_hidden_layers", "num_hidden_layers|n_layers"),
+            if is_distilled { 6 } else { 12 },
+        )?;
         Ok(Self {
             embeddings,
             layers: (0..depth).map(block).collect::<Result<_>>()?,

@@ -84,6 +84,7 @@ impl CausalLm for Gpt2 {
 impl Architecture for Gpt2 {
     fn from_config(config: &ModelConfig, device: &Device) -> Result<Self> {
         config.require_type("Gpt2", &["gpt2"])?;
+        config.require("is_causal", true)?;
         config.require("add_cross_attention", false)?;
         config.require("scale_attn_by_inverse_layer_idx", false)?;
         config.require("scale_attn_weights", true)?;

@@ -89,6 +89,7 @@ impl CausalLm for Llama {
 impl Architecture for Llama {
     fn from_config(config: &ModelConfig, device: &Device) -> Result<Self> {
         config.require_type("Llama", &["llama", "mistral", "qwen2"])?;
+        config.require("is_causal", true)?;
         config.require("hidden_act", "silu")?;
         require_full_attention(config)?;
         let (vocabulary, width) = (config.vocab_size()?, config.size("hidden_size", None)?);

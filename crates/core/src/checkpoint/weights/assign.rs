@@ -10,19 +10,22 @@ use burn::tensor::{Bool, Device, Int, Tensor};
 
 use super::slots::has_mappers;
 
-/// `values` has an entry for each slot, in its saved shape. Lazy ones are read at their first use.
-pub(super) fn assign<M: Module>(
-    module: M,
-    values: Vec<Option<burn_pack::Tensor>>,
-    is_lazy: bool,
-) -> Result<M, String> {
+/// What goes into one slot, in its saved shape.
+pub(super) struct Value {
+    pub(super) tensor: burn_pack::Tensor,
+    /// Whether the first use of the same tied weight gets this value too.
+    pub(super) is_shared: bool,
+}
+
+/// `values` has an entry for each slot. Lazy ones are read at their first use.
+pub(super) fn assign<M: Module>(module: M, values: Vec<Option<Value>>, is_lazy: bool) -> Result<M, String> {
     let mut assign = Assign { values: values.into_iter(), is_lazy, tied: HashMap::new(), failure: None };
     let module = module.map(&mut assign);
     assign.failure.map_or(Ok(module), Err)
 }
 
 struct Assign {
-    values: std::vec::IntoIter<Option<burn_pack::Tensor>>,
+    values: std::vec::IntoIter<Option<Value>>,
     is_lazy: bool,
     /// So that all uses of a tied weight share one tensor.
     tied: HashMap<ParamId, Box<dyn Any>>,
@@ -68,27 +71,29 @@ fn lazily<const D: usize>(param: Param<Tensor<D>>, value: burn_pack::Tensor) -> 
 
 impl ModuleMapper for Assign {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some(value) = self.values.next().flatten() else { return param };
+        let Some(Value { tensor: value, is_shared }) = self.values.next().flatten() else { return param };
         // A new lazy parameter could not be given the old one's mappers.
         if has_mappers(&param) {
             return self.eagerly(param, Some(value));
         }
         let twin = self.tied.get(&param.id).and_then(|twin| twin.downcast_ref::<Param<Tensor<D>>>());
-        if let Some(twin) = twin.filter(|twin| twin.lazy_shape() == value.shape) {
+        if let Some(twin) = twin.filter(|twin| is_shared && twin.lazy_shape() == value.shape) {
             return twin.clone();
         }
         let loaded = if self.is_lazy { lazily(param, value) } else { self.eagerly(param, Some(value)) };
-        self.tied.insert(loaded.id, Box::new(loaded.clone()));
+        if is_shared {
+            self.tied.insert(loaded.id, Box::new(loaded.clone()));
+        }
         loaded
     }
 
     fn map_int<const D: usize>(&mut self, param: Param<Tensor<D, Int>>) -> Param<Tensor<D, Int>> {
-        let value = self.values.next().flatten();
+        let value = self.values.next().flatten().map(|value| value.tensor);
         self.eagerly(param, value)
     }
 
     fn map_bool<const D: usize>(&mut self, param: Param<Tensor<D, Bool>>) -> Param<Tensor<D, Bool>> {
-        let value = self.values.next().flatten();
+        let value = self.values.next().flatten().map(|value| value.tensor);
         self.eagerly(param, value)
     }
 }

@@ -79,7 +79,8 @@ pub(super) fn write_shards(tensors: Vec<burn_pack::Tensor>, folder: &Path, limit
     }
     let count = shards.len();
     if count <= 1 {
-        return write(shards.concat(), &folder.join(MODEL_FILE));
+        write(shards.concat(), &folder.join(MODEL_FILE))?;
+        return remove_outdated(&folder.join(INDEX_FILE));
     }
     let mut weight_map = BTreeMap::new();
     for (number, shard) in (1..).zip(shards) {
@@ -92,5 +93,11 @@ pub(super) fn write_shards(tensors: Vec<burn_pack::Tensor>, folder: &Path, limit
         format!("{:#}\n", json!({ "metadata": { "total_size": total }, "weight_map": weight_map }))
             .as_bytes(),
     )?;
-    index.commit()
+    index.commit()?;
+    remove_outdated(&folder.join(MODEL_FILE))
+}
+
+/// A reader might prefer what an earlier export in the other layout has left.
+fn remove_outdated(path: &Path) -> Result<()> {
+    if path.exists() { fs::remove_file(path).map_err(Error::io("remove", path)) } else { Ok(()) }
 }

@@ -7,7 +7,7 @@ use burn::module::Module;
 use burn::store::{ModuleSnapshot, burn_pack};
 use burn::tensor::DType;
 
-use super::assign::assign;
+use super::assign::{Value, assign};
 use super::pytorch::{InPyTorch, translate};
 use super::rules::Rules;
 use super::slots::{self, Slot};
@@ -33,6 +33,8 @@ pub struct Load {
     is_pytorch: bool,
     is_partial: bool,
     is_lazy: bool,
+    /// A checkpoint holds what a model really had, so its values are taken as they are.
+    is_checkpoint: bool,
     rules: Rules,
 }
 
@@ -62,8 +64,14 @@ impl Load {
             is_pytorch: false,
             is_partial: false,
             is_lazy: false,
+            is_checkpoint: false,
             rules: Rules::default(),
         }
+    }
+
+    /// For tensors that have been read from the checkpoint's `file`.
+    pub(crate) fn of_checkpoint(file: impl Into<PathBuf>) -> Self {
+        Self { is_checkpoint: true, ..Self::from_path(file) }
     }
 
     /// The file has PyTorch's layouts and names, as Hugging Face's do. 16-bit floats are widened to f32.
@@ -182,7 +190,10 @@ impl Load {
             used.extend(found.as_ref().map(|(name, _)| *name));
             values.push(found.map(|(_, value)| value));
         }
-        share_among_tied(slots, &mut values)?;
+        // burn gives a cloned batch-norm layer the same ids, and statistics of its own.
+        let is_statistic =
+            |slot: &Slot| matches!(slot.fields().last(), Some((_, "running_mean" | "running_var")));
+        let values = share_among_tied(slots, values, |slot| self.is_checkpoint || is_statistic(slot))?;
 
         let is_missing = |(path, value): &(String, &Option<_>)| value.is_none() && !kept.contains_key(path);
         let mut missing: Vec<_> =
@@ -215,6 +226,14 @@ impl Load {
         if !slot.kind.accepts(whole.dtype) {
             return Err(format!("`{in_file}` is of type {}, which `{path}` cannot take", whole.dtype.name()));
         }
+        if self.is_checkpoint && slot.is_quantized != matches!(whole.dtype, DType::QFloat(_)) {
+            let place = if slot.is_quantized {
+                "the model and not in the file"
+            } else {
+                "the file and not in the model"
+            };
+            return Err(format!("`{path}` is quantized in {place}; build the model as it was saved"));
+        }
 
         let by_rule = self.rules.is_transposed(&[in_file, name, &path]).map(|it| it != slot.is_column_major);
         let is_transposed = by_rule.unwrap_or(self.is_pytorch && in_pytorch.is_transposed);
@@ -231,33 +250,43 @@ impl Load {
 
 struct Matching {
     /// For each slot.
-    values: Vec<Option<burn_pack::Tensor>>,
+    values: Vec<Option<Value>>,
     missing: Vec<String>,
     unused: Vec<String>,
 }
 
-/// Gives every use of a tied weight the value that the file has for any.
-fn share_among_tied(slots: &[Slot], values: &mut [Option<burn_pack::Tensor>]) -> Result<(), String> {
+/// Gives every use of a tied weight the value that the file has for any. Uses with different values keep them if
+/// they `may_differ`.
+fn share_among_tied(
+    slots: &[Slot],
+    found: Vec<Option<burn_pack::Tensor>>,
+    may_differ: impl Fn(&Slot) -> bool,
+) -> Result<Vec<Option<Value>>, String> {
     let as_used = |slot: &Slot, value| convert::transposed_if(slot.is_column_major, value);
-    let mut by_id: HashMap<_, burn_pack::Tensor> = HashMap::new();
-    for (slot, value) in slots.iter().zip(&*values) {
-        let Some(value) = value.clone().map(|value| as_used(slot, value)) else { continue };
-        let Some(first) = by_id.get(&slot.id) else {
-            by_id.insert(slot.id, value);
-            continue;
-        };
-        if first.shape == value.shape && fingerprint(first)? != fingerprint(&value)? {
-            return Err(format!(
-                "`{}` and `{}` differ, and are one tied weight in the model; untie it, or skip one of them",
-                first.name, value.name
-            ));
+    let mut first_values = HashMap::new();
+    for (index, (slot, value)) in slots.iter().zip(&found).enumerate() {
+        if let Some(value) = value {
+            first_values.entry(slot.id).or_insert_with(|| (index, as_used(slot, value.clone())));
         }
     }
-    for (slot, value) in slots.iter().zip(values).filter(|(_, value)| value.is_none()) {
-        let shared = by_id.get(&slot.id).map(|shared| as_used(slot, shared.clone()));
-        *value = shared.filter(|shared| shared.shape[..] == slot.saved_shape);
-    }
-    Ok(())
+    let share = |(index, (slot, own)): (usize, (&Slot, Option<burn_pack::Tensor>))| {
+        let Some((first, shared)) = first_values.get(&slot.id) else { return Ok(None) };
+        let shared =
+            Some(as_used(slot, shared.clone())).filter(|shared| shared.shape[..] == slot.saved_shape);
+        match (own, shared) {
+            (Some(own), Some(shared)) if index != *first && fingerprint(&own)? != fingerprint(&shared)? => {
+                if may_differ(slot) {
+                    return Ok(Some(Value { tensor: own, is_shared: false }));
+                }
+                Err(format!(
+                    "`{}` and `{}` differ, and are one tied weight in the model; untie it, or skip one of them",
+                    shared.name, own.name
+                ))
+            }
+            (own, shared) => Ok(own.or(shared).map(|tensor| Value { tensor, is_shared: true })),
+        }
+    };
+    slots.iter().zip(found).enumerate().map(share).collect()
 }
 
 fn shape_mismatch(name: &str, shape: &[usize], slot: &Slot, is_transposed: bool) -> String {

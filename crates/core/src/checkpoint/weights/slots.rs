@@ -13,6 +13,7 @@ pub(super) struct Slot {
     pub(super) saved_shape: Vec<usize>,
     /// Whether it is a linear weight that is saved transposed, as with `LinearLayout::Col`.
     pub(super) is_column_major: bool,
+    pub(super) is_quantized: bool,
 }
 
 #[derive(Clone)]
@@ -87,7 +88,14 @@ impl Survey {
         let is_mapped = param.is_initialized() && has_mappers(param);
         let shape = if is_mapped { param.transform_for_save().lazy_shape() } else { param.lazy_shape() };
         let (steps, saved_shape) = (self.steps.clone(), shape.to_vec());
-        self.slots.push_mut(Slot { steps, id: param.id, kind, saved_shape, is_column_major: false })
+        self.slots.push_mut(Slot {
+            steps,
+            id: param.id,
+            kind,
+            saved_shape,
+            is_column_major: false,
+            is_quantized: false,
+        })
     }
 }
 
@@ -102,6 +110,7 @@ impl ModuleVisitor for Survey {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         let slot = self.add(param, Kind::Float);
+        slot.is_quantized = param.is_initialized() && matches!(param.dtype(), DType::QFloat(_));
         if slot.is_linear_weight() && has_mappers(param) {
             // The layer does not keep its layout, and a square weight's shape does not show it.
             let row =

@@ -1,6 +1,7 @@
 //! Weights that more than one stage uses.
 
 use burn::module::Param;
+use burn::nn::BatchNormConfig;
 use fulmen::options::Recompute;
 use fulmen::prelude::*;
 
@@ -52,5 +53,19 @@ fn a_loss_may_read_the_frozen_weight_of_an_earlier_stage() -> Result<()> {
             Stages::with_input(|batch, _| first_item(batch)).stage("a", add_a).stage("b", add_b).build()
         });
     assert_eq!(two_devices().build()?.fit(task, numbers(2))?.model.values(), [3.0, -6.0]);
+    Ok(())
+}
+
+#[test]
+fn running_statistics_cannot_be_shared() -> Result<()> {
+    let model = |device: &Device| vec![BatchNormConfig::new(1).init(device); 2];
+    let task = Script::new(model, |_, _, step| Ok(step.run_stages::<Tensor<1>>()?.into())).staged(|| {
+        let stages = Stages::with_input(|batch, _| first_item(batch));
+        stages.stage("0", |_, x| Ok(x)).stage("1", |_, x| Ok(x)).build()
+    });
+    assert_refused(
+        two_devices().build()?.fit(task, numbers(2)),
+        &["share the running statistic `0.running_mean`"],
+    );
     Ok(())
 }
