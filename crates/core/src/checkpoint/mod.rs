@@ -23,7 +23,7 @@ pub(crate) use shard::Shard;
 pub use store::{BEST, LAST};
 pub(crate) use store::{Store, check_name};
 pub use weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
-pub(crate) use weights::{Fingerprints, Translation, fingerprint, require_same_base};
+pub(crate) use weights::{Fingerprints, Translation, fingerprint, has_cloned_statistics, require_same_base};
 pub(crate) use writer::{Snapshot, Writer};
 
 use crate::Progress;

@@ -13,7 +13,7 @@ use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 use super::borrow::borrowing;
 use super::layout::Survey;
 use super::spread::{Homes, Sketch, sketch, spread};
-use crate::checkpoint::{Fingerprints, Load, Translation};
+use crate::checkpoint::{Fingerprints, Load, Translation, has_cloned_statistics};
 use crate::error::Result;
 use crate::precision::{recast, widen};
 
@@ -130,7 +130,8 @@ impl<M: Module + 'static> AnyModule for M {
         tensors: Vec<burn_pack::Tensor>,
         kept: &Fingerprints,
     ) -> Result<Box<dyn AnyModule>> {
-        Ok(Box::new(Load::of_checkpoint(file).lazy().apply(tensors, kept, *self)?.model))
+        let module = if has_cloned_statistics(&*self) { self.valid().train() } else { *self };
+        Ok(Box::new(Load::of_checkpoint(file).lazy().apply(tensors, kept, module)?.model))
     }
 }
 

@@ -8,6 +8,7 @@ use std::{env, fs};
 
 use burn::nn::loss::CrossEntropyLoss;
 use burn::tensor::FloatDType;
+use burn::tensor::activation::log_softmax;
 use burn::tensor::quantization::{QuantScheme, QuantValue};
 use fulmen::checkpoint::Load;
 use fulmen::models::{Architecture, AutoCausalLm, Bert, CausalLm, Lora, Pretrained, ResNet};
@@ -149,9 +150,18 @@ fn train<M: Subject>(model: M, case: &Arc<Case>, strategy: &str) -> Result<(M, V
     Ok((fitted.model, fitted.task.losses.into_inner()?))
 }
 
+fn loss_of(model: &impl Subject, case: &Arc<Case>) -> f32 {
+    let logs = log_softmax(model.logits(&Batch { case: case.clone(), device: Device::flex() }), 1);
+    let ([_, classes], logs) = (logs.dims(), logs.try_into_vec_as::<f32>().unwrap());
+    let rows = logs.chunks(classes).zip(&case.targets);
+    let losses: Vec<_> =
+        rows.filter_map(|(row, &target)| Some(-row[usize::try_from(target).ok()?])).collect();
+    losses.iter().sum::<f32>() / losses.len() as f32
+}
+
 /// The bound is relative for values above 1: GPT-2's logits are near 100, where f32 has steps of 1e-5.
 #[track_caller]
-fn assert_close(what: &str, ours: &[f32], theirs: &[f32], bound: f32) {
+fn assert_close(what: &str, ours: &[f32], theirs: &[f32]) {
     assert_eq!(ours.len(), theirs.len(), "{what}");
     let differences =
         ours.iter().zip(theirs).map(|(ours, theirs)| ((ours - theirs).abs(), theirs.abs().max(1.0)));
@@ -160,15 +170,12 @@ fn assert_close(what: &str, ours: &[f32], theirs: &[f32], bound: f32) {
         differences.clone().map(|(difference, _)| difference).fold(0.0, f32::max)
     );
     let wrong =
-        differences.clone().position(|(difference, size)| difference.is_nan() || difference > bound * size);
+        differences.clone().position(|(difference, size)| difference.is_nan() || difference > BOUND * size);
     assert_eq!(wrong.map(|index| (index, ours[index], theirs[index])), None, "{what}");
 }
 
-/// Returns each export's name, with the losses that Python should find for it and their bound.
-fn check_and_export<M: Subject>(
-    folder: &Path,
-    case: &Arc<Case>,
-) -> Result<Vec<(&'static str, Vec<f32>, f32)>> {
+/// Returns each export's name, with the losses that Python should find for it.
+fn check_and_export<M: Subject>(folder: &Path, case: &Arc<Case>) -> Result<Vec<(&'static str, Vec<f32>)>> {
     let (device, name) = (Device::flex(), &case.model);
     let mut pretrained = Pretrained::open(name)?;
     case.settings.iter().for_each(|(key, value)| pretrained.config_mut().set(key, *value));
@@ -179,20 +186,22 @@ fn check_and_export<M: Subject>(
         model = head.partial().into_model(model)?.model;
     }
     let logits = model.logits(&Batch { case: case.clone(), device }).try_into_vec_as::<f32>()?;
-    assert_close(&format!("{name}, logits"), &logits, &case.logits, BOUND);
+    assert_close(&format!("{name}, logits"), &logits, &case.logits);
 
     let (_, in_pipeline) = train(model.clone(), case, "pipeline")?;
-    assert_close(&format!("{name}, losses in a pipeline"), &in_pipeline, &case.losses, BOUND);
+    assert_close(&format!("{name}, losses in a pipeline"), &in_pipeline, &case.losses);
     let (trained, losses) = train(model.clone(), case, "single")?;
-    assert_close(&format!("{name}, losses"), &losses, &case.losses, BOUND);
+    assert_close(&format!("{name}, losses"), &losses, &case.losses);
     let export = |name: &str| pretrained.export(folder.join(name));
     export("export-full").merged(&trained)?;
     // A third of the weights, at two bytes each.
     let shard = trained.num_params() as u64 * 2 / 3;
     export("export-half").dtype(FloatDType::F16).max_shard_bytes(shard).merged(&trained)?;
     assert!(folder.join("export-half/model.safetensors.index.json").exists());
+    // Rounding moves the loss, so that of the rounded weights is the one to find. Python checks the rounding.
+    let rounded: M = Pretrained::open(folder.join("export-half"))?.load(&Device::flex())?;
     let mut exports =
-        vec![("export-full", losses[5..].to_vec(), BOUND), ("export-half", losses[5..].to_vec(), 1e-2)];
+        vec![("export-full", losses[5..].to_vec()), ("export-half", vec![loss_of(&rounded, case)])];
     if model.lora_targets().is_empty() {
         return Ok(exports);
     }
@@ -204,8 +213,8 @@ fn check_and_export<M: Subject>(
     assert!(losses[0] - losses[5] > 10.0 * BOUND, "an export that lost the adapters would pass: {losses:?}");
     export("export-merged").merged(&trained)?;
     export("export-peft").adapters(&trained)?;
-    exports.extend(["export-merged", "export-peft"].map(|name| (name, losses[5..].to_vec(), BOUND)));
-    exports.push(("export-untrained", losses, BOUND));
+    exports.extend(["export-merged", "export-peft"].map(|name| (name, losses[5..].to_vec())));
+    exports.push(("export-untrained", losses));
 
     let (trained, losses) = train(
         lora.quantized(QuantScheme::default().with_value(QuantValue::Q8S)).apply(model)?,
@@ -213,7 +222,7 @@ fn check_and_export<M: Subject>(
         "single",
     )?;
     export("export-quantized").merged(&trained)?;
-    exports.push(("export-quantized", losses[5..].to_vec(), BOUND));
+    exports.push(("export-quantized", losses[5..].to_vec()));
     Ok(exports)
 }
 
@@ -243,8 +252,8 @@ fn compare(which: &str, cases: usize) -> Result<()> {
     for (folder, case, exports) in expected {
         let scores: BTreeMap<String, Vec<f32>> =
             serde_json::from_slice(&fs::read(folder.join("scores.json"))?)?;
-        for (name, ours, bound) in exports {
-            assert_close(&format!("{}, {name}", case.model), &ours, &scores[name], bound);
+        for (name, ours) in exports {
+            assert_close(&format!("{}, {name}", case.model), &ours, &scores[name]);
         }
     }
     Ok(())

@@ -154,6 +154,9 @@ def score_all(root):
             else:
                 model, mismatches = load(export, case)
                 assert not mismatches, (export, mismatches)
+            if export.name == "export-half":
+                full = load(folder / "export-full", case)[0].half().float().state_dict()
+                assert all(torch.equal(weight, full[key]) for key, weight in model.state_dict().items())
             scores[export.name] = train(model, case) if "untrained" in export.name else [score(model, case)]
         (folder / "scores.json").write_text(json.dumps(scores))
 

@@ -191,9 +191,8 @@ impl Load {
             values.push(found.map(|(_, value)| value));
         }
         // burn gives a cloned batch-norm layer the same ids, and statistics of its own.
-        let is_statistic =
-            |slot: &Slot| matches!(slot.fields().last(), Some((_, "running_mean" | "running_var")));
-        let values = share_among_tied(slots, values, |slot| self.is_checkpoint || is_statistic(slot))?;
+        let values =
+            share_among_tied(slots, values, |slot| self.is_checkpoint || slot.is_running_statistic())?;
 
         let is_missing = |(path, value): &(String, &Option<_>)| value.is_none() && !kept.contains_key(path);
         let mut missing: Vec<_> =

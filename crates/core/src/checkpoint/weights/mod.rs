@@ -14,3 +14,4 @@ pub use export::{Adapters, Export, export_for_pytorch};
 pub(crate) use fingerprint::{Fingerprints, fingerprint, require_same_base};
 pub use load::{Load, Loaded};
 pub(crate) use pytorch::Translation;
+pub(crate) use slots::has_cloned_statistics;

@@ -1,5 +1,7 @@
 //! Lists a module's tensors without drawing the lazy ones.
 
+use std::collections::HashSet;
+
 use burn::module::{Module, ModuleVisitor, Param, ParamId, Parameter};
 use burn::tensor::{Bool, DType, Int, Tensor};
 
@@ -57,6 +59,10 @@ impl Slot {
         self.fields().last() == Some(&("Linear", "weight")) && self.saved_shape.len() == 2
     }
 
+    pub(super) fn is_running_statistic(&self) -> bool {
+        matches!(self.fields().last(), Some((_, "running_mean" | "running_var")))
+    }
+
     /// The name of the reparameterization that it is a part of, such as `lora`.
     pub(super) fn reparameterization(&self) -> Option<&str> {
         let field = self.steps.iter().find(|field| field.container == "Reparameterization");
@@ -69,6 +75,12 @@ pub(super) fn of(module: &impl Module) -> Vec<Slot> {
     let mut survey = Survey::default();
     module.visit(&mut survey);
     survey.slots
+}
+
+/// Whether it holds clones of a batch-norm layer. They have one set of statistics until the module is copied.
+pub(crate) fn has_cloned_statistics(module: &impl Module) -> bool {
+    let mut seen = HashSet::new();
+    of(module).iter().any(|slot| slot.is_running_statistic() && !seen.insert(slot.id))
 }
 
 /// Whether it changes on its way to or from a file. burn tells that only in its description.
