@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
+use unicode_normalization::UnicodeNormalization;
 
 use super::Table;
 use super::cells::{self, Row, SAMPLE, shown};
@@ -55,8 +56,22 @@ impl Texts {
             labels.push(class_of(cell(label), &mut classes).with_context(|| format!("line {line}"))?);
         }
         ensure!(!texts.is_empty(), "it has a header and no rows");
-        Ok(Self { texts, labels: Table::with_sorted_classes(Vec::new(), &labels, classes) })
+        let labels = Table::with_sorted_classes(Vec::new(), &labels, classes);
+        tracing::info!("read {} texts, with {} classes", texts.len(), labels.classes().len());
+        if let Some([one, other]) = look_alike(labels.classes()).map(|pair| pair.map(shown)) {
+            tracing::warn!("the labels {one} and {other} are two classes; if they are one, spell them alike");
+        }
+        Ok(Self { texts, labels })
     }
+}
+
+/// Two classes that differ only in case, in the width of their letters or in a full stop.
+fn look_alike(classes: &[String]) -> Option<[&str; 2]> {
+    let mut seen = HashMap::new();
+    classes.iter().map(String::as_str).find_map(|class| {
+        let folded = class.trim_end_matches('.').nfkc().collect::<String>().to_lowercase();
+        Some([seen.insert(folded, class)?, class])
+    })
 }
 
 fn column(header: &Row, names: &[&str]) -> Option<usize> {
@@ -120,4 +135,15 @@ fn closes_its_quotes(row: &str, delimiter: u8) -> bool {
         is_at_start = is_end(&byte);
     }
     true
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn labels_that_are_probably_typing_errors_are_found() {
+        for (other, is_alike) in [("POS", true), ("pos.", true), ("ｐｏｓ", true), ("pos+", false)] {
+            let classes = ["neg", "pos", other].map(String::from);
+            assert_eq!(super::look_alike(&classes), is_alike.then_some(["pos", other]));
+        }
+    }
 }
