@@ -8,6 +8,7 @@ mod spread;
 mod tensors;
 
 use std::any::Any;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use burn::store::burn_pack;
@@ -173,12 +174,29 @@ impl Model {
     pub(crate) fn set_tensors(&mut self, tensors: &Tensors) {
         // Or a pending batch-norm update would overwrite the new statistics.
         self.settle_buffers();
-        let layout = self.layout.clone();
-        self.rewrite(&|index| tensors.values[index].is_some(), &mut |index, old| {
+        let (layout, unchanged) = (self.layout.clone(), self.omitted_and_equal_to(tensors));
+        let wanted = |index: usize| tensors.values[index].is_some() && !unchanged.contains(&index);
+        self.rewrite(&wanted, &mut |index, old| {
             let old = Tensor::<1>::from_bridge(old);
             let new = tensors.values[index].clone().expect("only present values are wanted");
             unflatten(new.to_device(&old.device()).cast(old.dtype()), &layout.parameters[index].shape)
         });
+    }
+
+    /// The base's weights to which `tensors` gives the value they have. Checkpoints can go on omitting those.
+    fn omitted_and_equal_to(&self, tensors: &Tensors) -> BTreeSet<usize> {
+        let is_omitted = |&index: &usize| self.omits(&self.layout.parameters[index].paths[0]);
+        let mut omitted: BTreeSet<usize> = tensors.indices().filter(is_omitted).collect();
+        if !omitted.is_empty() {
+            let current = self.tensors_at(|index| omitted.contains(&index));
+            omitted.retain(|&index| {
+                let pair = current.values[index].clone().zip(tensors.values[index].clone());
+                pair.is_some_and(|(old, new)| {
+                    new.to_device(&old.device()).cast(old.dtype()).equal(old).all().into_scalar::<bool>()
+                })
+            });
+        }
+        omitted
     }
 
     /// Leaves the `wanted` parameters' storage to whoever else holds it, who can then write to it with no copy.
@@ -229,7 +247,7 @@ impl Model {
     }
 
     pub(crate) fn require_switches(&self, paths: &[String]) -> Result<()> {
-        let known: std::collections::BTreeSet<_> = self.layout.switch_paths().collect();
+        let known: BTreeSet<_> = self.layout.switch_paths().collect();
         match paths.iter().find(|path| !known.contains(path.as_str())) {
             Some(path) => refuse!("the model has no `{path}` to freeze; {}", suggest(path, known)),
             None => Ok(()),
@@ -238,7 +256,7 @@ impl Model {
 
     /// Freezes exactly the given paths.
     pub(crate) fn set_frozen(&mut self, frozen: &[String]) {
-        let frozen: std::collections::HashSet<_> = frozen.iter().collect();
+        let frozen: HashSet<_> = frozen.iter().collect();
         self.switch(|paths| Some(!frozen.contains(&paths[0])));
     }
 
@@ -265,7 +283,7 @@ impl Model {
     }
 
     pub(crate) fn omits(&self, path: &str) -> bool {
-        let parameter = self.layout.index_of(path).map(|index| &self.layout.parameters[index]);
-        self.base.contains_key(path) && parameter.is_some_and(|it| !it.is_trainable() && !it.is_buffer())
+        let parameter = || self.layout.index_of(path).map(|index| &self.layout.parameters[index]);
+        self.base.contains_key(path) && parameter().is_some_and(|it| !it.is_trainable() && !it.is_buffer())
     }
 }

@@ -295,13 +295,19 @@ fn only_frozen_weights_that_never_changed_stay_out_of_checkpoints() -> Result<()
 fn an_average_leaves_the_frozen_weights_out_too() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let run = |builder: TrainerBuilder, steps: u64| {
-        let builder = builder.checkpoint_frozen_weights(false).callback(WeightAveraging::ema(0.5));
-        builder.max_steps(steps).build()?.fit(on_base(7.0), numbers(9)).map(|fitted| fitted.model.values())
+        let builder = builder.checkpoint_frozen_weights(false).max_steps(steps);
+        builder.build()?.fit(on_base(7.0), numbers(9)).map(|fitted| fitted.model.values())
     };
-    run(in_folder(dir.path()), 2)?;
+    let ema = WeightAveraging::ema(0.5);
+    run(in_folder(dir.path()).callback(ema.clone()), 2)?;
     let saved = read(&dir.path().join("checkpoints/last/state.safetensors"));
     assert_eq!(Vec::from_iter(saved.keys()), ["callback/WeightAveraging/state.a"]);
-    assert_eq!([run(in_folder(dir.path()), 4)?, run(quiet(), 4)?], [[-3.125, 7.0]; 2]);
+
+    let resumed = run(in_folder(dir.path()).callback(ema.clone().save_as("average")), 4)?;
+    assert_eq!([resumed, run(quiet().callback(ema), 4)?], [[-3.125, 7.0]; 2]);
+    let average = Checkpoint::open(dir.path().join("checkpoints/average"))?;
+    assert_eq!(Vec::from_iter(average.omitted_weights()), ["b"]);
+    assert_eq!(average.load_into(pair([0.0, 7.0]))?.values(), [-3.125, 7.0]);
     Ok(())
 }
 
