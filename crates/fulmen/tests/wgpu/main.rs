@@ -3,6 +3,7 @@
 
 mod classify;
 mod device;
+mod ops;
 mod pipeline;
 mod trajectory;
 

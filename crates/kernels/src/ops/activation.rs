@@ -1,13 +1,22 @@
 //! Activation functions.
 
+use std::f64::consts::FRAC_1_SQRT_2;
+
 use burn::tensor::{Tensor, activation};
 
 use super::accumulator;
 use crate::cpu;
+use crate::graph::is_on_flex;
 
 /// GELU in its exact form, `x · Φ(x)`.
 pub fn gelu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
-    cpu::gelu(&x).unwrap_or_else(|| activation::gelu(x))
+    if is_on_flex(&x) {
+        return cpu::gelu(&x).unwrap_or_else(|| activation::gelu(x));
+    }
+    // On a GPU, burn's `gelu` has the gradient of the approximation by `tanh`.
+    let dtype = x.dtype();
+    let x = x.cast(accumulator(dtype));
+    (x.clone() * ((x * FRAC_1_SQRT_2).erf() + 1.0) * 0.5).cast(dtype)
 }
 
 /// GELU's approximation by `tanh`, as GPT-2 uses it.
