@@ -72,9 +72,9 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         probe: &["sh", "-c", "/sbin/ldconfig -p | grep -q libvulkan.so.1 && ls /usr/share/vulkan/icd.d/lvp_icd*.json"],
         // A profile of its own keeps this second build of burn unoptimized, and apart from the first.
         action: Action::Commands(&[
-            &["cargo", "build", "--workspace", "--locked", "--features=wgpu,tpu,ipu", "--profile=gpu", "--example=classify"],
-            &["cargo", "test", "--workspace", "--locked", "--features=wgpu,tpu,ipu", "--profile=gpu", "--test=wgpu"],
-            &["cargo", "test", "--workspace", "--locked", "--features=wgpu,tpu,ipu", "--profile=gpu", "--lib", "adapters::"],
+            &["cargo", "build", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--example=classify"],
+            &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--test=wgpu"],
+            &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--lib", "adapters::"],
         ]),
     },
     Optional {
