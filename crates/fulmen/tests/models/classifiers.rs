@@ -8,7 +8,7 @@ use fulmen::prelude::*;
 use serde_json::json;
 
 use crate::process::{Scratch, sentences};
-use crate::tiny::{distilbert, logged, write_in_shards};
+use crate::tiny::{distilbert, logged, seeded, write_in_shards};
 
 #[test]
 fn a_text_classifier_learns_its_labels_and_exports_them() -> Result<()> {
@@ -66,9 +66,9 @@ fn finetuning_changes_the_backbone_only_when_asked() -> Result<()> {
 #[test]
 fn finetuning_takes_a_bare_file_of_resnet_18() -> Result<()> {
     let scratch = Scratch::new();
-    let model =
-        ResNet::from_config(&ModelConfig::parse(r#"{"architecture": "resnet18"}"#)?, &Device::flex())?;
-    export_for_pytorch(&model, scratch.path("random.safetensors"))?;
+    let config = ModelConfig::parse(r#"{"architecture": "resnet18"}"#)?;
+    let file = scratch.path("random.safetensors");
+    seeded(|device| export_for_pytorch(&ResNet::from_config(&config, device).unwrap(), file))?;
     scratch.write("a.csv", "0,0,0,0,dark\n9,9,9,9,light\n".repeat(5));
     scratch.run("finetune --weights random.safetensors --data a.csv --run-dir a --max-epochs 1");
     assert!(scratch.metric("a", "val_loss").is_finite());

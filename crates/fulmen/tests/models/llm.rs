@@ -54,7 +54,11 @@ fn each_kind_of_tuning_lowers_the_loss_and_exports_the_model_that_earned_it() {
         assert!(loss < before - 0.02, "{variant}: from {before} to {loss}");
         assert!((loss_by_hand(&scratch, "out", &windows) - loss).abs() < 1e-5, "{variant}");
         assert_eq!(scratch.read("out/tokenizer.json"), scratch.read("base/tokenizer.json"));
-        assert!((printed(&scratch.run("llm validate --run-dir a"), "val_loss") - loss).abs() < 1e-4);
+        let best = logged(&scratch, "a", "val_loss").into_iter().fold(f64::INFINITY, f64::min);
+        for (flags, expected) in [("", best), ("--resume last", loss)] {
+            let validated = printed(&scratch.run(&format!("llm validate --run-dir a {flags}")), "val_loss");
+            assert!((validated - expected).abs() < 1e-4, "{variant} {flags}: {validated}, not {expected}");
+        }
     }
 }
 
@@ -155,7 +159,9 @@ fn adapters_are_saved_alone_and_only_resume_on_their_base() {
     let quantized = format!("{LLM} --lora 2 --quantize --run-dir whole --resume auto");
     scratch.refuses(&quantized, 1, &["quantized in the model and not in the file"]);
 
-    tiny::write_in_shards::<AutoCausalLm>(&scratch, "base", &llama(), u64::MAX);
+    let mut other = llama();
+    other["initializer_range"] = json!(0.2);
+    tiny::write_in_shards::<AutoCausalLm>(&scratch, "base", &other, u64::MAX);
     scratch.refuses(
         &format!("{LLM} --lora 2 --run-dir a --resume auto"),
         1,

@@ -1,6 +1,7 @@
 //! Tiny models with random weights, in the Hub's layout.
 
 use std::fs;
+use std::sync::{Mutex, PoisonError};
 
 use fulmen::models::{Architecture, AutoCausalLm, Pretrained};
 use fulmen::prelude::*;
@@ -46,6 +47,16 @@ fn tokenizer() -> Value {
     })
 }
 
+/// Weights are drawn at their first use, so `draw` must also use them.
+pub(crate) fn seeded<T>(draw: impl FnOnce(&Device) -> T) -> T {
+    // The tests of one process share one generator.
+    static GENERATOR: Mutex<()> = Mutex::new(());
+    let _guard = GENERATOR.lock().unwrap_or_else(PoisonError::into_inner);
+    let device = Device::flex();
+    device.seed(0);
+    draw(&device)
+}
+
 /// Writes the model into the folder `name`, in shards of at most `shard_bytes`.
 pub(crate) fn write_in_shards<M: Architecture>(
     scratch: &Scratch,
@@ -57,7 +68,7 @@ pub(crate) fn write_in_shards<M: Architecture>(
     scratch.write("settings/tokenizer.json", tokenizer().to_string());
     let settings = Pretrained::open(scratch.path("settings")).unwrap();
     let export = settings.export(scratch.path(name)).max_shard_bytes(shard_bytes);
-    export.merged(&settings.init::<M>(&Device::flex()).unwrap()).unwrap();
+    seeded(|device| export.merged(&settings.init::<M>(device).unwrap()).unwrap());
 }
 
 /// A scratch folder with a language model in `base`, and a text in `a.txt`.

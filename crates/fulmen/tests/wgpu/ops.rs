@@ -6,10 +6,12 @@ use fulmen::prelude::*;
 use crate::support::{numbers, steady};
 use crate::trainer;
 
+type Activation = fn(Tensor<1>) -> Tensor<1>;
+
 #[test]
 fn activations_and_their_gradients_are_the_cpus() -> Result<()> {
     let wgpu = trainer().max_steps(1).build()?.fit(steady(), numbers(1))?.model.a.val().device();
-    let activations: [(_, fn(Tensor<1>) -> Tensor<1>); 3] =
+    let activations: [(_, Activation); 3] =
         [("gelu", ops::gelu), ("gelu_tanh", ops::gelu_tanh), ("swiglu", |x| ops::swiglu(x.clone(), x))];
     let inputs: [f32; 33] = std::array::from_fn(|index| index as f32 / 4.0 - 4.0);
     for (name, activation) in activations {
