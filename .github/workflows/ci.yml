@@ -41,6 +41,9 @@ jobs:
           path: ~/.cache/fulmen
           key: tools-${{ runner.os }}-${{ hashFiles('.ci/*.txt', 'xtask/src/setup.rs') }}
       - run: cargo xtask setup
+      # Ubuntu 24.04 forbids them by default, and the tests of a full disk mount a tmpfs in one.
+      - name: Allow user namespaces
+        run: sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: cargo xtask ci
       - name: Keep the test reports
         if: ${{ !cancelled() }}
@@ -48,6 +51,25 @@ jobs:
         with:
           name: junit-cpu
           path: target/nextest/*/junit.xml
+
+  cluster:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install
+      - name: Cache crates and builds
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cargo/registry
+            target/debug
+          key: cluster-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
+          restore-keys: cluster-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-
+      # sudo would reset both variables, and root has no toolchain of its own.
+      - run: sudo --preserve-env env "PATH=$PATH" "HOME=$HOME" cargo xtask cluster
+      - name: Give root's files back, for the cache
+        run: sudo chown --recursive "$USER" ~/.cargo target
 
   gpu:
     # It needs a runner with an NVIDIA GPU and the CUDA toolkit, named in this repository variable.

@@ -14,6 +14,8 @@ mod setup;
 mod shell;
 mod stress;
 mod tpu;
+#[cfg(test)]
+mod workflow;
 
 use std::process::ExitCode;
 
