@@ -19,6 +19,7 @@ const STAGES: [(&str, &str); 4] =
     [("train", "#0072b2"), ("val", "#d55e00"), ("test", "#009e73"), ("", "#555")];
 /// A curve with no more points than this has a dot on each.
 const FEW_POINTS: usize = 30;
+const SECOND_LINE: &str = r#"<title>Learning curves</title><rect width="100%" height="100%" fill="white"/>"#;
 
 struct Curve<'a> {
     /// An index into [`STAGES`].
@@ -44,7 +45,7 @@ pub(super) fn draw(metrics: &BTreeMap<String, Series>) -> Result<String, fmt::Er
         svg,
         r##"viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="11" fill="#333">"##
     )?;
-    writeln!(svg, r#"<title>Learning curves</title><rect width="100%" height="100%" fill="white"/>"#)?;
+    writeln!(svg, "{SECOND_LINE}")?;
     if charts.is_empty() {
         writeln!(svg, r#"<text x="50%" y="50%" text-anchor="middle">No metrics were logged.</text>"#)?;
     }
@@ -57,6 +58,11 @@ pub(super) fn draw(metrics: &BTreeMap<String, Series>) -> Result<String, fmt::Er
     }
     writeln!(svg, "</svg>")?;
     Ok(svg)
+}
+
+/// Whether [`draw`] wrote the file that has this `start`.
+pub(super) fn is_own(start: &[u8]) -> bool {
+    String::from_utf8_lossy(start).lines().nth(1) == Some(SECOND_LINE)
 }
 
 fn split_stage(name: &str) -> (usize, &str) {

@@ -4,12 +4,25 @@ use serde::{Deserialize, Serialize};
 
 const MOST_POINTS: usize = 512;
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Debug, Default)]
 pub(super) struct Series {
     points: Vec<Point>,
     /// How many values a point gathers. It doubles whenever the points run out.
     stride: u64,
     /// The newest value, if it is finite and no rewind has taken it.
+    latest: Option<f64>,
+    /// How many of the first points are as the last save had them.
+    saved: usize,
+}
+
+/// What turns a series as last saved into the present one.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Change {
+    /// How many points stay before `points`. Files of version 0.1.0 lack it.
+    #[serde(default)]
+    kept: usize,
+    points: Vec<Point>,
+    stride: u64,
     latest: Option<f64>,
 }
 
@@ -48,10 +61,12 @@ impl Series {
             Some(last) if last.count < self.stride => *last = last.join(point),
             _ => self.points.push(point),
         }
+        self.saved = self.saved.min(self.points.len() - 1);
         if self.points.len() > MOST_POINTS {
             let pairs = self.points.chunks(2);
             self.points = pairs.filter_map(|pair| pair.iter().copied().reduce(Point::join)).collect();
             self.stride = self.stride.max(1).saturating_mul(2);
+            self.mark_unsaved();
         }
     }
 
@@ -59,7 +74,25 @@ impl Series {
     pub(super) fn rewind(&mut self, step: u64) {
         while self.points.pop_if(|point| point.last_step > step).is_some() {
             self.latest = None;
+            self.mark_unsaved();
         }
+    }
+
+    pub(super) fn mark_unsaved(&mut self) {
+        self.saved = 0;
+    }
+
+    /// What has changed since the last call.
+    pub(super) fn take_change(&mut self) -> Option<Change> {
+        let kept = std::mem::replace(&mut self.saved, self.points.len());
+        let points = self.points[kept..].to_vec();
+        (!points.is_empty()).then_some(Change { kept, points, stride: self.stride, latest: self.latest })
+    }
+
+    pub(super) fn apply(&mut self, change: Change) {
+        self.points.truncate(change.kept);
+        self.points.extend(change.points);
+        (self.stride, self.latest) = (change.stride, change.latest);
     }
 }
 

@@ -1,17 +1,33 @@
 //! HTTP requests to a tracking server.
 
+use std::fmt;
 use std::time::Duration;
-use std::{fmt, fs};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
-use ureq::http::{HeaderValue, Method, Request, Uri, header};
-use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig, parse_pem};
+use ureq::Agent;
+use ureq::http::{HeaderValue, Method, Request, Response, Uri, header};
+
+use super::environment::{Environment, Variables};
+use super::{credentials, redirect};
+
+/// As many as MLflow's own client follows.
+const MOST_REDIRECTS: usize = 30;
 
 #[derive(Clone, Debug)]
 pub(super) struct Client {
-    agent: ureq::Agent,
     uri: String,
+    /// For the server at `uri`.
+    authenticated: Sender,
+    /// For any other that a redirect leads to.
+    anonymous: Sender,
+    workspace: Option<HeaderValue>,
+    follows_redirects: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Sender {
+    /// It holds the client's certificate.
+    agent: Agent,
     authorization: Option<HeaderValue>,
 }
 
@@ -41,34 +57,36 @@ impl fmt::Display for Failure {
     }
 }
 
-/// Looks up an environment variable.
-type Variables = fn(&str) -> Option<String>;
-
 impl Client {
-    pub(super) fn new(uri: &str, variable: Variables) -> Result<Self, String> {
+    pub(super) fn new(uri: &str, environment: &Environment, variable: Variables) -> Result<Self, String> {
         let uri = uri.trim().trim_end_matches('/');
         if uri.contains('@') {
             // The address appears in warnings.
             let fix = "use MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD";
             return Err(format!("the MLflow address must not hold a user or password; {fix}"));
         }
-        let is_http = |parsed: Uri| {
-            matches!(parsed.scheme_str(), Some("http" | "https"))
-                && parsed.host().is_some_and(|h| !h.is_empty())
-        };
-        if !uri.parse().is_ok_and(is_http) || uri.contains(['?', '#']) {
+        if !uri.parse().is_ok_and(|parsed| redirect::is_http(&parsed)) || uri.contains(['?', '#']) {
             return Err(format!("{uri:?} is not an MLflow server's address; write it as http://HOST:PORT"));
         }
-        let config = ureq::Agent::config_builder()
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_connect(Some(Duration::from_secs(10)))
-            .timeout_global(Some(Duration::from_secs(120)))
-            .tls_config(tls(variable)?);
+        let sender = |authorization, certificate| {
+            let config = Agent::config_builder()
+                .http_status_as_error(false)
+                .max_redirects(0)
+                .timeout_connect(Some(Duration::from_secs(10)))
+                .timeout_global(Some(environment.timeout))
+                .tls_config(credentials::tls(variable)?.client_cert(certificate).build());
+            Ok::<_, String>(Sender { agent: config.build().into(), authorization })
+        };
+        let workspace = environment.workspace.as_ref().map(HeaderValue::try_from).transpose();
         Ok(Self {
-            agent: config.build().into(),
             uri: uri.to_owned(),
-            authorization: authorization(variable)?,
+            authenticated: sender(
+                credentials::authorization(variable)?,
+                credentials::client_certificate(variable)?,
+            )?,
+            anonymous: sender(None, None)?,
+            workspace: workspace.map_err(|_| "MLFLOW_WORKSPACE must be one line of text")?,
+            follows_redirects: environment.follows_redirects,
         })
     }
 
@@ -78,117 +96,118 @@ impl Client {
 
     pub(super) fn get(&self, endpoint: &str, name: &str, value: &str) -> Result<Value, Failure> {
         let escaped: String = value.bytes().map(|byte| format!("%{byte:02X}")).collect();
-        self.request(Method::GET, &format!("mlflow/{endpoint}?{name}={escaped}"), "application/json", ())
+        self.request(&Method::GET, &format!("mlflow/{endpoint}?{name}={escaped}"), "application/json", ())
     }
 
     pub(super) fn post(&self, endpoint: &str, body: &Value) -> Result<Value, Failure> {
-        self.request(Method::POST, &format!("mlflow/{endpoint}"), "application/json", body.to_string())
+        self.request(
+            &Method::POST,
+            &format!("mlflow/{endpoint}"),
+            "application/json",
+            body.to_string().as_str(),
+        )
     }
 
     pub(super) fn upload(&self, path: &str, content: &[u8]) -> Result<Value, Failure> {
         let path = format!("mlflow-artifacts/artifacts/{path}");
-        self.request(Method::PUT, &path, "application/octet-stream", content)
+        self.request(&Method::PUT, &path, "application/octet-stream", content)
     }
 
     fn request(
         &self,
-        method: Method,
+        method: &Method,
         path: &str,
         content_type: &str,
-        body: impl ureq::AsSendBody,
+        body: impl ureq::AsSendBody + Copy,
     ) -> Result<Value, Failure> {
-        let mut request = Request::builder().method(method).uri(format!("{}/api/2.0/{path}", self.uri));
-        request = request.header(header::CONTENT_TYPE, content_type);
-        if let Some(authorization) = &self.authorization {
-            request = request.header(header::AUTHORIZATION, authorization);
-        }
-        let away = |error: ureq::Error| Failure::Away(error.to_string());
-        let mut response = self.agent.run(request.body(body).map_err(Failure::refused)?).map_err(away)?;
-        let answer = response.body_mut().read_to_vec().map_err(away)?;
-        let answer: Value = serde_json::from_slice(&answer).unwrap_or_default();
-        let field = |name: &str| answer[name].as_str().unwrap_or_default();
-        let reason = format!("{} {:.300}", response.status(), field("message")).trim_end().to_owned();
-        match response.status().as_u16() {
-            200..300 => Ok(answer),
-            408 | 429 | 502..=504 => Err(Failure::Away(reason)),
-            500 => Err(Failure::Faulty(reason)),
-            _ => Err(Failure::Refused { code: field("error_code").to_owned(), reason }),
-        }
-    }
-}
-
-fn authorization(variable: Variables) -> Result<Option<HeaderValue>, String> {
-    let text = match (variable("MLFLOW_TRACKING_USERNAME"), variable("MLFLOW_TRACKING_PASSWORD")) {
-        (Some(user), Some(password)) => {
-            format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")))
-        }
-        _ => match variable("MLFLOW_TRACKING_TOKEN") {
-            Some(token) => format!("Bearer {}", token.trim()),
-            None => return Ok(None),
-        },
-    };
-    let mut value =
-        HeaderValue::try_from(text).map_err(|_| "MLFLOW_TRACKING_TOKEN must be one line of text")?;
-    value.set_sensitive(true);
-    Ok(Some(value))
-}
-
-fn tls(variable: Variables) -> Result<TlsConfig, String> {
-    let is_insecure = match variable("MLFLOW_TRACKING_INSECURE_TLS")
-        .map(|text| text.to_lowercase())
-        .as_deref()
-    {
-        None | Some("false" | "0") => false,
-        Some("true" | "1") => true,
-        Some(other) => return Err(format!("MLFLOW_TRACKING_INSECURE_TLS is {other:?}; use true or false")),
-    };
-    let mut tls = TlsConfig::builder().disable_verification(is_insecure);
-    if let Some(pem) = Pem::named_by("MLFLOW_TRACKING_SERVER_CERT_PATH", variable)? {
-        tls = tls.root_certs(RootCerts::new_with_certs(&pem.certificates));
-    }
-    if let Some(pem) = Pem::named_by("MLFLOW_TRACKING_CLIENT_CERT_PATH", variable)? {
-        let key =
-            pem.key.ok_or("the file in MLFLOW_TRACKING_CLIENT_CERT_PATH must hold the private key too")?;
-        tls = tls.client_cert(Some(ClientCert::new_with_certs(&pem.certificates, key)));
-    }
-    Ok(tls.build())
-}
-
-struct Pem {
-    certificates: Vec<Certificate<'static>>,
-    key: Option<PrivateKey<'static>>,
-}
-
-impl Pem {
-    fn named_by(name: &str, variable: Variables) -> Result<Option<Self>, String> {
-        let Some(path) = variable(name) else { return Ok(None) };
-        let unreadable =
-            |cause: &dyn fmt::Display| format!("cannot read {path}, which {name} names: {cause}");
-        let mut pem = Self { certificates: Vec::new(), key: None };
-        for item in parse_pem(&fs::read(&path).map_err(|error| unreadable(&error))?) {
-            match item.map_err(|error| unreadable(&error))? {
-                PemItem::Certificate(certificate) => pem.certificates.push(certificate),
-                PemItem::PrivateKey(key) => pem.key = Some(key),
-                _ => {}
+        let mut uri: Uri = format!("{}/api/2.0/{path}", self.uri).parse().map_err(Failure::refused)?;
+        // It stays false on the way back, or another server could choose what the credentials are used for.
+        let mut has_credentials = true;
+        for _ in 0..=MOST_REDIRECTS {
+            let sender = if has_credentials { &self.authenticated } else { &self.anonymous };
+            let mut request =
+                Request::builder().method(method).uri(&uri).header(header::CONTENT_TYPE, content_type);
+            for (name, value) in
+                [("authorization", &sender.authorization), ("x-mlflow-workspace", &self.workspace)]
+            {
+                if let Some(value) = value {
+                    request = request.header(name, value);
+                }
             }
+            let response = sender.agent.run(request.body(body).map_err(Failure::refused)?).map_err(away)?;
+            let Some(next) = self.redirect(method, &uri, &response)? else {
+                let detour =
+                    || format!(", after a redirect to {} without credentials", redirect::shown(&uri));
+                return answer(response, &if has_credentials { String::new() } else { detour() });
+            };
+            has_credentials &= redirect::keeps_credentials(&uri, &next);
+            uri = next;
         }
-        if pem.certificates.is_empty() {
-            Err(unreadable(&"it has no PEM certificate"))
+        Err(Failure::refused(format!(
+            "more than {MOST_REDIRECTS} redirects, the last to {}",
+            redirect::shown(&uri)
+        )))
+    }
+
+    /// Where to repeat the request, if `response` is a redirect.
+    fn redirect<B>(
+        &self,
+        method: &Method,
+        uri: &Uri,
+        response: &Response<B>,
+    ) -> Result<Option<Uri>, Failure> {
+        let (status, location) = (response.status(), response.headers().get(header::LOCATION));
+        let (301..=303 | 307 | 308, Some(location)) = (status.as_u16(), location) else { return Ok(None) };
+        let Some(next) = location.to_str().ok().and_then(|location| redirect::resolve(uri, location)) else {
+            return Err(Failure::refused(format!("{status} to what is not an http or https address")));
+        };
+        let obstacle = if !self.follows_redirects {
+            "MLFLOW_ALLOW_HTTP_REDIRECTS forbids following it"
+        } else if status == 303 && method != Method::GET {
+            "that takes no data; check the address and the credentials"
         } else {
-            Ok(Some(pem))
+            return Ok(Some(next));
+        };
+        Err(Failure::refused(format!("{status} to {}, but {obstacle}", redirect::shown(&next))))
+    }
+}
+
+fn away(error: ureq::Error) -> Failure {
+    Failure::Away(error.to_string())
+}
+
+/// `detour` ends the reason for a failure.
+fn answer(mut response: Response<ureq::Body>, detour: &str) -> Result<Value, Failure> {
+    let body = response.body_mut().read_to_vec().map_err(away)?;
+    let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let text = String::from_utf8_lossy(&body);
+    let field = |name: &str| answer[name].as_str().unwrap_or_default();
+    let reason = format!("{} {:.300}", response.status(), field("message")).trim_end().to_owned() + detour;
+    match response.status().as_u16() {
+        // MLflow's own client takes these two texts too. Any other may be a proxy's login page.
+        200..300 if answer.is_object() || matches!(text.trim(), "" | "200 OK") => Ok(answer),
+        200..300 => Err(Failure::refused(format!("the answer is not MLflow's{detour}"))),
+        // Repeating this upload would hold up the metrics for good.
+        503 if text.contains("--no-serve-artifacts") => {
+            Err(Failure::refused("it runs with --no-serve-artifacts"))
         }
+        408 | 429 | 502..=504 => Err(Failure::Away(reason)),
+        500 => Err(Failure::Faulty(reason)),
+        _ => Err(Failure::Refused { code: field("error_code").to_owned(), reason }),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::credentials::authorization;
     use super::*;
 
     #[test]
     fn a_password_outranks_a_token_and_neither_is_shown() {
         let token: Variables = |name| (name == "MLFLOW_TRACKING_TOKEN").then(|| "secret\n".into());
         assert_eq!(authorization(token).unwrap().unwrap(), "Bearer secret");
-        assert!(!format!("{:?}", Client::new("http://127.0.0.1:1", token).unwrap()).contains("secret"));
+        let client = Client::new("http://127.0.0.1:1", &Environment::read(token), token).unwrap();
+        assert!(!format!("{client:?}").contains("secret"));
         assert_eq!(authorization(|_| Some("a".into())).unwrap().unwrap(), "Basic YTph");
     }
 }

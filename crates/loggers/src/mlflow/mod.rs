@@ -1,22 +1,29 @@
 //! MLflow's tracking server.
 
 mod client;
+mod credentials;
+mod environment;
 mod limits;
 mod outbox;
+mod pointer;
+mod redirect;
 mod run;
 mod worker;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
 use anyhow::Result;
 use fulmen_core::Error;
 use fulmen_core::logger::{Image, Logger, RunInfo, Stamp, Status};
 
 use self::client::Client;
+use self::environment::{Environment, variable};
 use self::outbox::{Content, Message, Outbox, Scalars};
+use self::pointer::Pointer;
 use self::run::{Experiment, Naming};
 use crate::encode::{plain_text, unix_time};
 use crate::opened;
@@ -40,22 +47,25 @@ pub struct MlflowLogger {
     client: Client,
     naming: Naming,
     close_timeout: Duration,
+    /// They wait for `open`, which only rank 0 calls.
+    warnings: Vec<String>,
     outbox: Option<Arc<Outbox>>,
 }
 
 impl MlflowLogger {
     /// A logger for the server at `uri`, which starts with `http://` or `https://`.
     ///
-    /// Like MLflow's own client, it reads `MLFLOW_EXPERIMENT_NAME` and `MLFLOW_EXPERIMENT_ID`, and
+    /// Like MLflow's own client, it reads `MLFLOW_` followed by `EXPERIMENT_NAME`, `EXPERIMENT_ID`,
+    /// `RUN_ID`, `RUN_CONTEXT`, `WORKSPACE`, `HTTP_REQUEST_TIMEOUT` and `ALLOW_HTTP_REDIRECTS`, and
     /// `MLFLOW_TRACKING_` followed by `USERNAME`, `PASSWORD`, `TOKEN`, `INSECURE_TLS`,
-    /// `SERVER_CERT_PATH` and `CLIENT_CERT_PATH`.
+    /// `SERVER_CERT_PATH` and `CLIENT_CERT_PATH`. Credentials never follow a redirect to another server.
     pub fn new(uri: &str) -> Result<Self, Error> {
-        let experiment = variable("MLFLOW_EXPERIMENT_NAME").map(Experiment::Named);
-        let experiment = experiment.or_else(|| variable("MLFLOW_EXPERIMENT_ID").map(Experiment::Id));
+        let environment = Environment::read(variable);
         Ok(Self {
-            client: Client::new(uri, variable).map_err(Error::Config)?,
-            naming: Naming { experiment, run: None, tags: BTreeMap::new() },
+            client: Client::new(uri, &environment, variable).map_err(Error::Config)?,
+            naming: environment.naming,
             close_timeout: Duration::from_secs(5),
+            warnings: environment.warnings,
             outbox: None,
         })
     }
@@ -68,11 +78,11 @@ impl MlflowLogger {
 
     /// Puts new runs in this experiment, and creates it if need be. Otherwise they go in `Default`.
     pub fn experiment(mut self, name: impl Into<String>) -> Self {
-        self.naming.experiment = Some(Experiment::Named(name.into()));
+        self.naming.experiment = Experiment::Named(name.into());
         self
     }
 
-    /// Names new runs. Otherwise they take the run folder's name.
+    /// Names new runs, and the one in `MLFLOW_RUN_ID`. Otherwise new runs take the run folder's name.
     pub fn run_name(mut self, name: impl Into<String>) -> Self {
         self.naming.run = Some(name.into());
         self
@@ -106,9 +116,14 @@ impl Logger for MlflowLogger {
     fn open(&mut self, run: &RunInfo) -> Result<()> {
         self.abandon();
         let outbox = Arc::new(Outbox::default());
-        let (client, naming, dir) = (self.client.clone(), self.naming.clone(), run.dir.clone());
+        for warning in self.warnings.drain(..) {
+            tracing::warn!("{warning}");
+        }
+        let (client, mut naming, pointer) =
+            (self.client.clone(), self.naming.clone(), Pointer::open(&run.dir)?);
+        naming.run_id = naming.run_id.filter(|_| is_first_folder(&run.dir));
         let shared = Arc::clone(&outbox);
-        let work = move || worker::deliver(&shared, &client, &naming, &dir);
+        let work = move || worker::deliver(&shared, &client, &naming, &pointer);
         thread::Builder::new().name("fulmen-mlflow".into()).spawn(work)?;
         self.outbox = Some(outbox);
         Ok(())
@@ -159,8 +174,11 @@ impl Drop for MlflowLogger {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
+/// MLflow's own client uses `MLFLOW_RUN_ID` once in a process, so that the runs of a sweep stay apart.
+fn is_first_folder(dir: &Path) -> bool {
+    static FIRST: OnceLock<PathBuf> = OnceLock::new();
+    let dir = dir.canonicalize().unwrap_or_else(|_| dir.to_owned());
+    *FIRST.get_or_init(|| dir.clone()) == dir
 }
 
 /// MLflow's timestamps are in milliseconds.

@@ -1,16 +1,14 @@
 //! Finds the MLflow run of a run folder, or creates it.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
-use fulmen_core::internal::WholeFile;
 use serde_json::{Value, json};
 
 use super::client::{Client, Failure};
+use super::pointer::Pointer;
 use super::{limits, now};
 
-const POINTER: &str = "mlflow.json";
 const MISSING: &str = "RESOURCE_DOES_NOT_EXIST";
 
 #[derive(Clone, Debug)]
@@ -21,8 +19,10 @@ pub(super) enum Experiment {
 
 #[derive(Clone, Debug)]
 pub(super) struct Naming {
-    pub(super) experiment: Option<Experiment>,
+    pub(super) experiment: Experiment,
     pub(super) run: Option<String>,
+    /// The run that a launcher has made, from `MLFLOW_RUN_ID`.
+    pub(super) run_id: Option<String>,
     pub(super) tags: BTreeMap<String, String>,
 }
 
@@ -34,40 +34,68 @@ pub(super) struct Run {
 }
 
 impl Run {
-    pub(super) fn find_or_create(client: &Client, naming: &Naming, dir: &Path) -> Result<Self, Failure> {
-        let pointer = dir.join(POINTER);
-        if let Some(run) = Self::find(client, &pointer)? {
-            client.post("runs/update", &json!({ "run_id": run.id, "status": "RUNNING" }))?;
-            return Ok(run);
+    pub(super) fn find_or_create(
+        client: &Client,
+        naming: &Naming,
+        pointer: &Pointer,
+    ) -> Result<Self, Failure> {
+        let saved = pointer.path.display().to_string();
+        let mut found =
+            Self::resume(client, naming.run_id.as_deref(), "MLFLOW_RUN_ID", naming.run.as_deref())?;
+        if found.is_none() {
+            found = Self::resume(client, pointer.run_id.as_deref(), &saved, None)?;
+        } else if let Some(earlier) = pointer.run_id.as_ref().filter(|&id| Some(id) != naming.run_id.as_ref())
+        {
+            tracing::warn!(
+                "MLFLOW_RUN_ID names another run than {saved}; the earlier steps are in {earlier:?}"
+            );
         }
+        let run = found.map_or_else(|| Self::create(client, naming, &pointer.dir), Ok)?;
+        if let Err(error) = pointer.write(&run.id) {
+            tracing::warn!("{error}, so a resume will start another MLflow run");
+        }
+        Ok(run)
+    }
+
+    /// Marks the run that `source` names as running, if the server has it.
+    fn resume(
+        client: &Client,
+        id: Option<&str>,
+        source: &str,
+        new_name: Option<&str>,
+    ) -> Result<Option<Self>, Failure> {
+        let Some(id) = id else { return Ok(None) };
+        let run = match client.get("runs/get", "run_id", id) {
+            Ok(answer) if answer["run"]["info"]["lifecycle_stage"] != "deleted" => {
+                Self::read(&answer["run"])?
+            }
+            Err(failure) if !failure.is(MISSING) && !failure.is("INVALID_PARAMETER_VALUE") => {
+                return Err(failure);
+            }
+            _ => {
+                tracing::warn!(
+                    "{source} names the run {id:?}, which {} does not have; using another",
+                    client.uri()
+                );
+                return Ok(None);
+            }
+        };
+        let mut request = json!({ "run_id": run.id, "status": "RUNNING" });
+        if let Some(name) = new_name {
+            request["run_name"] = limits::value(name).into();
+        }
+        client.post("runs/update", &request)?;
+        Ok(Some(run))
+    }
+
+    fn create(client: &Client, naming: &Naming, dir: &Path) -> Result<Self, Failure> {
         let folder = dir.file_name().unwrap_or_default().to_string_lossy();
         let request = json!({
             "experiment_id": experiment_id(client, naming)?,
             "run_name": limits::value(naming.run.as_deref().unwrap_or(&folder)),
             "start_time": now(),
         });
-        let run = Self::read(&client.post("runs/create", &request)?["run"])?;
-        if let Err(error) =
-            WholeFile::replace(&pointer, format!("{}\n", json!({ "run_id": run.id })).as_bytes())
-        {
-            tracing::warn!("{error}, so a resume will start another MLflow run");
-        }
-        Ok(run)
-    }
-
-    fn find(client: &Client, pointer: &Path) -> Result<Option<Self>, Failure> {
-        let Ok(saved) = fs::read(pointer) else { return Ok(None) };
-        let saved: Value = serde_json::from_slice(&saved).unwrap_or_default();
-        match saved["run_id"].as_str().map(|id| client.get("runs/get", "run_id", id)) {
-            Some(Ok(answer)) if answer["run"]["info"]["lifecycle_stage"] != "deleted" => {
-                Self::read(&answer["run"]).map(Some)
-            }
-            Some(Err(failure)) if !failure.is(MISSING) => Err(failure),
-            _ => {
-                tracing::warn!("{} names no run that {} has; starting one", pointer.display(), client.uri());
-                Ok(None)
-            }
-        }
+        Self::read(&client.post("runs/create", &request)?["run"])
     }
 
     fn read(run: &Value) -> Result<Self, Failure> {
@@ -84,9 +112,8 @@ impl Run {
 
 fn experiment_id(client: &Client, naming: &Naming) -> Result<String, Failure> {
     let name = match &naming.experiment {
-        None => return Ok("0".to_owned()),
-        Some(Experiment::Id(id)) => return Ok(id.clone()),
-        Some(Experiment::Named(name)) => name,
+        Experiment::Id(id) => return Ok(id.clone()),
+        Experiment::Named(name) => name,
     };
     let find = || client.get("experiments/get-by-name", "experiment_name", name);
     let found = match find() {

@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::time::Duration;
 
 use fulmen_core::logger::Status;
@@ -12,6 +11,7 @@ use super::client::{Client, Failure};
 use super::limits::{self, MOST_METRICS, MOST_PARAMS_OR_TAGS};
 use super::now;
 use super::outbox::{Content, Message, Next, Outbox, Scalars};
+use super::pointer::Pointer;
 use super::run::{Naming, Run};
 use crate::encode::{json_number, png};
 
@@ -20,10 +20,10 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const MOST_FAULTS: usize = 5;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) fn deliver(outbox: &Outbox, client: &Client, naming: &Naming, dir: &Path) {
+pub(super) fn deliver(outbox: &Outbox, client: &Client, naming: &Naming, pointer: &Pointer) {
     let courier = Courier { outbox, client, warned: RefCell::default() };
     // Nothing can be sent without the run, so it is worth any number of tries.
-    let find_run = || match Run::find_or_create(client, naming, dir) {
+    let find_run = || match Run::find_or_create(client, naming, pointer) {
         Err(Failure::Faulty(reason)) => Err(Failure::Away(reason)),
         outcome => outcome,
     };

@@ -63,6 +63,7 @@ impl Logger for CsvLogger {
 #[derive(Debug, Default)]
 struct Columns {
     titles: Vec<String>,
+    by_title: HashMap<String, usize>,
     by_metric: HashMap<String, usize>,
 }
 
@@ -77,8 +78,8 @@ impl Columns {
     }
 
     fn titled(&mut self, title: String) -> usize {
-        self.titles.iter().position(|known| *known == title).unwrap_or_else(|| {
-            self.titles.push(title);
+        *self.by_title.entry(title).or_insert_with_key(|title| {
+            self.titles.push(title.clone());
             self.titles.len() - 1
         })
     }

@@ -1,5 +1,6 @@
 //! Reads `metrics.csv` back, also after a kill or a spreadsheet has been at it.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -10,6 +11,9 @@ use fulmen_core::logger::Stamp;
 
 use super::{Row, refusal};
 use crate::files::cannot;
+
+/// What the logger's numbers are made of, and the zeros that a power cut can leave in their place.
+const NUMBER_BYTES: &[u8] = b"0123456789.-einfNa\0";
 
 pub(super) struct Reader {
     path: PathBuf,
@@ -26,8 +30,7 @@ impl Reader {
     pub(super) fn new(mut file: File, path: &Path, mut key_of: impl FnMut(&str) -> usize) -> Result<Self> {
         let open_end = open_end(&mut file).map_err(cannot("read", path))?;
         let mut file = BufReader::new(file);
-        let start = file.fill_buf().map_err(cannot("read", path))?;
-        let delimiter = start.iter().copied().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+        let delimiter = after_first_title(file.fill_buf().map_err(cannot("read", path))?).unwrap_or(b',');
         let mut builder = ReaderBuilder::new();
         builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
         let records = builder.from_reader(file);
@@ -42,12 +45,13 @@ impl Reader {
         let ["step", "epoch", metrics @ ..] = titles.as_slice() else {
             return Err(refuse("the header must come first, and start with `step` and `epoch`"));
         };
+        let mut seen = HashSet::new();
         for title in metrics {
             if title.is_empty() {
                 return Err(refuse("a column has no title"));
             }
             let key = key_of(title);
-            if reader.keys.contains(&key) {
+            if !seen.insert(key) {
                 return Err(refuse(&format!("two columns have the title {title:?}")));
             }
             reader.keys.push(key);
@@ -72,7 +76,8 @@ impl Reader {
         // Some programs save without a last line ending, so a whole row stays. If a kill cut only its
         // last digits, it is newer than every checkpoint and the rewind drops it.
         let is_unended = self.open_end == Some(self.records.position().byte());
-        if is_unended && (row.is_err() || record.len() < self.keys.len() + 2) {
+        let is_partial = row.is_err() || record.len() < self.keys.len() + 2;
+        if is_unended && is_partial && record.as_slice().iter().all(|byte| NUMBER_BYTES.contains(byte)) {
             tracing::warn!("{}: dropping line {line}, which is cut short", self.path.display());
             return Ok(None);
         }
@@ -105,6 +110,13 @@ impl Iterator for Reader {
     fn next(&mut self) -> Option<Self::Item> {
         self.next_row().transpose()
     }
+}
+
+/// The first title is always `step`, so the delimiter needs no detection: it is the mark after that.
+fn after_first_title(start: &[u8]) -> Option<u8> {
+    let text = String::from_utf8_lossy(start);
+    let mark = text.split_once("step")?.1.trim_start_matches(['"', ' ']).bytes().next()?;
+    (mark == b'\t' || mark.is_ascii_punctuation()).then_some(mark)
 }
 
 fn open_end(file: &mut File) -> io::Result<Option<u64>> {

@@ -82,8 +82,7 @@ impl Format for JsonLines {
             match parse(text) {
                 Ok(row) => return Ok(Some((number, row))),
                 Err(_) if text.is_empty() => {}
-                // A lone CR would mean many lines in an old Mac's endings, and not one torn line.
-                Err(_) if !bytes.ends_with(b"\n") && !bytes.contains(&b'\r') => {
+                Err(_) if !bytes.ends_with(b"\n") && is_cut_short(text) => {
                     tracing::warn!("{}: dropping line {number}, which is cut short", path.display());
                 }
                 Err(cause) => return Err(refusal(&path, number, format!("{cause:#}"))),
@@ -98,6 +97,13 @@ impl Format for JsonLines {
         line.push(b'\n');
         Ok(line)
     }
+}
+
+/// Whether `text` is the start of a line of the logger's, up to any zeros that a power cut has left.
+fn is_cut_short(text: &[u8]) -> bool {
+    let written = text.split(|&byte| byte == 0).next().unwrap_or_default();
+    let ends_early = |error: anyhow::Error| error.downcast_ref().is_some_and(serde_json::Error::is_eof);
+    parse(written).err().is_none_or(ends_early)
 }
 
 fn parse(text: &[u8]) -> Result<Row<String>> {

@@ -4,8 +4,10 @@ mod csv;
 mod csv_reader;
 mod json_lines;
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::fs::File;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -15,7 +17,7 @@ use fulmen_core::logger::Stamp;
 pub use self::csv::CsvLogger;
 pub use self::json_lines::JsonLinesLogger;
 use crate::appender::Appender;
-use crate::files::open_if_present;
+use crate::files::{cannot, open_if_present, truncate};
 
 #[derive(Clone, Debug)]
 struct Row<K> {
@@ -23,9 +25,10 @@ struct Row<K> {
     values: Vec<(K, f64)>,
 }
 
-impl<K: PartialEq> Row<K> {
+impl<K: Ord> Row<K> {
     fn absorb(&mut self, newer: Self) {
-        self.values.retain(|(key, _)| newer.values.iter().all(|(other, _)| other != key));
+        let replaced: BTreeSet<_> = newer.values.iter().map(|(key, _)| key).collect();
+        self.values.retain(|(key, _)| !replaced.contains(key));
         self.values.extend(newer.values);
     }
 }
@@ -36,7 +39,7 @@ type Rows<K> = Box<dyn Iterator<Item = Result<(u64, Row<K>)>>>;
 /// How rows are spelt in a file.
 trait Format: Default {
     /// What identifies a metric in a row.
-    type Key: Clone + PartialEq;
+    type Key: Clone + Ord;
 
     /// Reads a file of any length lazily, less a last line that a kill cut short.
     fn read(&mut self, file: File, path: &Path) -> Result<Rows<Self::Key>>;
@@ -54,8 +57,8 @@ fn refusal(path: &Path, line: u64, cause: impl Display) -> anyhow::Error {
     fulmen_core::Error::Config(format!("{}, line {line}: {cause}; {fix}", path.display())).into()
 }
 
-/// A file whose rows have increasing steps. It changes only by appending and by atomic replacement,
-/// so a kill can do no worse than cut its last line short.
+/// A file whose rows have increasing steps. It changes by appending, by atomic replacement, and by
+/// replacing a last row that has a backup, so a kill can do no worse than cut its last line short.
 #[derive(Debug)]
 struct RowFile<F: Format> {
     path: PathBuf,
@@ -68,24 +71,47 @@ impl<F: Format> RowFile<F> {
     /// Checks an existing file, and brings it into the form that new rows will have.
     fn open(path: PathBuf) -> Result<Self> {
         let mut format = F::default();
-        let last = rewrite(&path, &mut format, u64::MAX, None)?;
+        let backup = backup_path(&path);
+        let rows = open_if_present(&backup)?.map(|file| format.read(file, &backup)).transpose()?;
+        let rescued = rows.into_iter().flatten().next().transpose()?.map(|(_, row)| row);
+        let last = rewrite(&path, &mut format, u64::MAX, rescued)?;
+        if backup.exists() {
+            fs::remove_file(&backup).map_err(cannot("remove", &backup))?;
+        }
         Ok(Self { out: Appender::open(&path)?, path, format, last })
     }
 
-    fn add(&mut self, mut row: Row<F::Key>) -> Result<()> {
+    fn add(&mut self, row: Row<F::Key>) -> Result<()> {
         match &mut self.last {
             _ if row.values.is_empty() => Ok(()),
             Some(last) if row.at.step < last.at.step => self.rewrite(u64::MAX, Some(row)),
             Some(last) if row.at.step == last.at.step => {
+                let old = self.format.line(last)?;
                 last.absorb(row);
-                if self.out.amend(&self.format.line(last)?) {
+                let new = self.format.line(last)?;
+                if self.out.amend(&new) || self.replace_last_line(&old, &new)? {
                     return Ok(());
                 }
-                row = last.clone();
-                self.rewrite(u64::MAX, Some(row))
+                self.rewrite(u64::MAX, self.last.clone())
             }
             last => self.out.append(&self.format.line(last.insert(row))?),
         }
+    }
+
+    /// Spares a copy of the file, which a stream would need in each epoch. Returns false if the file
+    /// does not end with `old`, as after an edit.
+    fn replace_last_line(&mut self, old: &[u8], new: &[u8]) -> Result<bool> {
+        self.out.flush()?;
+        let Ok(Some(start)) = find_ending(&self.path, old) else { return Ok(false) };
+        let backup = backup_path(&self.path);
+        WholeFile::replace(&backup, &[&self.format.header()?, new].concat())?;
+        truncate(&self.path, start)?;
+        // The path may lead to another file by now.
+        self.out = Appender::open(&self.path)?;
+        self.out.append(new)?;
+        self.out.flush()?;
+        fs::remove_file(&backup).map_err(cannot("remove", &backup))?;
+        Ok(true)
     }
 
     fn rewind(&mut self, step: u64) -> Result<()> {
@@ -101,6 +127,21 @@ impl<F: Format> RowFile<F> {
         self.out = Appender::open(&self.path)?;
         Ok(())
     }
+}
+
+/// Where the last row is kept while it is replaced.
+fn backup_path(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.last", path.file_name().unwrap_or_default().display()))
+}
+
+/// The offset of `ending`, if the file ends with that.
+fn find_ending(path: &Path, ending: &[u8]) -> io::Result<Option<u64>> {
+    let mut file = File::open(path)?;
+    let start = file.metadata()?.len().saturating_sub(ending.len() as u64);
+    let mut found = Vec::new();
+    file.seek(SeekFrom::Start(start))?;
+    file.read_to_end(&mut found)?;
+    Ok((found == ending).then_some(start))
 }
 
 /// Replaces the file by its rows up to `last_step` with `addition` merged in, and returns the last row.

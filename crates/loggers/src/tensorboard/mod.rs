@@ -14,7 +14,7 @@ use fulmen_core::logger::{Image, Logger, RunInfo, Stamp, Status};
 use self::protobuf::Message;
 use crate::appender::Appender;
 use crate::encode::unix_time;
-use crate::files::cannot;
+use crate::files::{cannot, truncate};
 use crate::opened;
 
 const PREFIX: &str = "events.out.tfevents.";
@@ -33,6 +33,7 @@ pub struct TensorBoardLogger {
 #[derive(Debug)]
 struct Session {
     dir: PathBuf,
+    file: PathBuf,
     out: Appender,
     has_hyperparameters: bool,
 }
@@ -56,8 +57,9 @@ impl Logger for TensorBoardLogger {
         // TensorBoard reads files in the order of their names, whatever the clock has done.
         let after_others = event_files(&dir)?.last().map_or(0, |(time, _)| time.saturating_add(1));
         let time = unix_time().as_secs().max(after_others);
-        let out = Appender::open(&dir.join(format!("{PREFIX}{time:010}{SUFFIX}")))?;
-        self.session = Some(Session { dir, out, has_hyperparameters: false });
+        let file = dir.join(format!("{PREFIX}{time:010}{SUFFIX}"));
+        let out = Appender::open(&file)?;
+        self.session = Some(Session { dir, file, out, has_hyperparameters: false });
         self.write(events::file_version())
     }
 
@@ -66,8 +68,12 @@ impl Logger for TensorBoardLogger {
         session.out.flush()?;
         for (_, path) in event_files(&session.dir)? {
             let is_later = |event: &[u8]| events::summary_step(event).is_some_and(|own| own > step);
-            records::truncate_at(&path, is_later).map_err(cannot("rewind", &path))?;
+            if let Some(offset) = records::find(&path, is_later).map_err(cannot("rewind", &path))? {
+                truncate(&path, offset)?;
+            }
         }
+        // The session's own file may have been replaced.
+        session.out = Appender::open(&session.file)?;
         self.write(events::restart(step.saturating_add(1)))
     }
 

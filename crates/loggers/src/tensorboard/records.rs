@@ -15,9 +15,9 @@ pub(super) fn frame(data: &[u8]) -> Vec<u8> {
     [&length[..], &checksum(&length), data, &checksum(data)].concat()
 }
 
-/// Cuts the file before its first record that is torn or that `is_unwanted`, judging by its first bytes.
-pub(super) fn truncate_at(path: &Path, is_unwanted: impl Fn(&[u8]) -> bool) -> io::Result<()> {
-    let file = File::options().read(true).write(true).open(path)?;
+/// The offset of the file's first record that is torn or that `is_unwanted`, judging by its first bytes.
+pub(super) fn find(path: &Path, is_unwanted: impl Fn(&[u8]) -> bool) -> io::Result<Option<u64>> {
+    let file = File::open(path)?;
     let size = file.metadata()?.len();
     let mut reader = BufReader::new(&file);
     let mut kept = 0;
@@ -37,5 +37,5 @@ pub(super) fn truncate_at(path: &Path, is_unwanted: impl Fn(&[u8]) -> bool) -> i
         reader.seek_relative((length - start.len() as u64 + 4) as i64)?;
         kept += FRAME_BYTES + length;
     }
-    if kept < size { file.set_len(kept) } else { Ok(()) }
+    Ok((kept < size).then_some(kept))
 }

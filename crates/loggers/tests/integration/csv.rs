@@ -52,6 +52,8 @@ fn a_file_saved_by_a_spreadsheet_is_continued() {
         "\"step\"\t\"epoch\"\t\"loss\"\t\"'=x\"\n\n1\t0\t1.5\n2\t0\t2.5\t1e-9\n",
         "step, epoch, loss, =x,\r1.0,0.0,1.5,,\r2.0,0.0,2.5,1e-9,\r",
         "step,epoch,loss,'=x\r\n1,0,1.5,\r\n2,0,2.5,1e-9",
+        "\u{feff};;;\r\n\r\n\"step\" ; epoch;loss;'=x\r\n1;0;1,5;\r\n2;0;2,5;1e-9\r\n",
+        "step|epoch|loss|'=x\n1|0|1.5|\n2|0|2.5|1e-9\n",
     ] {
         let dir = tempdir().unwrap();
         fs::write(dir.path().join(FILE), saved).unwrap();
@@ -68,6 +70,9 @@ fn a_file_that_cannot_be_continued_is_refused_and_kept() {
     for (saved, cause) in [
         (&b"\xff\xfes\0t\0e\0p\0"[..], "line 1: the header is not UTF-8"),
         (b"My run\nstep,epoch,loss\n", "line 1: the header must come first"),
+        (b"sep=;\nstep;epoch;loss\n", "line 1: the header must come first"),
+        (b"epoch;step;loss\n0;1;1\n", "line 1: the header must come first, and start with `step`"),
+        (b"step\tepoch\ta\n1\t0\t1,234\n", "\"1,234\" in column 3"),
         (b"step,epoch,a,a\n", "two columns have the title \"a\""),
         (b"step,epoch,a\n1,0,#NAME?\n", "line 2: \"#NAME?\" in column 3 is not a plain number"),
         (b"step,epoch,a\n1,0,\"1,234\"\n", "\"1,234\" in column 3"),

@@ -7,6 +7,7 @@ use tempfile::tempdir;
 use crate::harness::{awkward_values, log, open, read, resume, train};
 
 const FILE: &str = "curves.svg";
+const HISTORY: &str = ".curves.json";
 
 /// The number of points in each line.
 fn lines(svg: &str) -> Vec<usize> {
@@ -60,7 +61,7 @@ fn stages_share_a_chart_and_a_line_breaks_at_nan() {
 #[test]
 fn names_stay_text_and_extreme_values_stay_on_the_page() {
     let dir = tempdir().unwrap();
-    fs::write(dir.path().join(".curves.json"), "{").unwrap();
+    fs::write(dir.path().join(HISTORY), "{").unwrap();
     let mut logger = open(CurvesLogger::new(), dir.path());
     log(&mut logger, 1, &awkward_values());
     log(&mut logger, 2, &[("wide", f64::MAX), ("steep", 5e-324), ("tiny", 5e-324), ("flat", -f64::MAX)]);
@@ -69,4 +70,57 @@ fn names_stay_text_and_extreme_values_stay_on_the_page() {
     let svg = read(dir.path(), FILE);
     assert!(svg.contains(">&lt;&amp;&gt; <") && !svg.contains('\0'));
     assert!(!svg.contains("NaN") && !svg.contains("inf"), "{svg}");
+}
+
+#[test]
+fn a_kill_while_the_curves_are_saved_keeps_those_of_the_last_checkpoint() {
+    let values = |step: u64| [("loss", 1.0 / step as f64), ("odd", [f64::NAN, 0.1][step as usize % 2])];
+    let run = |logger: &mut CurvesLogger, steps| {
+        for step in steps {
+            log(logger, step, &values(step));
+            logger.flush().unwrap();
+        }
+    };
+    let (unbroken, dir) = (tempdir().unwrap(), tempdir().unwrap());
+    let mut logger = resume(CurvesLogger::new(), unbroken.path(), 0);
+    run(&mut logger, 1..=600);
+    let checkpointed = read(unbroken.path(), HISTORY);
+    run(&mut logger, 601..=601);
+    let whole = read(unbroken.path(), HISTORY);
+    assert!(whole.starts_with(&checkpointed), "the save did not append");
+    run(&mut logger, 602..=604);
+    logger.close(Status::Completed).unwrap();
+
+    for cut in (checkpointed.len()..whole.len() - 1).step_by(23) {
+        fs::write(dir.path().join(HISTORY), &whole[..cut]).unwrap();
+        run(&mut resume(CurvesLogger::new(), dir.path(), 600), 601..=603);
+        let mut logger = resume(CurvesLogger::new(), dir.path(), 603);
+        run(&mut logger, 604..=604);
+        logger.close(Status::Completed).unwrap();
+        assert!(read(dir.path(), HISTORY) == read(unbroken.path(), HISTORY), "cut at byte {cut}");
+    }
+}
+
+#[test]
+fn the_curves_of_the_first_release_are_continued() {
+    let saved = concat!(
+        r#"{"loss":{"points":["#,
+        r#"{"first_step":1,"last_step":1,"count":1,"finite":{"count":1,"mean":1.0,"min":1.0,"max":1.0}},"#,
+        r#"{"first_step":2,"last_step":2,"count":1,"finite":{"count":1,"mean":2.0,"min":2.0,"max":2.0}}"#,
+        r#"],"stride":0,"latest":2.0}}"#,
+    );
+    let (unbroken, dir) = (tempdir().unwrap(), tempdir().unwrap());
+    let mut logger = resume(CurvesLogger::new(), unbroken.path(), 0);
+    train(&mut logger, 1..=4, 0.0);
+    logger.close(Status::Completed).unwrap();
+
+    fs::write(dir.path().join(HISTORY), saved).unwrap();
+    let mut logger = resume(logger, dir.path(), 2);
+    for step in 3..=4 {
+        train(&mut logger, step..=step, 0.0);
+        logger.flush().unwrap();
+    }
+    resume(logger, dir.path(), 4).close(Status::Completed).unwrap();
+    assert_eq!(lines(&read(dir.path(), FILE)), [4]);
+    assert_eq!(read(dir.path(), FILE), read(unbroken.path(), FILE));
 }

@@ -2,7 +2,11 @@
 
 mod csv;
 mod curves;
+#[cfg(target_os = "linux")]
+mod growth;
 mod harness;
 mod mlflow;
+mod mlflow_settings;
+mod other_files;
 mod rows;
 mod tensorboard;

@@ -1,19 +1,27 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::process::Command;
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
 use fulmen_core::Error;
 use fulmen_core::logger::{Image, Logger, Status};
 use fulmen_loggers::MlflowLogger;
 use serde_json::{Value, json};
-use tempfile::tempdir;
+use tempfile::{TempDir, tempdir};
 
 use crate::harness::{self, Server, at, awkward_values, hyperparameters, listener, log, read, resume, train};
 
 fn patient(uri: &str) -> MlflowLogger {
     MlflowLogger::new(uri).unwrap().close_timeout(Duration::from_secs(300))
+}
+
+pub(crate) fn server_command(store: &TempDir) -> Command {
+    let mut command = Command::new("python3");
+    command.args(["-m", "mlflow", "server", "--workers=1", "--backend-store-uri=sqlite:///mlflow.db"]);
+    command.env("MLFLOW_DISABLE_TELEMETRY", "true").env("DO_NOT_TRACK", "true");
+    command.env("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false").current_dir(store);
+    command
 }
 
 /// Answers with each of `failures` and then as MLflow would, until the run ends. Returns the bodies taken.
@@ -79,6 +87,20 @@ fn a_refused_batch_costs_only_itself() {
 }
 
 #[test]
+fn a_late_answer_writes_nothing_into_a_folder_that_has_taken_the_path() {
+    let (root, (listener, uri)) = (tempdir().unwrap(), listener());
+    let dir = root.path().join("run");
+    fs::create_dir(&dir).unwrap();
+    let mut logger = resume(patient(&uri), &dir, 0);
+    fs::remove_dir(&dir).unwrap();
+    fs::create_dir(&dir).unwrap();
+    let server = thread::spawn(|| serve(listener, &[]));
+    logger.close(Status::Failed).unwrap();
+    server.join().unwrap();
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
+}
+
+#[test]
 fn an_address_that_is_not_a_servers_is_refused() {
     for uri in ["", "localhost:5000", "./mlruns", "sqlite:///mlflow.db", "http://", "http://localhost/#/runs"]
     {
@@ -93,11 +115,7 @@ fn an_address_that_is_not_a_servers_is_refused() {
 #[ignore = "needs mlflow"]
 fn a_resume_continues_its_run_with_mlflow() {
     let (store, dir) = (tempdir().unwrap(), tempdir().unwrap());
-    let mut command = Command::new("python3");
-    command.args(["-m", "mlflow", "server", "--workers=1", "--backend-store-uri=sqlite:///mlflow.db"]);
-    command.env("MLFLOW_DISABLE_TELEMETRY", "true").env("DO_NOT_TRACK", "true");
-    command.env("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false").current_dir(&store);
-    let server = Server::start(&mut command, "/health");
+    let server = Server::start(&mut server_command(&store), "/health");
     let new_logger = || patient(&server.uri).experiment("digits & más").run_name("first").tag("team", "a");
     let run_id =
         || serde_json::from_str::<Value>(&read(dir.path(), "mlflow.json")).unwrap()["run_id"].clone();

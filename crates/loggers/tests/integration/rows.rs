@@ -54,7 +54,10 @@ macro_rules! suite {
 
 suite! {
     a_resume_has_each_step_once_wherever_the_file_was_cut,
+    any_value_may_be_cut_short,
     a_step_that_comes_again_merges_into_its_row,
+    a_kill_while_the_last_row_is_replaced_loses_nothing,
+    a_step_that_comes_again_keeps_an_edit_of_the_live_file,
     rows_appear_without_a_flush,
     killed_runs_end_with_each_step_once,
 }
@@ -80,6 +83,23 @@ fn a_resume_has_each_step_once_wherever_the_file_was_cut<L: Logger + Default>(fi
     }
 }
 
+fn any_value_may_be_cut_short<L: Logger + Default>(file: &str, parse: Parse) {
+    let dir = tempdir().unwrap();
+    let mut logger = open(L::default(), dir.path());
+    train(&mut logger, 1..=1, 0.5);
+    log(&mut logger, 2, &[("é\u{1}", -1.5e-9), ("b", f64::NAN), ("c", f64::NEG_INFINITY), ("d", 1e300)]);
+    logger.close(Status::Failed).unwrap();
+    let whole = read(dir.path(), file);
+    for cut in whole.trim_end().rfind('\n').unwrap() + 1..whole.len() {
+        // A power cut can leave zeros in place of the rest.
+        for rest in [&[][..], &[0; 4]] {
+            fs::write(dir.path().join(file), [&whole.as_bytes()[..cut], rest].concat()).unwrap();
+            resume(L::default(), dir.path(), 1).close(Status::Completed).unwrap();
+            assert_eq!(parse(dir.path()), [row(1, json!({ "loss": 1.5 }))], "cut at byte {cut}");
+        }
+    }
+}
+
 fn a_step_that_comes_again_merges_into_its_row<L: Logger + Default>(_: &str, parse: Parse) {
     let dir = tempdir().unwrap();
     let mut logger = open(L::default(), dir.path());
@@ -98,6 +118,40 @@ fn a_step_that_comes_again_merges_into_its_row<L: Logger + Default>(_: &str, par
     let expected = [row(1, json!({ "a": 1.0, "b": 1.0 })), row(2, json!({ "a": 2.0 })), row(3, last)];
     assert_eq!(parse(dir.path()), expected);
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
+}
+
+fn a_kill_while_the_last_row_is_replaced_loses_nothing<L: Logger + Default>(file: &str, parse: Parse) {
+    let written = |steps| {
+        let dir = tempdir().unwrap();
+        let mut logger = open(L::default(), dir.path());
+        for step in steps {
+            log(&mut logger, step, &[("a", 0.125), ("b", 0.375)]);
+        }
+        logger.close(Status::Completed).unwrap();
+        read(dir.path(), file)
+    };
+    let (before, whole, backup) = (written(9..=9), written(9..=10), written(10..=10));
+    let expected = [9, 10].map(|step| row(step, json!({ "a": 0.125, "b": 0.375 })));
+    let dir = tempdir().unwrap();
+    for cut in before.len()..=whole.len() {
+        fs::write(dir.path().join(file), &whole[..cut]).unwrap();
+        fs::write(dir.path().join(format!(".{file}.last")), &backup).unwrap();
+        resume(L::default(), dir.path(), 10).close(Status::Completed).unwrap();
+        assert_eq!(parse(dir.path()), expected, "cut at byte {cut}");
+        assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
+    }
+}
+
+fn a_step_that_comes_again_keeps_an_edit_of_the_live_file<L: Logger + Default>(file: &str, parse: Parse) {
+    let dir = tempdir().unwrap();
+    let mut logger = open(L::default(), dir.path());
+    train(&mut logger, 1..=2, 0.5);
+    logger.flush().unwrap();
+    fs::write(dir.path().join(file), read(dir.path(), file).replace('\n', "\r\n\r\n")).unwrap();
+    train(&mut logger, 2..=3, 0.25);
+    logger.close(Status::Completed).unwrap();
+    let expected = [(1, 1.5), (2, 2.25), (3, 3.25)].map(|(step, loss)| row(step, json!({ "loss": loss })));
+    assert_eq!(parse(dir.path()), expected);
 }
 
 fn rows_appear_without_a_flush<L: Logger + Default>(file: &str, _: Parse) {

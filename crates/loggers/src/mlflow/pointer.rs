@@ -1,0 +1,50 @@
+//! `mlflow.json`, which names a run folder's MLflow run.
+
+use std::fs::{self, File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use fulmen_core::internal::WholeFile;
+use serde_json::{Value, json};
+
+use crate::files::{cannot, own_path};
+
+pub(super) struct Pointer {
+    pub(super) dir: PathBuf,
+    /// The server may answer hours later, when another run's folder has the path.
+    folder: File,
+    pub(super) path: PathBuf,
+    /// What it said when the logger was opened.
+    pub(super) run_id: Option<String>,
+}
+
+impl Pointer {
+    pub(super) fn open(dir: &Path) -> Result<Self> {
+        let folder = File::open(dir).map_err(cannot("read", dir))?;
+        let usual = dir.join("mlflow.json");
+        let is_own = |start: &[u8]| {
+            let saved = serde_json::from_slice::<serde_json::Map<_, _>>(start);
+            saved.is_ok_and(|saved| saved.keys().eq(["run_id"]))
+        };
+        let path = own_path(&usual, is_own);
+        // A pointer that someone has added to is still followed.
+        let run_id = run_id(&path).or_else(|| run_id(&usual));
+        Ok(Self { dir: dir.to_owned(), folder, path, run_id })
+    }
+
+    pub(super) fn write(&self, run_id: &str) -> Result<()> {
+        if self.run_id.as_deref() == Some(run_id) && self.path.exists() {
+            return Ok(());
+        }
+        let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
+        let is_held = fs::metadata(&self.dir).ok().map(identity) == Some(identity(self.folder.metadata()?));
+        ensure!(is_held, "{} was moved or removed", self.dir.display());
+        Ok(WholeFile::replace(&self.path, format!("{}\n", json!({ "run_id": run_id })).as_bytes())?)
+    }
+}
+
+fn run_id(path: &Path) -> Option<String> {
+    let saved: Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+    saved["run_id"].as_str().map(str::to_owned)
+}
