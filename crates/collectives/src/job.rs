@@ -5,6 +5,7 @@ use std::{thread, time::Duration};
 use crate::{
     Cluster, Error, Group, Launcher, Result,
     cluster::{Hosts, process_var},
+    internal::history,
     shape::Shape,
     transport::{Solo, Transport},
 };
@@ -27,6 +28,7 @@ pub struct JobSpec {
     /// The number of ranks on each node.
     pub processes_per_node: usize,
     /// How long to wait for other ranks: at the start, in a collective and at the end. 30 minutes by default.
+    /// Time in which this process is suspended does not count.
     pub timeout: Duration,
     /// Named values that all ranks must agree on, as in [`Group::require_agreement`].
     pub identity: Vec<(String, String)>,
@@ -93,11 +95,14 @@ impl Job {
         let cluster = Cluster::detect()?;
         let rank = cluster.as_ref().map_or(Ok(0), |cluster| cluster.rank_in(shape))?;
         let seat = Seat { rank, shape, timeout: spec.timeout };
-        let transport = connect(seat, cluster.as_ref())?;
-        let mut job = Self {
-            group: Group::new(rank, shape, spec.timeout, transport),
-            spawned: cluster.is_some_and(|cluster| cluster.launcher() == Launcher::Fulmen),
-        };
+        let transport = connect(seat, cluster.as_ref());
+        let spawned = cluster.is_some_and(|cluster| cluster.launcher() == Launcher::Fulmen);
+        if shape.size() > 1 && matches!(transport, Ok(_) | Err(Error::RankFailed { .. })) {
+            let mut history = history();
+            (history.has_joined, history.has_failed) = (true, transport.is_err());
+            history.is_spawned |= spawned;
+        }
+        let mut job = Self { group: Group::new(rank, shape, spec.timeout, transport?), spawned };
         job.group.meet(&spec.identity).inspect_err(|error| job.group.abort(&error.to_string()))?;
         Ok(job)
     }

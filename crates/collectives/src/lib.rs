@@ -29,12 +29,15 @@ mod error;
 #[cfg(unix)]
 mod exit;
 mod group;
+#[doc(hidden)]
+pub mod internal;
 mod job;
 #[cfg(target_os = "linux")]
 mod local;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod shape;
+mod stopwatch;
 mod transport;
 
 pub use cluster::{Cluster, Launcher, SlurmJob};

@@ -30,6 +30,10 @@ pub struct Standard;
 
 impl Catalog for Standard {
     fn adapt(&self, options: &mut Options) -> Result<(), Error> {
+        // The builder makes `single` without asking for a strategy.
+        if options.strategy == "single" {
+            work_alone()?;
+        }
         adapt_to_launcher(options)
     }
 
@@ -51,10 +55,10 @@ impl Catalog for Standard {
         devices: usize,
     ) -> Result<Arc<dyn Strategy>, Error> {
         if let Some(own) = own_strategy(&options.strategy, accelerator, devices)? {
-            return require_one_process(accelerator).map(|()| own);
+            return work_alone().and_then(|()| require_one_process(accelerator)).map(|()| own);
         }
         Ok(match options.strategy.as_str() {
-            "auto" if devices == 1 => Arc::new(Single),
+            "auto" if devices == 1 => work_alone().map(|()| Arc::new(Single))?,
             "auto" => Arc::new(Parallel::named("ddp")?),
             name => Arc::new(Parallel::named(name)?),
         })
@@ -83,6 +87,11 @@ fn not_given<T: ?Sized>(
     kind: fn(&T) -> TypeId,
 ) -> Vec<Box<T>> {
     defaults.into_iter().filter(|default| given.iter().all(|own| kind(own) != kind(default))).collect()
+}
+
+/// Refuses a run of one process in a spawned rank that should join its job instead.
+fn work_alone() -> Result<(), Error> {
+    fulmen_collectives::internal::work_alone().map_err(|refusal| Error::Config(refusal.to_string()))
 }
 
 /// An accelerator's own strategy has no ranks, so each of several launched processes would do all the work.

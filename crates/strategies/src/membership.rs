@@ -5,11 +5,13 @@
 //! binary is one test.
 
 use std::cell::RefCell;
+use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{fs, process};
 
 use anyhow::Result;
+use fulmen_collectives::internal::share_failure;
 use fulmen_collectives::{Group, Job, JobSpec};
 use fulmen_core::{Error, Place, Topology};
 
@@ -89,11 +91,17 @@ impl Membership {
         let mut state = self.lock();
         let is_parking = parks_workers && state.job.as_ref().is_some_and(Job::is_spawned);
         state.has_parked_workers = parks_workers && !is_parking;
-        let woken = state.job.as_mut().filter(|_| is_parking).map(Job::wait);
+        let woken = state.job.as_mut().filter(|_| is_parking).map(|job| (job.group().rank(), job.wait()));
         let exit_status = match woken {
-            None | Some(Ok(Some(_))) => None,
-            Some(Ok(None)) => Some(0),
-            Some(Err(_)) => Some(1),
+            None | Some((_, Ok(Some(_)))) => None,
+            Some((_, Ok(None))) => Some(0),
+            Some((rank, Err(error))) => {
+                // The error never reaches this rank's program.
+                if !share_failure(&error.to_string()) {
+                    let _ = writeln!(io::stderr(), "error: rank {rank}: {error}");
+                }
+                Some(1)
+            }
         };
         if state.has_failed || exit_status.is_some() {
             // Dropping the job ends and reaps the ranks that this process spawned.

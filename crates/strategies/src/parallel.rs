@@ -6,12 +6,13 @@ use std::thread;
 use anyhow::{Result, ensure};
 use burn::tensor::Tensor;
 use fulmen_collectives::Group;
+use fulmen_collectives::internal::work_alone;
 use fulmen_core::internal::{refuse, suggest};
 use fulmen_core::options::Options;
 use fulmen_core::{Division, Error, Place, Strategy, Topology, Work};
 
 use crate::buckets::{self, Buckets};
-use crate::membership::Membership;
+use crate::membership::{Membership, classify};
 
 /// Training on several devices.
 pub struct Parallel {
@@ -105,6 +106,7 @@ impl Strategy for Parallel {
             if self.kind != Kind::Dp {
                 crate::launch::require_no_siblings()?;
             }
+            work_alone().map_err(classify)?;
             return Ok(Place::default());
         }
         let (membership, place) = Membership::join(topology, options.resolved_collective_timeout())?;

@@ -43,6 +43,8 @@ pub(crate) struct Invitation {
     pub(crate) rank: usize,
     pub(crate) shape: Shape,
     pub(crate) secret: String,
+    #[serde(default)]
+    pub(crate) lone_runs: usize,
 }
 
 impl Invitation {
@@ -62,7 +64,8 @@ fn spawned(vars: Vars<'_>) -> Result<Option<Cluster>> {
         .filter(|invitation| invitation.rank < invitation.shape.size())
         .ok_or_else(|| vars.invalid(Invitation::VARIABLE, "only what Fulmen itself sets; unset it"))?;
     let ours = invitation.is_for_this_process();
-    Ok(ours.then(|| rank_of(Launcher::Fulmen, invitation.rank, invitation.shape, invitation.secret)))
+    let Invitation { rank, shape, secret, lone_runs, .. } = invitation;
+    Ok(ours.then(|| Cluster { lone_runs, ..rank_of(Launcher::Fulmen, rank, shape, secret) }))
 }
 
 fn torchrun(vars: Vars<'_>) -> Result<Option<Cluster>> {
@@ -164,12 +167,22 @@ fn rank_of(launcher: Launcher, rank: usize, Shape { nodes, per_node }: Shape, se
         local_size: Some(per_node),
         master: None,
         secret,
+        lone_runs: 0,
     }
 }
 
 fn node_of(launcher: Launcher, node_rank: usize, vars: Vars<'_>) -> Result<Cluster> {
     let (master, secret) = (Some(vars.text("MASTER_ADDR")?), format!("{}/", master_port(vars)?));
-    Ok(Cluster { launcher, node_rank, local_rank: 0, nodes: None, local_size: None, master, secret })
+    Ok(Cluster {
+        launcher,
+        node_rank,
+        local_rank: 0,
+        nodes: None,
+        local_size: None,
+        master,
+        secret,
+        lone_runs: 0,
+    })
 }
 
 fn master_port(vars: Vars<'_>) -> Result<usize> {

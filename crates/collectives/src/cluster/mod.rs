@@ -78,6 +78,8 @@ pub struct Cluster {
     master: Option<String>,
     /// Equal on all ranks of this job, and different in any other that runs at the same time.
     pub(crate) secret: String,
+    /// In a spawned rank, the runs of one process that its parent had made before it spawned.
+    pub(crate) lone_runs: usize,
 }
 
 impl Cluster {

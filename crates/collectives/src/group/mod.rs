@@ -11,6 +11,7 @@ use std::{fmt, ops::Range, time::Duration};
 use self::call::{Call, Collective};
 use crate::{
     Error, Result,
+    internal::history,
     shape::Shape,
     transport::{Failure, Outgoing, Patience, Stall, Transport},
 };
@@ -111,6 +112,7 @@ impl Group {
             Err(Stall::Left(rank)) => Failure::new(rank, &format!("it left the job before {call}")),
             Err(Stall::Missing(missing)) => {
                 let timeout = self.timeout;
+                history().has_missed_rank_0 = missing[0] == 0;
                 let failure =
                     Failure::new(missing[0], &format!("it did not reach {call} within {timeout:?}"));
                 return Err(
@@ -139,6 +141,7 @@ impl Group {
 
     fn fail(&mut self, for_peers: &Failure, error: Error) -> Error {
         self.transport.report(for_peers);
+        history().has_failed = true;
         self.broken.insert(error).clone()
     }
 }

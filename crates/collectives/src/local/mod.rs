@@ -22,6 +22,7 @@ use std::{
     },
 };
 
+pub(crate) use self::rendezvous::withdraw;
 use self::{
     rendezvous::Door, segment::Segment, spawn::Children, supervisor::Supervisor, transport::SharedMemory,
 };

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::orphan::tie_to_parent;
-use crate::{Error, Result, cluster::Invitation, error::Attempt, shape::Shape};
+use crate::{Error, Result, cluster::Invitation, error::Attempt, internal::history, shape::Shape};
 
 /// The spawned ranks that are still running. Dropping them kills and reaps them.
 #[derive(Default)]
@@ -18,9 +18,9 @@ pub(super) struct Children(Vec<(usize, Child)>);
 
 impl Children {
     pub(super) fn spawn(ranks: Range<usize>, shape: Shape, secret: &str) -> Result<Self> {
-        let mut children = Self::default();
+        let (mut children, parent, lone_runs) = (Self::default(), process::id(), history().lone_runs);
         for rank in ranks {
-            let invitation = Invitation { parent: process::id(), rank, shape, secret: secret.to_owned() };
+            let invitation = Invitation { parent, rank, shape, secret: secret.to_owned(), lone_runs };
             let invitation = serde_json::to_string(&invitation).attempting("encode an invitation")?;
             let mut command = this_program()?;
             command.env(Invitation::VARIABLE, invitation).stdin(Stdio::null()).stdout(Stdio::null());

@@ -24,6 +24,7 @@ use super::{
 use crate::{
     Result,
     error::Attempt,
+    stopwatch::{self, Stopwatch},
     transport::{Failure, GRACE},
 };
 
@@ -31,11 +32,11 @@ use crate::{
 pub(super) const EXIT_STATUS_DELAY: Duration = Duration::from_millis(500);
 
 /// Sockets wake the thread at once. Children and the board are looked at this often.
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: stopwatch::TICK.subsec_nanos() as _ };
 const CLOSING_TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
-/// When the job was closed, and how long children may run on from then.
-type Closing = Arc<OnceLock<(Instant, Duration)>>;
+/// Set when the job is closed, to how long children may run on.
+type Closing = Arc<OnceLock<Duration>>;
 
 pub(super) struct Supervisor {
     closing: Closing,
@@ -58,7 +59,8 @@ impl Supervisor {
             links,
             children,
             lost: Vec::new(),
-            failed_at: None,
+            since_failure: None,
+            since_closing: None,
             alarm,
             closing: closing.clone(),
         };
@@ -72,7 +74,7 @@ impl Supervisor {
     /// Returns once all children have exited or been killed.
     pub(super) fn finish(&mut self, timeout: Duration) {
         if let Some((thread, waker)) = self.running.take() {
-            _ = self.closing.set((Instant::now(), timeout));
+            _ = self.closing.set(timeout);
             drop(waker);
             _ = thread.join();
         }
@@ -85,7 +87,8 @@ struct Watch {
     children: Children,
     /// Ranks whose link has closed, and when to report them unless more is known by then.
     lost: Vec<(usize, Instant)>,
-    failed_at: Option<Instant>,
+    since_failure: Option<Stopwatch>,
+    since_closing: Option<Stopwatch>,
     alarm: UnixStream,
     closing: Closing,
 }
@@ -135,9 +138,9 @@ impl Watch {
     fn enforce_deadlines(&mut self, board: Board<'_>) {
         let Some(rank) = self.children.first_rank() else { return };
         let overdue = if board.has_failed() {
-            self.failed_at.get_or_insert_with(Instant::now).elapsed() >= GRACE
-        } else if let Some((_, timeout)) =
-            self.closing.get().filter(|(since, timeout)| since.elapsed() >= *timeout)
+            self.since_failure.get_or_insert_with(Stopwatch::start).elapsed() >= GRACE
+        } else if let Some(&timeout) = self.closing.get()
+            && self.since_closing.get_or_insert_with(Stopwatch::start).elapsed() >= timeout
         {
             board.report(&Failure::new(rank, &format!("it still ran {timeout:?} after the job was closed")));
             true

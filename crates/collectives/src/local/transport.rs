@@ -5,12 +5,7 @@
 //! announced round `n + 1` and so has finished reading.
 #![allow(unsafe_code)]
 
-use std::{
-    hint,
-    sync::Arc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{hint, sync::Arc, thread, time::Duration};
 
 use super::{
     segment::Segment,
@@ -18,6 +13,7 @@ use super::{
 };
 use crate::{
     Result,
+    stopwatch::{Stopwatch, TICK},
     transport::{Failure, Header, Outgoing, Patience, Stall, Transport},
 };
 
@@ -58,9 +54,10 @@ impl SharedMemory {
     }
 
     fn await_peers(&self, round: u64, patience: Patience) -> Result<(), Stall> {
-        let (board, start) = (self.segment.board(), Instant::now());
+        let (board, mut stopwatch) = (self.segment.board(), Stopwatch::start());
+        let longest_sleep = if patience == Patience::Parked { Duration::MAX } else { TICK };
         while !board.is_complete(round) {
-            match start.elapsed() {
+            match stopwatch.elapsed() {
                 waited if waited < SPIN => hint::spin_loop(),
                 waited if waited < YIELD => thread::yield_now(),
                 waited => {
@@ -68,7 +65,7 @@ impl SharedMemory {
                     match self.stall(round, patience, remaining) {
                         // A rank that fails or leaves after this round has not spoiled it.
                         Some(stall) if !board.is_complete(round) => return Err(stall),
-                        _ => board.sleep(rings, round, remaining),
+                        _ => board.sleep(rings, round, remaining.min(longest_sleep)),
                     }
                 }
             }

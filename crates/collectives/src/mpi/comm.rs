@@ -9,13 +9,13 @@ use std::{
     io,
     mem::{self, MaybeUninit},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use ::mpi::ffi;
 
 use super::runtime;
-use crate::{Error, Result, error::Attempt};
+use crate::{Error, Result, error::Attempt, stopwatch::Stopwatch};
 
 /// A private copy of `MPI_COMM_WORLD`. It is never freed, since abandoned requests may refer to it.
 #[derive(Clone, Copy)]
@@ -31,14 +31,14 @@ impl Comm {
         runtime::initialize(timeout)?;
         // Leaked, because MPI may write the handle after a timeout.
         let comm = Box::into_raw(Box::new(MaybeUninit::<ffi::MPI_Comm>::uninit())).cast::<ffi::MPI_Comm>();
-        let (mut copying, start) = (Transfer::new(0), Instant::now());
+        let (mut copying, mut stopwatch) = (Transfer::new(0), Stopwatch::start());
         // SAFETY: MPI is initialized, and `comm` stays valid for good.
         copying.begin(|_, request| unsafe { ffi::MPI_Comm_idup(ffi::RSMPI_COMM_WORLD, comm, request) });
         while !copying.is_done().attempting("copy MPI_COMM_WORLD")? {
-            if start.elapsed() >= timeout {
+            if stopwatch.elapsed() >= timeout {
                 return Err(Error::Start(format!("not all ranks answered over MPI within {timeout:?}")));
             }
-            pause(start.elapsed());
+            pause(stopwatch.elapsed());
         }
         // SAFETY: the request has completed, so the handle is written and valid.
         unsafe {

@@ -9,7 +9,7 @@ mod runtime;
 
 use std::{
     sync::{Arc, atomic::Ordering::SeqCst},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use self::{
@@ -20,6 +20,7 @@ use crate::{
     Error, Result,
     exit::at_exit,
     job::Seat,
+    stopwatch::Stopwatch,
     transport::{Failure, GRACE, Header, Outgoing, Patience, Stall, Transport},
 };
 
@@ -123,7 +124,7 @@ impl Transport for Mpi {
     }
 
     fn exchange(&mut self, header: Header, outgoing: Outgoing<'_>, patience: Patience) -> Result<(), Stall> {
-        let (round, start) = (self.herald.rounds.load(SeqCst) + 1, Instant::now());
+        let (round, mut stopwatch) = (self.herald.rounds.load(SeqCst) + 1, Stopwatch::start());
         self.check_notices(round, patience)?;
         if self.posted < round {
             self.post(header, outgoing);
@@ -135,10 +136,10 @@ impl Transport for Mpi {
                 return Ok(());
             }
             self.check_notices(round, patience)?;
-            if patience.remaining(start.elapsed()).is_zero() {
+            if patience.remaining(stopwatch.elapsed()).is_zero() {
                 return Err(Stall::Missing(missing));
             }
-            pause(start.elapsed());
+            pause(stopwatch.elapsed());
         }
     }
 

@@ -5,14 +5,22 @@
 #![allow(unsafe_code)]
 
 use std::{
-    sync::{Mutex, OnceLock, PoisonError, mpsc},
+    sync::{
+        Mutex, OnceLock, PoisonError,
+        mpsc::{self, Receiver, RecvTimeoutError},
+    },
     thread,
     time::Duration,
 };
 
 use ::mpi::{Threading, environment, ffi};
 
-use crate::{Error, Result, error::Attempt, exit::at_exit};
+use crate::{
+    Error, Result,
+    error::Attempt,
+    exit::at_exit,
+    stopwatch::{Stopwatch, TICK},
+};
 
 static EXIT_WAIT: Mutex<Duration> = Mutex::new(Duration::ZERO);
 
@@ -43,13 +51,22 @@ fn start(timeout: Duration) -> Result<()> {
         }
     };
     thread::Builder::new().name("fulmen-mpi".to_owned()).spawn(main_thread).attempting("start a thread")?;
-    progress
-        .recv_timeout(timeout)
+    receive(&progress, timeout)
         .map_err(|_| Error::Start(format!("not all ranks started MPI within {timeout:?}")))?;
     at_exit(move || {
         let wait = *EXIT_WAIT.lock().unwrap_or_else(PoisonError::into_inner);
         _ = finalize.send(());
-        _ = progress.recv_timeout(wait);
+        _ = receive(&progress, wait);
     });
     Ok(())
+}
+
+fn receive(progress: &Receiver<()>, timeout: Duration) -> Result<(), RecvTimeoutError> {
+    let mut stopwatch = Stopwatch::start();
+    loop {
+        match progress.recv_timeout(TICK) {
+            Err(RecvTimeoutError::Timeout) if stopwatch.elapsed() < timeout => {}
+            received => return received,
+        }
+    }
 }

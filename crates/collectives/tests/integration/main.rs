@@ -6,4 +6,5 @@ mod harness;
 mod launchers;
 mod lifecycle;
 mod rendezvous;
+mod suspension;
 mod transports;

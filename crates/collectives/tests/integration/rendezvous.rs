@@ -17,7 +17,7 @@ use crate::harness::{
 };
 
 /// Starts one process of a job whose secret is unique to the current test.
-fn launch(vars: &[(&str, &str)]) -> Child {
+pub(crate) fn launch(vars: &[(&str, &str)]) -> Child {
     let secret = format!("{} {:?}", process::id(), thread::current().name());
     let mut command = command(&[]);
     command.envs([("MASTER_ADDR", "127.0.0.1"), ("MASTER_PORT", "29500"), ("FULMEN_JOB_SECRET", &secret)]);

@@ -1,11 +1,13 @@
 //! What a process prints and how it exits. Every rank runs the program, and one speaks for all.
 
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::process::ExitCode;
-use std::thread;
 use std::time::Duration;
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
+use fulmen_collectives::internal::share_failure;
 use fulmen_collectives::{Cluster, Launcher};
 use tracing::Level;
 
@@ -16,15 +18,13 @@ const USAGE: u8 = 2;
 
 pub(super) struct Console {
     cluster: Option<Cluster>,
-    /// Once the ranks have met, rank 0 hears of every failure.
-    pub(super) has_started: bool,
 }
 
 impl Console {
     /// Also sends diagnostics to stderr, unless the program has a subscriber of its own.
     pub(super) fn open() -> Self {
         // The trainer reports a launcher's malformed variables.
-        let console = Self { cluster: Cluster::detect().ok().flatten(), has_started: false };
+        let console = Self { cluster: Cluster::detect().ok().flatten() };
         let _ = tracing_subscriber::fmt()
             .with_writer(io::stderr)
             .with_max_level(if console.is_first() { Level::INFO } else { Level::WARN })
@@ -35,10 +35,6 @@ impl Console {
             .log_internal_errors(false)
             .try_init();
         console
-    }
-
-    fn is_first_on_node(&self) -> bool {
-        self.cluster.as_ref().is_none_or(|cluster| cluster.local_rank() == 0)
     }
 
     fn is_first(&self) -> bool {
@@ -59,19 +55,58 @@ impl Console {
 
     pub(super) fn fail(&self, error: &anyhow::Error) -> ExitCode {
         let usage = error.downcast_ref::<clap::Error>();
-        // A file may be missing on one node alone, and before the start only that node knows.
-        if self.is_first() || (self.is_first_on_node() && !self.has_started) {
-            let _ = usage.map_or_else(|| writeln!(io::stderr(), "error: {error:#}"), clap::Error::print);
-        } else if self.cluster.as_ref().is_some_and(|cluster| cluster.launcher() != Launcher::Fulmen) {
+        let is_help = usage.is_some_and(|help| !help.use_stderr());
+        let launcher = self.cluster.as_ref().map(Cluster::launcher);
+        let mut cause = format!("{error:#}");
+        if let Some(pipe) = launcher.filter(|&it| it == Launcher::Fulmen).and_then(|_| pipe_among_arguments())
+        {
+            cause = format!("{cause}; a spawned rank cannot read {pipe} again, so save it to a file");
+        }
+        let say = || {
+            // One write, so that the lines of different ranks do not mix.
+            let line = format!("error: {}{cause}\n", self.label());
+            let _ = usage.map_or_else(|| io::stderr().write_all(line.as_bytes()), clap::Error::print);
+        };
+
+        // Such a process has a terminal or a log of its own.
+        let always_speaks =
+            self.is_first() || matches!(launcher, Some(Launcher::Manual | Launcher::Kubeflow));
+        if always_speaks {
+            say();
+        }
+        let is_told = is_help || share_failure(&cause);
+        if !always_speaks && !is_told {
+            say();
+        }
+        if !always_speaks && launcher != Some(Launcher::Fulmen) {
             // Launchers kill the job when one rank exits, so let rank 0 speak first.
             thread::sleep(Duration::from_secs(1));
         }
         match (usage, error.downcast_ref()) {
-            (Some(help), _) if !help.use_stderr() => ExitCode::SUCCESS,
+            _ if is_help => ExitCode::SUCCESS,
             (Some(_), _) | (_, Some(Error::Config(_))) => USAGE.into(),
             _ => ExitCode::FAILURE,
         }
     }
+
+    /// Says who is speaking, unless it is rank 0.
+    fn label(&self) -> String {
+        let Some(cluster) = self.cluster.as_ref().filter(|_| !self.is_first()) else { return String::new() };
+        cluster
+            .rank()
+            .map_or_else(|| format!("node {}: ", cluster.node_rank()), |rank| format!("rank {rank}: "))
+    }
+}
+
+/// The likeliest reason for a spawned rank to fail where its parent did not.
+fn pipe_among_arguments() -> Option<String> {
+    let words = env::args_os().skip(1).filter_map(|word| word.into_string().ok());
+    let mut values =
+        words.map(|word| word.split_once('=').map_or(word.as_str(), |(_, value)| value).to_owned());
+    values.find(|path| {
+        ["/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"].contains(&path.as_str())
+            || fs::metadata(path).is_ok_and(|file| file.file_type().is_fifo())
+    })
 }
 
 pub(super) fn write_metrics(out: &mut dyn Write, metrics: &Metrics) -> io::Result<()> {

@@ -47,7 +47,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use console::{Console, write_metrics};
 use invocation::{Action, Invocation};
 use saved::Saved;
@@ -120,20 +120,20 @@ impl<A: Arguments, T: Task> Cli<A, T> {
         Self { predict: Some(predict), ..self }
     }
 
-    /// Does what this process's arguments say, and returns the status to exit with: 0 done, 1 failed,
-    /// 2 bad usage or configuration, or 128 plus the signal that stopped `fit`.
+    /// Does what this process's arguments say, and returns the status to exit with: 0 done, 1 failed or
+    /// diverged, 2 bad usage or configuration, or 128 plus the signal that stopped `fit`.
     pub fn run(self) -> ExitCode {
         self.run_from(std::env::args_os())
     }
 
     /// The same with other arguments, the first of which is the program's name.
     pub fn run_from(self, words: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
-        let mut console = Console::open();
+        let console = Console::open();
         let words = words.into_iter().map(Into::into).collect();
-        self.execute(words, &mut console).unwrap_or_else(|error| console.fail(&error))
+        self.execute(words, &console).unwrap_or_else(|error| console.fail(&error))
     }
 
-    fn execute(self, words: Vec<OsString>, console: &mut Console) -> Result<ExitCode> {
+    fn execute(self, words: Vec<OsString>, console: &Console) -> Result<ExitCode> {
         let Self { setup, mut defaults, defaults_for, extensions, predict } = self;
         let call = Invocation::parse::<A>(words, &defaults, predict.is_some())?;
         let saved = match call.action {
@@ -155,7 +155,6 @@ impl<A: Arguments, T: Task> Cli<A, T> {
             1 => error.downcast::<Error>().map_or_else(|other| other, |own| call.file.blame(own).into()),
             _ => error,
         })?;
-        console.has_started = true;
         let metrics = match (call.action, predict) {
             (Action::Fit, _) => return report(&trainer.fit(task, data)?, console),
             (Action::Validate, _) => trainer.validate(task, saved.checkpoint, data)?,
@@ -172,15 +171,19 @@ impl<A: Arguments, T: Task> Cli<A, T> {
 }
 
 fn report<T: Task>(fitted: &Fitted<T>, console: &Console) -> Result<ExitCode> {
-    console.print(|out| {
+    let printed = console.print(|out| {
         writeln!(out, "Stopped at step {}: {}", fitted.progress.global_step(), fitted.stop_reason)?;
         write_metrics(out, &fitted.metrics)?;
         fitted.run_dir.iter().try_for_each(|dir| writeln!(out, "The run is in {}", dir.display()))
-    })?;
-    Ok(match fitted.stop_reason {
-        StopReason::Signal(number) => u8::try_from(128 + number).map_or(ExitCode::FAILURE, ExitCode::from),
-        _ => ExitCode::SUCCESS,
-    })
+    });
+    match &fitted.stop_reason {
+        // After a hangup there is no terminal to print to.
+        StopReason::Signal(number) => {
+            Ok(u8::try_from(128 + number).map_or(ExitCode::FAILURE, ExitCode::from))
+        }
+        reason @ StopReason::Diverged(_) => Err(anyhow!("the run {reason}")),
+        _ => printed.map(|()| ExitCode::SUCCESS),
+    }
 }
 
 fn predict<T: Predict>(

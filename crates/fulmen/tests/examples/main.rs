@@ -11,5 +11,6 @@ mod learning;
 mod process;
 mod readers;
 mod recipes;
+mod spawned;
 mod tool;
 mod weights;

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 const ROUND: Duration = Duration::from_millis(100);
+/// A round that seems longer was suspended, or waited for a late rank, which the strategy has a timeout for.
+const LONGEST_ROUND: Duration = ROUND.saturating_mul(3);
 const PAUSE: Duration = Duration::from_micros(20);
 
 /// Gives every rank's bytes, in rank order.
@@ -22,14 +24,15 @@ pub(super) struct Watch {
 impl Watch {
     /// Returns once `has_finished` has held on every rank. All ranks time out in the same round.
     pub(super) fn wait(&self, mut has_finished: impl FnMut() -> Result<bool>) -> Result<()> {
-        let (start, mut is_done) = (Instant::now(), has_finished()?);
+        let (mut waited, mut is_done) = (Duration::ZERO, has_finished()?);
         loop {
             let round = Instant::now();
             while !is_done && round.elapsed() < ROUND {
                 thread::sleep(PAUSE);
                 is_done = has_finished()?;
             }
-            let notes = (self.gather)(&[is_done.into(), (start.elapsed() >= self.timeout).into()])?;
+            let notes = (self.gather)(&[is_done.into(), (waited >= self.timeout).into()])?;
+            waited += round.elapsed().min(LONGEST_ROUND);
             let busy: Vec<_> = (0..notes.len()).filter(|&rank| notes[rank][0] == 0).collect();
             if busy.is_empty() {
                 return Ok(());
@@ -62,6 +65,18 @@ mod tests {
         beside(|round| Ok([(round == 3).into(), 0])).wait(|| Ok(true)).unwrap();
         let error = beside(|round| Ok([0, (round == 3).into()])).wait(|| Ok(true)).unwrap_err();
         assert!(error.to_string().contains("did not finish on ranks [1]"), "{error}");
+    }
+
+    #[test]
+    fn a_suspension_does_not_count_towards_the_timeout() {
+        const TIMEOUT: Duration = Duration::from_secs(1);
+        let suspended_once = |round| {
+            if round == 0 {
+                thread::sleep(TIMEOUT);
+            }
+            Ok([(round == 2).into(), 0])
+        };
+        Watch { timeout: TIMEOUT, ..beside(suspended_once) }.wait(|| Ok(true)).unwrap();
     }
 
     #[test]

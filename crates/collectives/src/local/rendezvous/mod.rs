@@ -5,6 +5,7 @@
 
 #[cfg(test)]
 mod fuzz;
+mod withdrawal;
 
 use std::{
     collections::VecDeque,
@@ -12,7 +13,7 @@ use std::{
     mem::{self, MaybeUninit},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use rustix::{
@@ -26,6 +27,8 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+pub(crate) use self::withdrawal::withdraw;
+use self::withdrawal::{FAILED, Withdrawal};
 use super::board::Board;
 use crate::{
     Error, Result,
@@ -33,11 +36,13 @@ use crate::{
     error::Attempt,
     job::{MPI_ADVICE, Seat},
     shape::Shape,
+    stopwatch::Stopwatch,
     transport::Failure,
 };
 
 const RETRY: Duration = Duration::from_millis(2);
-const MAX_PACKET: usize = 1024;
+/// Holds a failure's cause, even if JSON escapes each of its bytes.
+const MAX_PACKET: usize = 1024 + 6 * Failure::MAX_CAUSE;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Silent connections beyond this many push out the oldest.
@@ -71,24 +76,20 @@ pub(super) struct Door {
     proof: String,
     shape: Shape,
     joined: Vec<bool>,
-    nodes_due: Option<Instant>,
+    /// Runs while nodes that may be on other hosts are awaited.
+    doubt: Option<Stopwatch>,
 }
 
 impl Door {
     pub(super) fn open(secret: &str, shape: Shape, hosts: Hosts, memory: OwnedFd) -> Result<Self> {
-        let listener = socket()?;
-        match net::bind(&listener, &address(secret)?) {
-            Err(Errno::ADDRINUSE) => return Err(Error::Start(already_taken(0))),
-            bound => bound.and_then(|()| net::listen(&listener, 1024)).attempting("listen for ranks")?,
-        }
         Ok(Self {
-            listener: Some(listener),
+            listener: Some(listen(secret)?),
             visitors: VecDeque::new(),
             memory,
             proof: digest("proof", secret),
             shape,
             joined: (0..shape.size()).map(|rank| rank == 0).collect(),
-            nodes_due: (hosts == Hosts::Unknown).then(|| Instant::now() + DOUBTFUL_NODE_WAIT),
+            doubt: (hosts == Hosts::Unknown).then(Stopwatch::start),
         })
     }
 
@@ -130,6 +131,15 @@ impl Door {
     }
 
     fn answer(&mut self, socket: OwnedFd, packet: &[u8], board: Board<'_>) -> Option<Link> {
+        if let Some(withdrawal) = Withdrawal::read(packet, &self.proof) {
+            let failure = withdrawal.failure(self.shape);
+            // A stray process must not fail the job in the name of a rank that is in it.
+            if self.joined.get(failure.rank) == Some(&false) {
+                board.report(&failure);
+                withdrawal::acknowledge(&socket);
+            }
+            return None;
+        }
         let Hello { rank, shape, spawned, .. } =
             serde_json::from_slice(packet).ok().filter(|hello: &Hello| hello.proof == self.proof)?;
         if shape != self.shape {
@@ -151,7 +161,7 @@ impl Door {
     }
 
     fn give_up_on_other_hosts(&mut self, board: Board<'_>) {
-        if self.nodes_due.take_if(|due| Instant::now() >= *due).is_some()
+        if self.doubt.take_if(|stopwatch| stopwatch.elapsed() >= DOUBTFUL_NODE_WAIT).is_some()
             && let Some(node) =
                 self.joined.chunks(self.shape.per_node).position(|ranks| !ranks.contains(&true))
         {
@@ -166,12 +176,12 @@ impl Door {
 
 /// Every other rank's side: returns its link to rank 0, and the shared memory.
 pub(super) fn knock(secret: &str, seat: Seat, spawned: bool) -> Result<(Link, OwnedFd)> {
-    let (socket, address, start) = (socket()?, address(secret)?, Instant::now());
-    let pause = || {
+    let (socket, address, mut stopwatch) = (socket()?, address(secret)?, Stopwatch::start());
+    let mut pause = || {
         thread::sleep(RETRY);
         let timeout = seat.timeout;
         let late = || Error::Timeout { collective: "Job::start".to_owned(), missing: vec![0], timeout };
-        (start.elapsed() < timeout).then_some(()).ok_or_else(late)
+        (stopwatch.elapsed() < timeout).then_some(()).ok_or_else(late)
     };
     loop {
         match net::connect(&socket, &address) {
@@ -190,7 +200,12 @@ pub(super) fn knock(secret: &str, seat: Seat, spawned: bool) -> Result<(Link, Ow
     loop {
         match receive_reply(&socket) {
             Ok((_, Some(memory))) => return Ok((Link { socket, rank: 0, spawned: false }, memory)),
-            Ok((refusal, None)) if !refusal.is_empty() => return Err(Error::Start(refusal)),
+            Ok((refusal, None)) if !refusal.is_empty() => {
+                return Err(match refusal.strip_prefix(FAILED) {
+                    Some(cause) => Failure::new(0, cause).into(),
+                    None => Error::Start(refusal),
+                });
+            }
             Err(Errno::AGAIN | Errno::INTR) => pause()?,
             _ => return Err(ended_early()),
         }
@@ -221,6 +236,15 @@ fn receive_reply(socket: &OwnedFd) -> Result<(String, Option<OwnedFd>), Errno> {
 /// Packets arrive whole or not at all, so there are no half-read greetings to keep.
 fn socket() -> Result<OwnedFd> {
     net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).attempting("create a socket")
+}
+
+fn listen(secret: &str) -> Result<OwnedFd> {
+    let listener = socket()?;
+    match net::bind(&listener, &address(secret)?) {
+        Err(Errno::ADDRINUSE) => return Err(Error::Start(already_taken(0))),
+        bound => bound.and_then(|()| net::listen(&listener, 1024)).attempting("listen for ranks")?,
+    }
+    Ok(listener)
 }
 
 fn address(secret: &str) -> Result<SocketAddrUnix> {

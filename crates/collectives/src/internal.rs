@@ -1,0 +1,62 @@
+//! What Fulmen's own crates need to know of this process's part in a job. It is no part of the API.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::{Cluster, Error, Launcher, Result};
+
+/// What this process has done so far, on all its threads.
+pub(crate) struct History {
+    /// How often it has been allowed to [`work_alone`].
+    pub(crate) lone_runs: usize,
+    /// Kept because the invitation is void once the parent is gone.
+    pub(crate) is_spawned: bool,
+    /// It has reached rank 0, which therefore knows whatever fails the job.
+    pub(crate) has_joined: bool,
+    pub(crate) has_failed: bool,
+    /// Rank 0 is stuck, and may never print the failure.
+    pub(crate) has_missed_rank_0: bool,
+}
+
+pub(crate) fn history() -> MutexGuard<'static, History> {
+    static HISTORY: Mutex<History> = Mutex::new(History {
+        lone_runs: 0,
+        is_spawned: false,
+        has_joined: false,
+        has_failed: false,
+        has_missed_rank_0: false,
+    });
+    HISTORY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Asks to make a run of one process.
+///
+/// A spawned rank repeats its parent's program, so it may make as many as the parent had made when it spawned.
+/// One more means that it has read other options, and would train alone while the job waits for it.
+pub fn work_alone() -> Result<()> {
+    let invited = Cluster::detect().ok().flatten().filter(|cluster| cluster.launcher() == Launcher::Fulmen);
+    let mut history = history();
+    let refusal = if history.is_spawned && history.has_failed {
+        "this rank was spawned for a job that has failed, so it makes no further runs; rank 0 may go on alone"
+    } else if !history.has_joined && invited.is_some_and(|cluster| history.lone_runs >= cluster.lone_runs) {
+        "this rank was spawned to join a job, but its options ask for one process; all ranks must read the same options"
+    } else {
+        history.lone_runs += 1;
+        return Ok(());
+    };
+    Err(Error::InvalidArgument(refusal.to_owned()))
+}
+
+/// Tells the other ranks that this process is ending with `cause`, unless they know, so that none waits for it.
+/// Returns whether another process will print the job's failure.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+pub fn share_failure(cause: &str) -> bool {
+    let Ok(Some(cluster)) = Cluster::detect() else { return history().is_spawned };
+    let History { has_joined, has_missed_rank_0, .. } = *history();
+    if has_joined {
+        return !cluster.is_first() && !has_missed_rank_0;
+    }
+    cfg_select! {
+        target_os = "linux" => { crate::local::withdraw(&cluster, cause) }
+        _ => { false }
+    }
+}

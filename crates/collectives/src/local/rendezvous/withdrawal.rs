@@ -1,0 +1,169 @@
+//! How a process that fails before it has joined says so, at the socket where the ranks would have met.
+//!
+//! Any other rank brings its cause there. The first rank on the host listens there for a moment, so that those
+//! that wait for it give up, and those that have failed in the same way need not print it again.
+
+use std::{os::fd::OwnedFd, thread, time::Duration};
+
+use rustix::{
+    io::Errno,
+    net::{self, RecvFlags, SendFlags},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    FLAGS, Hello, MAX_PACKET, RETRY, address, digest, is_same_user, listen, receive_reply, reply, socket,
+};
+use crate::{Cluster, Launcher, cluster::Hosts, shape::Shape, stopwatch::Stopwatch, transport::Failure};
+
+/// Ranks that were launched together reach the same mistake within this of each other.
+const WAIT: Duration = Duration::from_secs(2);
+
+/// Precedes rank 0's cause, in its reply to a rank that came to join.
+pub(super) const FAILED: &str = "failed: ";
+const HEARD: &str = "heard";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Withdrawal {
+    proof: String,
+    node: usize,
+    /// Unknown where a launcher starts nodes and leaves their size to the program.
+    rank: Option<usize>,
+    cause: String,
+}
+
+impl Withdrawal {
+    pub(super) fn read(packet: &[u8], proof: &str) -> Option<Self> {
+        serde_json::from_slice(packet).ok().filter(|withdrawal: &Self| withdrawal.proof == proof)
+    }
+
+    pub(super) fn failure(&self, shape: Shape) -> Failure {
+        Failure::new(self.rank.unwrap_or(self.node.saturating_mul(shape.per_node)), &self.cause)
+    }
+}
+
+/// Promises the visitor that this process will print the job's failure.
+pub(super) fn acknowledge(visitor: &OwnedFd) {
+    reply(visitor, HEARD, &[]);
+}
+
+/// Returns whether another process has promised to print the job's failure.
+pub(crate) fn withdraw(cluster: &Cluster, cause: &str) -> bool {
+    let own = Withdrawal {
+        proof: digest("proof", &cluster.secret),
+        node: cluster.node_rank(),
+        rank: cluster.rank(),
+        cause: Failure::new(0, &format!("before joining the job: {cause}")).cause().to_owned(),
+    };
+    // A launch by hand does not say how many nodes there are, so there may always be another.
+    let nodes = cluster.nodes().unwrap_or(usize::MAX);
+    let per_node = cluster.local_size().filter(|_| !cluster.launcher().starts_nodes()).unwrap_or(1);
+    let shape = Shape { nodes, per_node };
+    let (is_first_on_host, processes_on_host) = match cluster.hosts(shape) {
+        Hosts::Several => (cluster.local_rank() == 0, per_node),
+        Hosts::One | Hosts::Unknown => (cluster.is_first(), shape.size()),
+    };
+    if is_first_on_host {
+        turn_away(&cluster.secret, &own, processes_on_host - 1);
+        return false;
+    }
+    deliver(cluster, &own).is_some_and(|answer| answer == HEARD)
+}
+
+fn deliver(cluster: &Cluster, own: &Withdrawal) -> Option<String> {
+    let (socket, address) = (socket().ok()?, address(&cluster.secret).ok()?);
+    let mut stopwatch = Stopwatch::start();
+    while let Err(error) = net::connect(&socket, &address) {
+        // A spawned rank starts after the door has opened, so it will not open again.
+        if error == Errno::CONNREFUSED && cluster.launcher() == Launcher::Fulmen {
+            return None;
+        }
+        pause(&mut stopwatch)?;
+    }
+    if !is_same_user(&socket) {
+        return None;
+    }
+    net::send(&socket, &serde_json::to_vec(own).ok()?, SendFlags::NOSIGNAL).ok()?;
+    let mut stopwatch = Stopwatch::start();
+    loop {
+        match receive_reply(&socket) {
+            Err(Errno::AGAIN | Errno::INTR) => pause(&mut stopwatch)?,
+            received => return received.ok().map(|(answer, _)| answer),
+        }
+    }
+}
+
+fn turn_away(secret: &str, own: &Withdrawal, mut expected: usize) {
+    let Ok(listener) = listen(secret) else { return };
+    let (mut visitors, mut stopwatch) = (Vec::new(), Stopwatch::start());
+    while expected > 0 && pause(&mut stopwatch).is_some() {
+        visitors.extend(net::accept_with(&listener, FLAGS).ok().filter(is_same_user));
+        visitors.retain(|visitor| {
+            let mut packet = [0; MAX_PACKET];
+            let received = net::recv(visitor, &mut packet, RecvFlags::empty());
+            if received.is_ok_and(|(len, _)| answer(visitor, &packet[..len], own)) {
+                expected = expected.saturating_sub(1);
+            }
+            matches!(received, Err(Errno::AGAIN | Errno::INTR))
+        });
+    }
+}
+
+/// Returns whether the visitor belongs to the job.
+fn answer(visitor: &OwnedFd, packet: &[u8], own: &Withdrawal) -> bool {
+    if let Some(theirs) = Withdrawal::read(packet, &own.proof) {
+        if theirs.cause == own.cause {
+            acknowledge(visitor);
+        }
+        return true;
+    }
+    let is_rank = serde_json::from_slice(packet).is_ok_and(|hello: Hello| hello.proof == own.proof);
+    if is_rank {
+        reply(visitor, &format!("{FAILED}{}", own.cause), &[]);
+    }
+    is_rank
+}
+
+/// `None` once the wait is over.
+fn pause(stopwatch: &mut Stopwatch) -> Option<()> {
+    thread::sleep(RETRY);
+    (stopwatch.elapsed() < WAIT).then_some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process;
+
+    use rustix::net::{AddressFamily, SocketType};
+
+    use super::*;
+    use crate::local::{rendezvous::Door, segment::Segment};
+
+    #[test]
+    fn only_an_absent_rank_of_this_job_can_fail_it() {
+        let (shape, secret) = (Shape { nodes: 2, per_node: 2 }, format!("withdrawal {}", process::id()));
+        let (segment, memory) = Segment::create(0, shape.size()).unwrap();
+        let mut door = Door::open(&secret, shape, Hosts::One, memory).unwrap();
+        door.joined[1] = true;
+        let cause = "\u{1}".repeat(Failure::MAX_CAUSE);
+        for (secret, rank, is_heard) in [
+            ("another", Some(3), false),
+            (&secret, Some(1), false),
+            (&secret, Some(4), false),
+            (&secret, None, true),
+        ] {
+            let withdrawal =
+                Withdrawal { proof: digest("proof", secret), node: 1, rank, cause: cause.clone() };
+            let packet = serde_json::to_vec(&withdrawal).unwrap();
+            let (ours, theirs) =
+                net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).unwrap();
+            net::send(&theirs, &packet, SendFlags::empty()).unwrap();
+            door.visitors.push_back(ours);
+            assert!(door.admit(segment.board()).is_empty());
+            assert_eq!(receive_reply(&theirs).unwrap().0 == HEARD, is_heard, "{rank:?}");
+            assert_eq!(segment.board().has_failed(), is_heard, "{rank:?}");
+        }
+        let failure = segment.board().failure().unwrap();
+        assert_eq!((failure.rank, failure.cause()), (2, cause.as_str()));
+    }
+}

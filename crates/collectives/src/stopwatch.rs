@@ -1,0 +1,30 @@
+//! Measures a wait without the time in which this process was suspended.
+//!
+//! No clock stops with a process, and a library cannot take SIGCONT for itself. But a waiter that looks at the
+//! clock often can tell a suspension by the gap that it leaves.
+
+use std::time::{Duration, Instant};
+
+/// A waiter must read its stopwatch at least this often.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+
+/// The most that one gap between two readings counts for.
+const LONGEST_GAP: Duration = TICK.saturating_mul(4);
+
+pub(crate) struct Stopwatch {
+    last_reading: Instant,
+    counted: Duration,
+}
+
+impl Stopwatch {
+    pub(crate) fn start() -> Self {
+        Self { last_reading: Instant::now(), counted: Duration::ZERO }
+    }
+
+    pub(crate) fn elapsed(&mut self) -> Duration {
+        let now = Instant::now();
+        self.counted += (now - self.last_reading).min(LONGEST_GAP);
+        self.last_reading = now;
+        self.counted
+    }
+}
