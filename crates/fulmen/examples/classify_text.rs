@@ -1,6 +1,8 @@
 //! Fine-tunes DistilBERT on labelled texts:
 //! `cargo run --release -p fulmen --features models --example classify_text -- --data FILE.csv --export tuned`.
 
+#[path = "common/table.rs"]
+mod table;
 #[path = "common/tuning.rs"]
 mod tuning;
 
@@ -15,6 +17,7 @@ use fulmen::metrics::{Accuracy, Classes};
 use fulmen::models::{Bert, Pretrained, Tokenizer};
 use fulmen::prelude::*;
 use serde::{Deserialize, Serialize};
+use table::TableArgs;
 use tuning::{Tuning, TuningArgs};
 
 #[global_allocator]
@@ -26,18 +29,21 @@ struct Args {
     /// A BERT or a DistilBERT: a name on the Hugging Face Hub, or a folder in its layout
     #[arg(long, value_name = "NAME|FOLDER", default_value = "distilbert/distilbert-base-uncased")]
     model: String,
-    /// A CSV file with a header, a column of texts and one of labels
+    /// A CSV file with a column of texts and one of labels
     #[arg(long, value_name = "FILE")]
     data: PathBuf,
     /// The same to validate and test on [default: every fifth row of each class in --data]
     #[arg(long, value_name = "FILE")]
     val_data: Option<PathBuf>,
-    /// The header of the texts [default: `text`, `sentence`, `review`, or the only other column]
-    #[arg(long, value_name = "NAME")]
+    /// The column of the texts, by header or from 1 [default: `text`, `sentence`, `review`, or the only other column]
+    #[arg(long, value_name = "NAME|N")]
     text_column: Option<String>,
     /// The header of the labels [default: `label`, `class`, `target` or `category`]
     #[arg(long, value_name = "NAME")]
     label_column: Option<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    table: TableArgs,
     /// The most tokens of a text that the model sees [default: 128]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -155,7 +161,10 @@ fn loader(items: Vec<Item>) -> DataLoader<Batch> {
 
 fn setup(args: &Args) -> Result<(Classify, Data<Batch>)> {
     let read = |path| {
-        let file = args.label_column.iter().fold(Csv::read(path)?, |file, column| file.label(column));
+        let file = args
+            .label_column
+            .iter()
+            .fold(args.table.apply(Csv::read(path)?)?, |file, column| file.label(column));
         file.texts(args.text_column.as_deref())
     };
     let texts = read(&args.data)?;

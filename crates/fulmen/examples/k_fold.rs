@@ -1,5 +1,8 @@
 //! Cross-validates a regression: `cargo run --release -p fulmen --example k_fold`.
 
+#[path = "common/table.rs"]
+mod table;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
@@ -8,6 +11,7 @@ use clap::Parser;
 use fulmen::callbacks::{EarlyStopping, LearningRateMonitor};
 use fulmen::rand::{RngExt, SeedableRng, seq::SliceRandom};
 use fulmen::{HostRng, files::Csv, metrics::Rmse, optim::Plateau, prelude::*};
+use table::TableArgs;
 
 /// Scores a small network on each fold of a table.
 #[derive(Parser)]
@@ -21,6 +25,8 @@ struct Args {
     /// A column to leave out; give the flag once for each
     #[arg(long, value_name = "COLUMN", requires = "data")]
     ignore_column: Vec<String>,
+    #[command(flatten)]
+    table: TableArgs,
     /// How many parts to cut the rows into
     #[arg(long, default_value_t = 4)]
     folds: usize,
@@ -71,8 +77,8 @@ fn collate(rows: Vec<Row>, device: &Device) -> (Tensor<2>, Tensor<1>) {
     (table.clone().slice(s![.., ..-1]), table.slice(s![.., -1]).squeeze_dim(1))
 }
 
-fn read(path: &Path, Args { label_column, ignore_column, .. }: &Args) -> Result<Vec<Row>> {
-    let file = label_column.iter().fold(Csv::read(path)?, |file, column| file.label(column));
+fn read(path: &Path, Args { label_column, ignore_column, table, .. }: &Args) -> Result<Vec<Row>> {
+    let file = label_column.iter().fold(table.apply(Csv::read(path)?)?, |file, column| file.label(column));
     let table = ignore_column.iter().fold(file, |file, column| file.ignore(column)).regression()?;
     Ok(table.rows().map(|(features, target)| [features, &[target]].concat()).collect())
 }
@@ -98,6 +104,10 @@ fn mean_and_deviation(values: &[f32]) -> (f32, f32) {
 
 fn main() -> Result<()> {
     let args @ Args { folds, .. } = Args::parse();
+    ensure!(
+        args.data.is_some() || args.table == TableArgs::default(),
+        "the flags for a CSV file need --data"
+    );
     let mut rng = HostRng::seed_from_u64(0);
     let mut rows = match &args.data {
         Some(path) => read(path, &args)?,

@@ -1,11 +1,15 @@
 //! Labelled grey images, or rows of any numbers: the built-in digits, a CSV file or an IDX folder.
 
+#[path = "table.rs"]
+mod table;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use fulmen::files::{Csv, Idx, Table};
 use fulmen::prelude::*;
 use serde::{Deserialize, Serialize};
+use table::TableArgs;
 
 const DIGITS: &[u8] = include_bytes!("digits.csv.gz");
 /// The models' first layers grow with the image.
@@ -23,6 +27,9 @@ pub(crate) struct DataArgs {
     #[arg(long, value_name = "COLUMN")]
     #[serde(default)]
     ignore_column: Vec<String>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    table: TableArgs,
 }
 
 pub(crate) struct Batch {
@@ -42,9 +49,9 @@ pub(crate) struct Images {
 type Item = (Vec<f32>, i32);
 
 impl Images {
-    pub(crate) fn load(DataArgs { data, label_column, ignore_column }: &DataArgs) -> Result<Self> {
+    pub(crate) fn load(DataArgs { data, label_column, ignore_column, table }: &DataArgs) -> Result<Self> {
         let from_csv = |file: Csv| {
-            let file = label_column.iter().fold(file, |file, column| file.label(column));
+            let file = label_column.iter().fold(table.apply(file)?, |file, column| file.label(column));
             ignore_column.iter().fold(file, |file, column| file.ignore(column)).classification()
         };
         let path = data.as_deref().unwrap_or(Path::new("the digits"));
@@ -58,6 +65,9 @@ impl Images {
                     label_column.is_none() && ignore_column.is_empty(),
                     fulmen::Error::Config(misplaced.to_owned())
                 );
+                let misplaced = "header, delimiter, skip_rows, skip_line, missing_value and drop_missing are for a \
+                                 CSV file, and data is a folder; drop them";
+                ensure!(*table == TableArgs::default(), fulmen::Error::Config(misplaced.to_owned()));
                 Self::from_idx(Split::read(folder, &["train"])?, Split::read(folder, &["t10k", "test"])?)
             }
         };
@@ -101,7 +111,10 @@ impl Images {
             seen[class] += 1;
             if seen[class] % 5 == 0 { &mut held_out } else { &mut train }.push((row.to_vec(), class as i32));
         }
-        ensure!(!held_out.is_empty(), "no class has the 5 rows that it takes to hold one out for validation");
+        ensure!(
+            !held_out.is_empty(),
+            "no class has the 5 rows that it takes to hold one out for validation; add rows, or check --label-column"
+        );
 
         for column in 0..table.width() {
             let values = train.iter().map(|(row, _)| f64::from(row[column]));

@@ -103,7 +103,8 @@ fn not_toml(path: &Path, text: &str, error: &toml::de::Error) -> Error {
     let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
     let index = before.matches('\n').count();
     let line: String = text.lines().nth(index).unwrap_or_default().trim().chars().take(80).collect();
-    let line = line.replace(char::is_control, " ");
+    // A no-break space, as text from a web page has, would look like the space that it should be.
+    let line = line.replace(char::is_control, " ").replace('\u{a0}', "<no-break space>");
     Error::Config(format!(
         "{}, line {}: `{line}` is not TOML: {}",
         path.display(),

@@ -1,86 +1,184 @@
-//! Cuts delimited text into rows of cells, and reads cells as numbers.
+//! Cuts delimited text into rows of cells.
+
+use std::borrow::Cow;
 
 use anyhow::{Result, bail};
-use csv::{ReaderBuilder, StringRecord, Trim};
+use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 use unicode_normalization::UnicodeNormalization;
+
+use super::numbers::number;
 
 /// On a tie the earlier one wins, so that `1,5;2` has two cells.
 const DELIMITERS: [u8; 5] = *b"\t;,| ";
 /// The rows that decide the delimiter and the table's width.
 pub(super) const SAMPLE: usize = 64;
+/// An empty cell takes one byte in a file and 24 in memory.
+const MOST_CELLS: usize = 1_000_000;
 
-/// A row with something in it. Empty cells at its end are dropped.
-pub(super) struct Row {
-    pub(super) line: usize,
-    pub(super) cells: StringRecord,
+/// What the parser lets pass, from the mildest up.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Flaw {
+    /// A cell goes on after its closing quote, within one line.
+    TextAfterQuote,
+    /// A quote takes in all up to the next one, or to the end of the file.
+    OpenQuote,
+    TooManyCells,
 }
 
-pub(super) fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
-    let mut builder = ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
-    // Reading a `str` with any number of cells to a row cannot fail.
-    let records = builder.from_reader(text.as_bytes()).into_records().map_while(Result::ok);
-    records.filter_map(move |mut cells| {
-        // The reader's position is before the empty lines that it skipped.
-        let start = cells.position()?;
-        let skipped = text.as_bytes()[start.byte() as usize..].iter().take_while(|&&byte| byte == b'\n');
-        let line = start.line() as usize + skipped.count();
-        let last_filled = (0..cells.len()).rfind(|&index| !cells[index].is_empty())?;
-        cells.truncate(last_filled + 1);
-        Some(Row { line, cells })
-    })
+/// A row with something in it.
+#[derive(Clone)]
+pub(super) struct Row<'a> {
+    pub(super) line: usize,
+    /// The row as the file has it.
+    pub(super) raw: &'a str,
+    /// Trimmed, and without the empty ones at the end.
+    pub(super) cells: Vec<Cow<'a, str>>,
+    /// The number of cells with those.
+    pub(super) written: usize,
+    pub(super) flaw: Option<Flaw>,
+}
+
+impl Row<'_> {
+    pub(super) fn cell(&self, column: usize) -> &str {
+        self.cells.get(column).map_or("", AsRef::as_ref)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &str> + Clone {
+        self.cells.iter().map(AsRef::as_ref)
+    }
+
+    /// Refuses a row that would take other rows with it.
+    pub(super) fn check(&self) -> Result<()> {
+        let line = self.line;
+        match self.flaw {
+            Some(Flaw::TooManyCells) => {
+                bail!(
+                    "line {line} has more than the limit of {MOST_CELLS} cells; put each row on its own line"
+                )
+            }
+            Some(Flaw::OpenQuote) => bail!(
+                "line {line} has a quote that is not closed where its cell ends; close its quote, and write a \
+                 quote within quotes as \"\""
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    /// Says so if several of the row's lines would each be a row, but for two quotes. That is valid CSV, and
+    /// also what ditto marks and inches make.
+    pub(super) fn joined_rows(&self, delimiter: u8, is_row: impl Fn(&[&str]) -> bool) -> Option<String> {
+        self.raw.find('\n')?;
+        let rows = self.raw.lines().filter(|line| {
+            let cells =
+                line.split(char::from(delimiter)).filter(|cell| delimiter != b' ' || !cell.is_empty());
+            is_row(&Vec::from_iter(cells.take(MOST_CELLS).map(|cell| cell.trim_matches([' ', '"']))))
+        });
+        (rows.count() > 1).then(|| {
+            format!(
+                "lines {} to {} look like rows, but two quotes join them into one; if those are part of the \
+                 text, put each cell in quotes and write a quote within as \"\"",
+                self.line,
+                self.line + self.raw.matches('\n').count()
+            )
+        })
+    }
+}
+
+/// A run of spaces is one delimiter, so that columns may be aligned.
+pub(super) fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row<'_>> {
+    let parser = ReaderBuilder::new().delimiter(delimiter).build();
+    let mut splitter = Splitter { parser, rest: text, line: 1, delimiter, buffer: vec![0; 1 << 16] };
+    std::iter::from_fn(move || splitter.row()).filter(|row| !row.cells.is_empty() || row.flaw.is_some())
+}
+
+/// Takes a cell at a time, since `csv::Reader` bounds no row and hides how a cell was quoted.
+struct Splitter<'a> {
+    parser: Reader,
+    rest: &'a str,
+    line: usize,
+    delimiter: u8,
+    buffer: Vec<u8>,
+}
+
+impl<'a> Splitter<'a> {
+    fn row(&mut self) -> Option<Row<'a>> {
+        let start = Some(self.rest.trim_start_matches('\n')).filter(|start| !start.is_empty())?;
+        let line = self.line + self.rest.len() - start.len();
+        self.rest = start;
+        let (mut cells, mut flaw, mut is_whole) = (Vec::new(), None, false);
+        for _ in 0..MOST_CELLS {
+            let (raw, cell, is_last) = self.cell();
+            flaw = flaw.max(raw.strip_prefix('"').and_then(flaw_after_opening_quote));
+            if self.delimiter != b' ' || !raw.is_empty() {
+                cells.push(cell);
+            }
+            if is_last {
+                is_whole = true;
+                break;
+            }
+        }
+        let raw = &start[..start.len() - self.rest.len()];
+        self.line = line + raw.matches('\n').count();
+        if !is_whole {
+            (flaw, self.rest) = (Some(Flaw::TooManyCells), "");
+        }
+        let written = cells.len();
+        cells.truncate(cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
+        Some(Row { line, raw: raw.trim_end_matches('\n'), cells, written, flaw })
+    }
+
+    /// A cell as it is written, as it is meant, and whether it ends its row.
+    fn cell(&mut self) -> (&'a str, Cow<'a, str>, bool) {
+        let (is_quoted, mut unquoted, mut end) = (self.rest.starts_with('"'), Vec::new(), 0);
+        let is_last = loop {
+            let (outcome, read, written) =
+                self.parser.read_field(&self.rest.as_bytes()[end..], &mut self.buffer);
+            end += read;
+            if is_quoted {
+                unquoted.extend_from_slice(&self.buffer[..written]);
+            }
+            match outcome {
+                ReadFieldResult::Field { record_end } => break record_end,
+                ReadFieldResult::End => break true,
+                ReadFieldResult::InputEmpty | ReadFieldResult::OutputFull => {}
+            }
+        };
+        let (raw, rest) = self.rest.split_at(end);
+        self.rest = rest;
+        let raw = if is_last { raw.trim_end_matches('\n') } else { &raw[..end - 1] };
+        let cell = if is_quoted {
+            String::from_utf8_lossy(&unquoted).trim().to_owned().into()
+        } else {
+            raw.trim().into()
+        };
+        (raw, cell, is_last)
+    }
+}
+
+fn flaw_after_opening_quote(rest: &str) -> Option<Flaw> {
+    let has_lone_quote = |text: &str| text.split("\"\"").any(|part| part.contains('"'));
+    match rest.trim_end_matches(' ').strip_suffix('"') {
+        Some(inside) if !has_lone_quote(inside) => None,
+        _ if has_lone_quote(rest) && !rest.contains('\n') => Some(Flaw::TextAfterQuote),
+        _ => Some(Flaw::OpenQuote),
+    }
 }
 
 /// The delimiter that uncovers the most numbers, or failing that splits the most rows.
 pub(super) fn delimiter(text: &str) -> u8 {
     let score = |&delimiter: &u8| {
-        let split = rows(text, delimiter).take(SAMPLE).filter(|row| row.cells.len() > 1);
-        let numbers: Vec<_> = split.map(|row| row.cells.iter().filter_map(number).count()).collect();
+        let is_split = |row: &Row| row.cells.len() > 1 || row.flaw == Some(Flaw::TooManyCells);
+        let split = rows(text, delimiter).take(SAMPLE).filter(is_split);
+        let numbers: Vec<_> = split.map(|row| row.iter().filter_map(number).count()).collect();
         (numbers.iter().sum::<usize>(), numbers.len())
     };
-    DELIMITERS.into_iter().rev().max_by_key(score).unwrap_or(b',')
-}
-
-/// A finite number, with a decimal point or a decimal comma.
-pub(super) fn number(cell: &str) -> Option<f64> {
-    let parsed = cell.parse().or_else(|_| cell.replace(',', ".").replace('−', "-").parse());
-    parsed.ok().filter(|number: &f64| number.is_finite())
-}
-
-/// Watches a file's numbers for thousands separators, which would pass for decimal marks.
-#[derive(Default)]
-pub(super) struct Marks {
-    first_point: Option<String>,
-    first_comma: Option<String>,
-    has_decimal_comma: bool,
-}
-
-impl Marks {
-    pub(super) fn note(&mut self, cell: &str, line: usize) {
-        let place = || format!("`{cell}` on line {line}");
-        if let Some((whole, fraction)) = cell.split_once(',') {
-            self.first_comma.get_or_insert_with(place);
-            self.has_decimal_comma |= fraction.len() != 3 || whole.trim_start_matches('-') == "0";
-        } else if cell.contains('.') {
-            self.first_point.get_or_insert_with(place);
-        }
-    }
-
-    pub(super) fn check(self, delimiter: u8) -> Result<()> {
-        const FIX: &str = "save it with one decimal mark and no thousands separators";
-        match (self.first_comma, self.first_point) {
-            (Some(comma), Some(point)) => bail!("{comma} has a comma, but {point} has a point; {FIX}"),
-            (Some(comma), None) if delimiter != b';' && !self.has_decimal_comma => {
-                bail!("the comma of {comma} may mark decimals or thousands; {FIX}")
-            }
-            _ => Ok(()),
-        }
-    }
+    let present = DELIMITERS.into_iter().filter(|&delimiter| text.contains(char::from(delimiter)));
+    present.rev().max_by_key(score).unwrap_or(b',')
 }
 
 /// Text with one kind of space, and one of Unicode's ways to write an accent.
 pub(super) fn spelling(cell: &str) -> String {
-    cell.split_whitespace().collect::<Vec<_>>().join(" ").nfc().collect()
+    cell.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1).nfc().collect()
 }
 
 /// A cell for a message: short, and with no control characters.

@@ -2,46 +2,49 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::cells::{Row, number, shown, spelling};
+use super::cells::{Row, shown, spelling};
+use super::header;
+use super::numbers::number;
+use super::settings::Settings;
 use crate::internal::suggest;
 
 pub(super) const LABEL_NAMES: [&str; 5] = ["label", "labels", "class", "target", "category"];
 /// What databases, R and pandas call a first column that only numbers the rows.
 pub(super) const INDEX_NAMES: [&str; 4] = ["", "id", "index", "unnamed: 0"];
 
-/// The columns that a caller has named, by header or by number.
-#[derive(Default)]
-pub(super) struct Choice {
-    pub(super) label: Option<String>,
-    pub(super) ignored: Vec<String>,
-}
-
 pub(super) struct Columns {
     line: usize,
-    width: usize,
+    pub(super) width: usize,
     /// In lower case, and empty without a header.
     names: Vec<String>,
     pub(super) features: Vec<usize>,
     pub(super) label: usize,
+    /// The header has a name for labels, or one that the caller gave.
+    pub(super) is_named: bool,
 }
 
 impl Columns {
-    pub(super) fn new(first: &Row, Choice { label, ignored }: &Choice) -> Result<Self> {
+    pub(super) fn new(first: &Row, Settings { label, ignored, header, .. }: &Settings) -> Result<Self> {
         let width = first.cells.len();
-        let mut names: Vec<_> = first.cells.iter().map(plain).collect();
+        let mut names: Vec<_> = first.iter().filter(|_| *header != Some(false)).map(plain).collect();
+        let position = |name: &str| name.parse().ok().filter(|column| (1..=width).contains(column));
         let find = |name: &str| {
-            names.iter().position(|known| *known == plain(name)).filter(|_| number(name).is_none())
+            let is_name = number(name).is_none() || (*header == Some(true) && position(name).is_none());
+            let name = plain(name);
+            names.iter().position(|known| *known == name).filter(|_| is_name)
         };
         let usual_label = LABEL_NAMES.into_iter().find_map(find).filter(|_| label.is_none());
-        let is_named = label.iter().chain(ignored).any(|name| find(name).is_some());
-        let has_header = is_named || usual_label.is_some() || is_header(first);
-        let locate = |name: &String| match (find(name), name.parse::<usize>()) {
-            (Some(column), _) => Ok(column),
-            (None, Ok(column)) if (1..=width).contains(&column) => Ok(column - 1),
-            (None, Err(_)) if has_header => {
-                bail!("it has no column `{name}`; {}", suggest(name, &first.cells))
+        let is_named = usual_label.is_some() || label.iter().chain(ignored).any(|name| find(name).is_some());
+        let has_header = header.unwrap_or_else(|| is_named || header::looks_like_one(first));
+        let locate = |name: &String| match find(name).or(position(name).map(|column: usize| column - 1)) {
+            Some(column) => Ok(column),
+            None if has_header && number(name).is_none() => {
+                bail!("it has no column `{name}`; {}", suggest(name, first.iter()))
             }
-            (None, _) => bail!("it has no column `{name}`; give a number from 1 to {width}"),
+            None => bail!(
+                "it has no column `{name}`; give a number from 1 to {width}, or say with `header` and \
+                 `skip_rows` where the names are"
+            ),
         };
 
         let ignored = ignored.iter().map(locate).collect::<Result<Vec<_>>>()?;
@@ -54,20 +57,50 @@ impl Columns {
         let has_index = has_header && INDEX_NAMES.contains(&names[0].as_str());
         kept.retain(|&column| column != label && !(column == 0 && has_index));
         names.retain(|_| has_header);
-        Ok(Self { line: first.line, width, names, features: kept, label })
+        Ok(Self { line: first.line, width, names, features: kept, label, is_named })
     }
 
     pub(super) fn has_header(&self) -> bool {
         !self.names.is_empty()
     }
 
-    /// Ignored cells at a row's end may be empty.
-    pub(super) fn check_width(&self, Row { line, cells }: &Row) -> Result<()> {
-        let (found, width) = (cells.len(), self.width);
-        let needed = self.features.last().map_or(self.label, |&last| last.max(self.label)) + 1;
-        let fits = (needed..=width).contains(&found);
-        ensure!(fits, "line {line} has {found} cells, but line {} has {width}", self.line);
+    /// A feature with the labels' header, as a join of two tables leaves.
+    pub(super) fn second_label(&self) -> Option<usize> {
+        let name = self.names.get(self.label).filter(|name| !name.is_empty())?;
+        self.features.iter().copied().find(|&column| self.names[column] == *name)
+    }
+
+    /// Ignored cells at a row's end may be absent, except where a gap among spaces would shift the others.
+    pub(super) fn check_width(&self, row: &Row, delimiter: u8) -> Result<()> {
+        let (line, width, first) = (row.line, self.width, self.line);
+        let last_used = self.features.last().map_or(self.label, |&last| last.max(self.label));
+        let needed = if delimiter == b' ' && row.raw.contains("  ") { width } else { last_used + 1 };
+        let others = || {
+            format!(
+                "leave out what is no part of the table with `skip_rows` or `skip_line`, or set `delimiter` if \
+                 it is not {:?}",
+                char::from(delimiter)
+            )
+        };
+        ensure!(
+            row.written >= needed,
+            "line {line} has {} cells, but line {first} has {width}; fill in {} or ignore the column, {}",
+            row.written,
+            self.name(needed - 1),
+            others()
+        );
+        ensure!(
+            row.cells.len() <= width,
+            "line {line} has {} cells, but line {first} has {width}; correct one of them, {}",
+            row.cells.len(),
+            others()
+        );
         Ok(())
+    }
+
+    /// Whether these cells would do for a row.
+    pub(super) fn fit(&self, cells: &[&str]) -> bool {
+        cells.len() == self.width && self.features.iter().all(|&column| number(cells[column]).is_some())
     }
 
     pub(super) fn name(&self, column: usize) -> String {
@@ -76,15 +109,7 @@ impl Columns {
     }
 }
 
-/// A header as it is compared.
+/// A header as it is compared. Quotes are still there if a space came before them.
 pub(super) fn plain(name: &str) -> String {
-    spelling(name.trim_matches(['#', ' '])).to_lowercase()
-}
-
-/// A row with a number in it is data, unless it counts the columns as pandas' default header does.
-fn is_header(row: &Row) -> bool {
-    const CONVINCING: usize = 8;
-    let numbers: Vec<_> = row.cells.iter().filter_map(number).collect();
-    let counts = numbers.iter().enumerate().all(|(index, &number)| number == index as f64);
-    numbers.is_empty() || (counts && numbers.len() >= CONVINCING)
+    spelling(name.trim_matches(['#', ' ', '"', '\''])).to_lowercase()
 }

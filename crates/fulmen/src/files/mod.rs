@@ -5,14 +5,20 @@
 
 mod bytes;
 mod cells;
+mod classes;
 mod columns;
 mod csv;
+mod features;
+mod header;
 mod idx;
+mod numbers;
+mod settings;
 mod table;
 mod text;
 mod texts;
+mod totals;
 
-pub use self::csv::Csv;
+pub use csv::Csv;
 pub use idx::Idx;
 pub use table::Table;
 pub(crate) use text::read_text_within;

@@ -2,17 +2,20 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 use super::bytes::{self, MIB};
 use super::in_file;
 use crate::Error;
 
 pub(super) const LIMIT: u64 = 256 * MIB;
+const SAMPLE: usize = 1 << 20;
 
 /// Reads up to 256 MiB of UTF-8 or UTF-16, with no byte-order mark left and `\n` for every line ending.
 ///
-/// A byte that is not UTF-8 is taken as Windows-1252, with a warning.
+/// Windows-1252 and other legacy encodings are detected, with a warning.
 pub fn read_text(path: impl AsRef<Path>) -> Result<String, Error> {
     read_text_within(path.as_ref(), LIMIT)
 }
@@ -33,21 +36,40 @@ fn read_with(path: &Path, limit: u64, decode: fn(&str, Vec<u8>) -> Result<String
 }
 
 fn decode_unchanged(name: &str, bytes: Vec<u8>) -> Result<String> {
-    let mut text = match bytes[..] {
-        [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
-            bail!("it is a workbook, a document or a zip archive; save it as plain text or CSV")
-        }
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => from_utf16(&bytes, u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => from_utf16(&bytes, u16::from_be_bytes)?,
-        _ => {
-            ensure!(!bytes.contains(&0), NOT_TEXT);
-            String::from_utf8(bytes).unwrap_or_else(|invalid| from_mixed(name, invalid.as_bytes()))
-        }
-    };
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
+    let is_archive = matches!(bytes[..], [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..]);
+    ensure!(!is_archive, "it is a workbook, a document or a zip archive; save it as plain text or CSV");
+    // A byte-order mark overrides the guess.
+    let (text, encoding, is_damaged) = guess(&bytes).decode(&bytes);
+    let encoding_name = encoding.name();
+    ensure!(!text.contains('\0'), "it holds zero bytes, so it is not UTF-8 or UTF-16 text; save it as UTF-8");
+    if is_damaged {
+        ensure!(
+            encoding == UTF_8,
+            "it starts as {encoding_name}, but is truncated or is not text; save it as UTF-8"
+        );
+        tracing::warn!("{name} is not all UTF-8; reading the other bytes as U+FFFD");
+    } else if ![UTF_8, UTF_16LE, UTF_16BE].contains(&encoding) {
+        tracing::warn!(
+            "{name} is not UTF-8; reading it as {encoding_name}. If that is wrong, save it as UTF-8"
+        );
     }
-    Ok(text)
+    Ok(text.into_owned())
+}
+
+fn guess(bytes: &[u8]) -> &'static Encoding {
+    match bytes {
+        // The detector is made for the web, where UTF-16 always has a byte-order mark.
+        [1..=0x7f, 0, ..] => UTF_16LE,
+        [0, 1..=0x7f, ..] => UTF_16BE,
+        _ => {
+            // It is slow past the first byte that is not ASCII, so it gets a sample from there on.
+            let end = bytes.len().min(Encoding::ascii_valid_up_to(bytes) + SAMPLE);
+            let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+            detector.feed(&bytes[..end], false);
+            // A Western domain makes it prefer Windows-1252 where there is little to go by.
+            detector.guess(Some(b"uk"), Utf8Detection::Allow)
+        }
+    }
 }
 
 pub(super) fn decode(name: &str, bytes: Vec<u8>) -> Result<String> {
@@ -60,26 +82,4 @@ pub(super) fn decode(name: &str, bytes: Vec<u8>) -> Result<String> {
         text = text.replace('\u{feff}', "");
     }
     Ok(text)
-}
-
-const NOT_TEXT: &str = "it holds zero bytes, so it is not UTF-8 or UTF-16 text; save it as UTF-8";
-
-fn from_utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
-    let (pairs, rest) = bytes.as_chunks();
-    let text: Option<String> = char::decode_utf16(pairs.iter().copied().map(unit)).map(Result::ok).collect();
-    let text = text.filter(|_| rest.is_empty());
-    let text = text.context("it starts as UTF-16, but is truncated or is not text; save it as UTF-8")?;
-    ensure!(!text.contains('\0'), NOT_TEXT);
-    Ok(text)
-}
-
-fn from_mixed(name: &str, bytes: &[u8]) -> String {
-    /// Where Windows-1252 differs from the first 256 code points: the bytes 0x80 to 0x9f.
-    const HIGH: &str = "€\u{81}‚ƒ„…†‡ˆ‰Š‹Œ\u{8d}Ž\u{8f}\u{90}‘’“”•–—˜™š›œ\u{9d}žŸ";
-    tracing::warn!("{name} is not all UTF-8; reading the other bytes as Windows-1252");
-    let legacy = |&byte: &u8| HIGH.chars().nth(usize::from(byte) - 0x80).unwrap_or(byte.into());
-    bytes
-        .utf8_chunks()
-        .flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().map(legacy)))
-        .collect()
 }

@@ -1,14 +1,13 @@
 //! A CSV file of texts, with one label to a row.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result, bail, ensure};
-use unicode_normalization::UnicodeNormalization;
 
-use super::Table;
 use super::cells::{self, Row, SAMPLE, shown};
+use super::classes::Classes;
 use super::columns::{INDEX_NAMES, LABEL_NAMES, plain};
-use super::csv::class_of;
+use super::features::missing_label_remedy;
+use super::header;
+use super::settings::{Dropped, FILL_OR_DROP, Settings};
 
 const TEXT_NAMES: [&str; 3] = ["text", "sentence", "review"];
 /// Spaces are no delimiter here, since texts are full of them.
@@ -18,132 +17,197 @@ const DELIMITERS: [u8; 4] = *b",;\t|";
 #[derive(Clone, Debug, PartialEq)]
 pub struct Texts {
     texts: Vec<String>,
-    labels: Table<usize>,
+    labels: Vec<usize>,
+    classes: Vec<String>,
 }
 
 impl Texts {
     /// Each text, and the index of its class. There is at least one.
     pub fn rows(&self) -> impl ExactSizeIterator<Item = (&str, usize)> {
-        self.texts.iter().map(String::as_str).zip(self.labels.labels().iter().copied())
+        self.texts.iter().map(String::as_str).zip(self.labels.iter().copied())
     }
 
     /// What the labels stand for: numbers by value, and then texts. There are up to 10,000.
     pub fn classes(&self) -> &[String] {
-        self.labels.classes()
+        &self.classes
     }
 
-    pub(super) fn parse(file: &str, text: Option<&str>, label: Option<&str>) -> Result<Self> {
-        let (delimiter, header, label) = find_header(file, label)?;
-        let text = find_text_column(&header, text, label)?;
-        let (mut texts, mut labels, mut classes) = (Vec::new(), Vec::new(), HashMap::new());
-        let mut rows = cells::rows(file, delimiter).skip_while(|row| row.line <= header.line).peekable();
-        while let Some(Row { line, cells }) = rows.next() {
-            let start = |cells: &csv::StringRecord| cells.position().map(|position| position.byte() as usize);
-            let end = rows.peek().and_then(|next| start(&next.cells)).unwrap_or(file.len());
+    pub(super) fn read(file: &str, content: &str, column: Option<&str>, settings: &Settings) -> Result<Self> {
+        let content = &settings.prepare(content)?;
+        let layout = Layout::find(content, column, settings)?;
+        let Layout { delimiter, ref first, text, label, .. } = layout;
+        let (mut texts, mut classes, mut dropped) = (Vec::new(), Classes::new(delimiter), Dropped::default());
+        let (mut above, mut multiline) = (Vec::new(), Vec::new());
+        for row in cells::rows(content, delimiter) {
+            let line = row.line;
+            row.check()?;
+            if line < first.line || (line == first.line && layout.has_header) {
+                above.push(row);
+                continue;
+            }
+            layout.check(&row)?;
+            // `NA` and `null` are texts like any other.
+            let used = if row.cell(text).is_empty() { text } else { label };
+            if dropped.takes(&row, &[used], settings) {
+                continue;
+            }
+            ensure!(!row.cell(text).is_empty(), "line {line} has no text; {FILL_OR_DROP}");
+            let cell = row.cell(label);
             ensure!(
-                closes_its_quotes(&file[start(&cells).unwrap_or(end)..end], delimiter),
-                "line {line} has a quote that is not closed where its cell ends; write a quote within a text as \"\""
+                !settings.is_missing(cell),
+                "line {line}: expected a label, found {}; {}",
+                shown(cell),
+                missing_label_remedy(cell)
             );
-            let (found, width) = (cells.len(), header.cells.len());
-            ensure!(
-                found <= width,
-                "line {line} has {found} cells, but the header has {width}; put a text that holds a {:?} in quotes",
-                char::from(delimiter)
-            );
-            let cell = |column| cells.get(column).unwrap_or_default();
-            ensure!(!cell(text).is_empty(), "line {line} has no text; fill it in or drop the row");
-            texts.push(cell(text).to_owned());
-            labels.push(class_of(cell(label), &mut classes).with_context(|| format!("line {line}"))?);
+            classes.push(cell, line).with_context(|| format!("line {line}"))?;
+            texts.push(row.cell(text).to_owned());
+            if row.raw.contains('\n') {
+                multiline.push(Row { cells: Vec::new(), ..row });
+            }
         }
-        ensure!(!texts.is_empty(), "it has a header and no rows");
-        let labels = Table::with_sorted_classes(Vec::new(), &labels, classes);
-        tracing::info!("read {} texts, with {} classes", texts.len(), labels.classes().len());
-        if let Some([one, other]) = look_alike(labels.classes()).map(|pair| pair.map(shown)) {
-            tracing::warn!("the labels {one} and {other} are two classes; if they are one, spell them alike");
+        dropped.report(file, texts.len())?;
+        if settings.header.is_none() {
+            layout.check_header(&above, column, &classes)?;
         }
-        Ok(Self { texts, labels })
+        let is_row = |cells: &[&str]| cells.len() == first.cells.len() && classes.contains(cells[label]);
+        if let Some(joined) = multiline.iter().find_map(|row| row.joined_rows(delimiter, is_row)) {
+            tracing::warn!("{file}: {joined}");
+        }
+        let (labels, classes) = classes.finish(file)?;
+        tracing::info!("read {} texts, with {} classes", texts.len(), classes.len());
+        Ok(Self { texts, labels, classes })
     }
 }
 
-/// Two classes that differ only in case, in the width of their letters or in a full stop.
-fn look_alike(classes: &[String]) -> Option<[&str; 2]> {
-    let mut seen = HashMap::new();
-    classes.iter().map(String::as_str).find_map(|class| {
-        let folded = class.trim_end_matches('.').nfkc().collect::<String>().to_lowercase();
-        Some([seen.insert(folded, class)?, class])
-    })
+/// Where a file keeps its texts and its labels.
+struct Layout<'a> {
+    delimiter: u8,
+    /// The header, or else the first row.
+    first: Row<'a>,
+    has_header: bool,
+    text: usize,
+    label: usize,
 }
 
-fn column(header: &Row, names: &[&str]) -> Option<usize> {
-    names.iter().find_map(|name| header.cells.iter().position(|cell| plain(cell) == plain(name)))
+impl<'a> Layout<'a> {
+    fn find(content: &'a str, text: Option<&str>, settings: &Settings) -> Result<Self> {
+        let delimiters = settings.delimiter()?.map_or(DELIMITERS.to_vec(), |delimiter| vec![delimiter]);
+        let (name, has_header) = (settings.label.as_deref(), settings.header != Some(false));
+        let names = name.map_or(LABEL_NAMES.to_vec(), |name| vec![name]);
+        let depth = match settings.header {
+            None => SAMPLE,
+            Some(has_header) => usize::from(has_header),
+        };
+        let under = |&delimiter: &u8| {
+            let mut rows = cells::rows(content, delimiter).take(depth).filter(|row| row.cells.len() > 1);
+            rows.find_map(|row| named(&row, &names).map(|column| (delimiter, row, column)))
+        };
+        let (delimiter, first, label) = match delimiters
+            .iter()
+            .filter_map(under)
+            .min_by_key(|(_, row, _)| row.line)
+        {
+            Some(found) => found,
+            None if settings.header.is_some() => by_position(content, &delimiters, name)?,
+            None => {
+                delimiters
+                    .iter()
+                    .filter_map(|&each| cells::rows(content, each).next())
+                    .try_for_each(|row| row.check())?;
+                bail!(
+                    "no column is headed `{}`, and its first line is {}; add a header, name the label column, or \
+                     set `header` or `delimiter`",
+                    names.join("` or `"),
+                    shown(content.trim_start().lines().next().unwrap_or_default())
+                )
+            }
+        };
+        let text = find_text_column(&first, has_header, text, label)?;
+        Ok(Self { delimiter, first, has_header, text, label })
+    }
+
+    fn check(&self, row: &Row) -> Result<()> {
+        let (line, found, width) = (row.line, row.cells.len(), self.first.cells.len());
+        ensure!(
+            row.flaw.is_none(),
+            "line {line} has a quote that is not closed where its cell ends; write a quote within a text as \"\""
+        );
+        ensure!(
+            found <= width,
+            "line {line} has {found} cells, but line {} has {width}; put a text that holds a {:?} in quotes",
+            self.first.line,
+            char::from(self.delimiter)
+        );
+        ensure!(
+            row.written > self.text.max(self.label),
+            "line {line} ends after {} of {width} cells; put a text that holds a line break in quotes, or leave \
+             out the line with `skip_line`",
+            row.written
+        );
+        if self.has_header { header::check_not_repeated(&self.first, row) } else { Ok(()) }
+    }
+
+    /// A class that is called `target` makes its row pass for the header, and those `above` it for titles.
+    fn check_header(&self, above: &[Row], text: Option<&str>, classes: &Classes) -> Result<()> {
+        let names_texts = named(&self.first, &text.map_or(TEXT_NAMES.to_vec(), |name| vec![name])).is_some();
+        match above.iter().find(|row| classes.contains(row.cell(self.label))) {
+            Some(row) if row.line < self.first.line && names_texts => bail!(
+                "line {} may be a row, but is above the header; move it, or leave it out with `skip_line`",
+                row.line
+            ),
+            Some(row) if !names_texts => bail!(header::doubt(row)),
+            _ => Ok(()),
+        }
+    }
 }
 
-/// The first row that has the labels' name under any delimiter: that delimiter, the row and the column.
-fn find_header(file: &str, label: Option<&str>) -> Result<(u8, Row, usize)> {
-    let names = label.map_or(LABEL_NAMES.to_vec(), |name| vec![name]);
-    let under = |delimiter| {
-        let rows = cells::rows(file, delimiter).take(SAMPLE).filter(|row| row.cells.len() > 1);
-        rows.into_iter().find_map(|row| column(&row, &names).map(|column| (delimiter, row, column)))
+fn named(header: &Row, names: &[&str]) -> Option<usize> {
+    let cells: Vec<_> = header.iter().map(plain).collect();
+    names.iter().map(|name| plain(name)).find_map(|name| cells.iter().position(|cell| *cell == name))
+}
+
+/// The column that a number from 1 stands for.
+fn numbered(row: &Row, name: &str) -> Option<usize> {
+    name.parse().ok().filter(|column| (1..=row.cells.len()).contains(column)).map(|column: usize| column - 1)
+}
+
+/// With no name to look for: the delimiter that gives the most rows the first one's width, that row, and the
+/// labels' column. Tabs and bars win a tie, being rare in texts.
+fn by_position<'a>(content: &'a str, delimiters: &[u8], label: Option<&str>) -> Result<(u8, Row<'a>, usize)> {
+    let under = |&delimiter: &u8| {
+        let mut rows = cells::rows(content, delimiter).take(SAMPLE);
+        let first = rows.next().filter(|row| row.cells.len() > 1)?;
+        Some((rows.filter(|row| row.cells.len() == first.cells.len()).count(), delimiter, first))
     };
-    DELIMITERS.into_iter().filter_map(under).min_by_key(|(_, row, _)| row.line).with_context(|| {
-        let first = shown(file.trim_start().lines().next().unwrap_or_default());
-        format!(
-            "no column is headed `{}`, and its first line is {first}; add a header, or name the label column",
-            names.join("` or `")
-        )
-    })
+    let best = delimiters.iter().filter_map(under).max_by_key(|&(alike, ..)| alike);
+    let (_, delimiter, first) =
+        best.context("its first row has only one cell; set `delimiter` or `skip_rows`")?;
+    let width = first.cells.len();
+    let column = label.map_or(Ok(width - 1), |name| {
+        numbered(&first, name)
+            .with_context(|| format!("it has no column `{name}`; give a number from 1 to {width}"))
+    })?;
+    Ok((delimiter, first, column))
 }
 
-fn find_text_column(header: &Row, name: Option<&str>, label: usize) -> Result<usize> {
-    let is_index = |column: usize| column == 0 && INDEX_NAMES.contains(&plain(&header.cells[0]).as_str());
+fn find_text_column(first: &Row, has_header: bool, name: Option<&str>, label: usize) -> Result<usize> {
+    let is_index =
+        |column: usize| has_header && column == 0 && INDEX_NAMES.contains(&plain(first.cell(0)).as_str());
     let others: Vec<_> =
-        (0..header.cells.len()).filter(|&column| column != label && !is_index(column)).collect();
-    let named = column(header, &name.map_or(TEXT_NAMES.to_vec(), |name| vec![name]));
-    match (named.filter(|&column| column != label), name, &others[..]) {
+        (0..first.cells.len()).filter(|&column| column != label && !is_index(column)).collect();
+    let chosen = named(first, &name.map_or(TEXT_NAMES.to_vec(), |name| vec![name])).filter(|_| has_header);
+    let chosen = chosen.or_else(|| numbered(first, name?));
+    match (chosen.filter(|&column| column != label), name, &others[..]) {
         (Some(column), ..) | (None, None, &[column]) => Ok(column),
         _ => {
-            let others: Vec<_> = others.iter().map(|&column| shown(&header.cells[column])).collect();
+            let title = |&column: &usize| {
+                if has_header { shown(first.cell(column)) } else { (column + 1).to_string() }
+            };
             bail!(
                 "it has no column of texts headed `{}`; name one of {}",
                 name.unwrap_or("text"),
-                others.join(", ")
+                Vec::from_iter(others.iter().map(title)).join(", ")
             )
-        }
-    }
-}
-
-/// Whether each quoted cell of a row ends at its closing quote. The reader accepts one that does not, and then
-/// takes the following rows for a part of it.
-fn closes_its_quotes(row: &str, delimiter: u8) -> bool {
-    let is_end = |byte: &u8| *byte == delimiter || *byte == b'\n';
-    let (mut bytes, mut is_at_start) = (row.bytes().peekable(), true);
-    while let Some(byte) = bytes.next() {
-        if is_at_start && byte == b'"' {
-            loop {
-                if !bytes.any(|byte| byte == b'"') {
-                    return false;
-                }
-                if bytes.next_if_eq(&b'"').is_none() {
-                    break;
-                }
-            }
-            while bytes.next_if_eq(&b' ').is_some() {}
-            if !bytes.peek().is_none_or(is_end) {
-                return false;
-            }
-        }
-        is_at_start = is_end(&byte);
-    }
-    true
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn labels_that_are_probably_typing_errors_are_found() {
-        for (other, is_alike) in [("POS", true), ("pos.", true), ("ｐｏｓ", true), ("pos+", false)] {
-            let classes = ["neg", "pos", other].map(String::from);
-            assert_eq!(super::look_alike(&classes), is_alike.then_some(["pos", other]));
         }
     }
 }

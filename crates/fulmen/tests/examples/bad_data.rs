@@ -1,5 +1,7 @@
 //! Data that the examples cannot use ends in one message, status 1 and no run folder.
 
+mod remedies;
+
 use crate::process::{Scratch, idx};
 
 #[test]
@@ -38,4 +40,11 @@ fn a_bad_text_is_named_with_its_cause() {
         scratch.refuses("transformer --data a.txt", 1, &["a.txt", cause]);
     }
     scratch.refuses("transformer --data .", 1, &["it is a folder"]);
+}
+
+#[test]
+fn a_no_break_space_in_a_configuration_file_is_shown() {
+    let scratch = Scratch::new();
+    scratch.write("a.toml", "seed =\u{a0}3\n");
+    scratch.refuses("classify --config a.toml", 2, &["line 1: `seed =<no-break space>3`"]);
 }

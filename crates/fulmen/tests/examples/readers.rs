@@ -1,5 +1,9 @@
 //! `fulmen::files` on files as people save them, and on broken ones.
 
+mod encodings;
+mod misreads;
+mod settings;
+
 use std::fs::File;
 
 use fulmen::files::{Csv, Idx, Table, read_text, read_text_unchanged};
@@ -161,6 +165,7 @@ fn labelled_texts_that_would_be_misread_are_refused() {
         ("label,text\na,\"open\nb,fine\nc,\"closed\"\n", "line 2 has a quote that is not closed"),
         ("label,text\na,fine\nb,\"open\nc,fine\n", "line 3 has a quote that is not closed"),
         ("label,text\na,one, two\n", "line 2 has 3 cells"),
+        ("text,label\none\ntwo,a\n", "line 2 ends after 1 of 2 cells"),
         ("text,label\n,a\n", "line 2 has no text"),
         ("text,label\nfine,NA\n", "line 2: expected a label"),
         ("good film,yes\nbad film,no\n", "add a header"),

@@ -110,3 +110,31 @@ fn a_damaged_table_is_refused_or_whole() {
         })
     });
 }
+
+#[test]
+fn a_damaged_table_is_refused_or_whole_under_explicit_settings() {
+    fuzz(perhaps_gzipped(b"Pets\nkg  cm  age\n9.5 40  3\n?   25  \"1\"\n4\t7   2\n"), |file| {
+        let file = Csv::from_bytes("pets", file).map(|file| file.skip_rows(1).header(true).delimiter(' '));
+        is_accepted(
+            file.and_then(|file| file.missing_value("?").drop_missing(true).regression()),
+            "pets",
+            |table| {
+                for (features, age) in table.rows() {
+                    assert!(
+                        features.len() == table.width() && features.iter().all(|value| value.is_finite())
+                    );
+                    assert!(age.is_finite());
+                }
+            },
+        )
+    });
+}
+
+#[test]
+fn a_damaged_file_of_texts_is_refused_or_whole() {
+    fuzz(perhaps_gzipped(b"id,text,label\n1,\"a \"\"b\"\",\nc\",01\n2,d\xc3\xa9,yes\n3,e,1.0\n"), |file| {
+        is_accepted(Csv::from_bytes("mail", file).and_then(|file| file.texts(None)), "mail", |texts| {
+            assert!(texts.rows().all(|(text, class)| !text.is_empty() && class < texts.classes().len()));
+        })
+    });
+}
