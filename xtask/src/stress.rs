@@ -10,10 +10,12 @@ use crate::shell::{self, Shell};
 
 const SOAK: &str = "soak::with_unshare_broken_runs_end_as_unbroken_ones";
 /// Each fuzz test, after its test program.
-const FUZZ_TESTS: [(&str, &str); 4] = [
+const FUZZ_TESTS: [(&str, &str); 6] = [
     ("trainer", "fuzz::a_damaged_manifest_is_refused_or_harmless"),
     ("trainer", "fuzz::a_damaged_idx_file_is_refused_or_whole"),
     ("trainer", "fuzz::a_damaged_table_is_refused_or_whole"),
+    ("trainer", "fuzz::a_damaged_table_is_refused_or_whole_under_explicit_settings"),
+    ("trainer", "fuzz::a_damaged_file_of_texts_is_refused_or_whole"),
     ("fulmen_collectives", "local::rendezvous::fuzz::only_a_true_greeting_gets_the_memory"),
 ];
 

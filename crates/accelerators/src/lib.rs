@@ -85,6 +85,13 @@ impl Accelerators {
         if let Some(idle) = self.gpu().filter(|_| used.name() == Cpu.name()) {
             tracing::warn!("GPU available but not used; set accelerator = `{}` to train on it", idle.name());
         }
+        if cfg!(any(feature = "cuda", feature = "wgpu")) && recorded::NAMES.contains(&used.name()) {
+            tracing::warn!(
+                "this build puts burn's fusion in front of `{}`, which compiles more graphs and makes the gradient \
+                 of burn's GELU approximate; build without the `cuda` and `wgpu` features",
+                used.name()
+            );
+        }
     }
 
     fn gpu(&self) -> Option<&Arc<dyn Accelerator>> {

@@ -1,5 +1,7 @@
 //! Stops a run whose score has stalled.
 
+use std::collections::VecDeque;
+
 use anyhow::Result;
 use fulmen_core::internal::refuse;
 use fulmen_core::metrics::{Mode, Monitor};
@@ -9,10 +11,14 @@ use serde::{Deserialize, Serialize};
 use crate::text::number;
 use crate::watch::{agreed_score, is_milestone};
 
+/// Enough to judge a stall anew, and no more, so that checkpoints do not grow with the run.
+const REMEMBERED_SCORES: usize = 32;
+
 /// Stops training when a score stops improving, by Lightning's rules.
 ///
 /// The score is checked after each step that validates or ends an epoch, if that step reported it. The
-/// trainer holds the stop until `min_epochs` and `min_steps` are reached.
+/// trainer holds the stop until `min_epochs` and `min_steps` are reached. A run that is resumed with other
+/// settings has its recent scores judged by those, and so trains on if they give no reason to stop.
 ///
 /// ```
 /// # use fulmen_callbacks::EarlyStopping;
@@ -22,12 +28,35 @@ use crate::watch::{agreed_score, is_milestone};
 #[must_use]
 pub struct EarlyStopping {
     monitor: Monitor,
+    rules: Rules,
+    record: Record,
+    history: History,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Rules {
     patience: u64,
     min_delta: f64,
     stopping_threshold: Option<f64>,
     divergence_threshold: Option<f64>,
     check_finite: bool,
+    withdraws: bool,
+}
+
+/// The latest scores, and the record before them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct History {
+    before: Record,
+    scores: VecDeque<f64>,
+}
+
+/// The first release saved the record alone.
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    #[serde(flatten)]
     record: Record,
+    rules: Option<Rules>,
+    history: Option<History>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -56,40 +85,52 @@ impl EarlyStopping {
     }
 
     fn watching(monitor: Monitor) -> Self {
-        Self {
-            monitor,
+        let rules = Rules {
             patience: 3,
             min_delta: 0.0,
             stopping_threshold: None,
             divergence_threshold: None,
             check_finite: true,
-            record: Record::default(),
-        }
+            withdraws: false,
+        };
+        Self { monitor, rules, record: Record::default(), history: History::default() }
     }
 
     /// Stops after this many checks in a row without improvement. The default is 3.
-    pub fn patience(self, checks: u64) -> Self {
-        Self { patience: checks, ..self }
+    pub fn patience(mut self, checks: u64) -> Self {
+        self.rules.patience = checks;
+        self
     }
 
     /// Counts a score as an improvement only if it beats the best by more than this. The default is 0.
-    pub fn min_delta(self, min_delta: f64) -> Self {
-        Self { min_delta, ..self }
+    pub fn min_delta(mut self, min_delta: f64) -> Self {
+        self.rules.min_delta = min_delta;
+        self
     }
 
     /// Stops as soon as the score is better than this.
-    pub fn stopping_threshold(self, score: f64) -> Self {
-        Self { stopping_threshold: Some(score), ..self }
+    pub fn stopping_threshold(mut self, score: f64) -> Self {
+        self.rules.stopping_threshold = Some(score);
+        self
     }
 
     /// Stops as soon as the score is worse than this.
-    pub fn divergence_threshold(self, score: f64) -> Self {
-        Self { divergence_threshold: Some(score), ..self }
+    pub fn divergence_threshold(mut self, score: f64) -> Self {
+        self.rules.divergence_threshold = Some(score);
+        self
     }
 
     /// Whether a NaN or infinite score stops the run at once, which is the default.
-    pub fn check_finite(self, check_finite: bool) -> Self {
-        Self { check_finite, ..self }
+    pub fn check_finite(mut self, check_finite: bool) -> Self {
+        self.rules.check_finite = check_finite;
+        self
+    }
+
+    /// Whether a stop that waits for `min_epochs` or `min_steps` is withdrawn when a later score gives no
+    /// reason for it. By default it stands, as in Lightning.
+    pub fn withdraw_on_recovery(mut self, withdraws: bool) -> Self {
+        self.rules.withdraws = withdraws;
+        self
     }
 
     /// The latest score that counted as an improvement.
@@ -107,9 +148,39 @@ impl EarlyStopping {
         self.record.stopped_epoch
     }
 
-    /// Takes a score in, and says why training should stop, if it should.
-    fn judge(&mut self, score: f64) -> Option<String> {
-        let Self { monitor, record, .. } = self;
+    /// Judges the recent scores again under this run's rules, and says why training should stop, if it should.
+    fn reconsider(&mut self, saved: History) -> Option<String> {
+        self.record = Record { stopped_epoch: self.record.stopped_epoch, ..saved.before.clone() };
+        let verdicts =
+            saved.scores.iter().map(|&score| self.rules.judge(&self.monitor, &mut self.record, score));
+        let reason = verdicts.fold(None, |_, latest| latest);
+        self.history = saved;
+        reason
+    }
+
+    /// The same for a state of the first release, which has only the last score, in the metrics.
+    fn reconsider_last(&self, ctx: &Context) -> Option<String> {
+        let mut before =
+            Record { wait_count: self.record.wait_count.saturating_sub(1), ..self.record.clone() };
+        let score = ctx.metrics().get(self.monitor.name())?;
+        match self.record.wait_count {
+            0 => self.rules.check_bounds(&self.monitor, score),
+            _ => self.rules.judge(&self.monitor, &mut before, score),
+        }
+    }
+
+    fn check(&mut self, score: f64) -> Option<String> {
+        let History { before, scores } = &mut self.history;
+        scores.push_back(score);
+        if scores.len() > REMEMBERED_SCORES {
+            self.rules.judge(&self.monitor, before, scores.pop_front()?);
+        }
+        self.rules.judge(&self.monitor, &mut self.record, score)
+    }
+}
+
+impl Rules {
+    fn check_bounds(&self, monitor: &Monitor, score: f64) -> Option<String> {
         let is = |what: &str| format!("`{}` is {}, {what}", monitor.name(), number(score));
         if self.check_finite && !score.is_finite() {
             return Some(is("which is not finite"));
@@ -118,10 +189,15 @@ impl EarlyStopping {
             return Some(is(&format!("past the stopping threshold of {goal}")));
         }
         let has_diverged = |&limit: &f64| !score.is_nan() && monitor.prefers(limit, score);
-        if let Some(limit) = self.divergence_threshold.filter(has_diverged) {
-            return Some(is(&format!("past the divergence threshold of {limit}")));
-        }
+        let limit = self.divergence_threshold.filter(has_diverged)?;
+        Some(is(&format!("past the divergence threshold of {limit}")))
+    }
 
+    /// Takes a score in, and says why training should stop, if it should.
+    fn judge(&self, monitor: &Monitor, record: &mut Record, score: f64) -> Option<String> {
+        if let Some(reason) = self.check_bounds(monitor, score) {
+            return Some(reason);
+        }
         let worse = if monitor.mode() == Mode::Min { 1.0 } else { -1.0 };
         let best = record.best_score.unwrap_or(worse * f64::INFINITY);
         if monitor.prefers(score + worse * self.min_delta, best) {
@@ -144,13 +220,14 @@ impl Callback for EarlyStopping {
     }
 
     fn on_plan(&mut self, _: &mut Planner) -> Result<()> {
-        if !(0.0..f64::INFINITY).contains(&self.min_delta) {
-            refuse!("EarlyStopping: min_delta is {}; give a finite number, 0 or more", self.min_delta);
+        let Rules { min_delta, stopping_threshold, divergence_threshold, .. } = self.rules;
+        if !(0.0..f64::INFINITY).contains(&min_delta) {
+            refuse!("EarlyStopping: min_delta is {min_delta}; give a finite number, 0 or more");
         }
-        if [self.stopping_threshold, self.divergence_threshold].into_iter().flatten().any(f64::is_nan) {
+        if [stopping_threshold, divergence_threshold].into_iter().flatten().any(f64::is_nan) {
             refuse!("EarlyStopping: a threshold is NaN; give a number");
         }
-        if let (Some(goal), Some(limit)) = (self.stopping_threshold, self.divergence_threshold)
+        if let (Some(goal), Some(limit)) = (stopping_threshold, divergence_threshold)
             && self.monitor.prefers(limit, goal)
         {
             refuse!(
@@ -163,28 +240,55 @@ impl Callback for EarlyStopping {
 
     fn setup(&mut self, ctx: &mut Context) -> Result<()> {
         if ctx.stage() == Stage::Fit {
-            self.record = Record::default();
+            (self.record, self.history) = Default::default();
         }
         Ok(())
     }
 
-    fn on_load_checkpoint(&mut self, _: &mut Context, state: &State) -> Result<()> {
-        self.record = state.read(1)?;
+    fn on_load_checkpoint(&mut self, ctx: &mut Context, state: &State) -> Result<()> {
+        let Saved { record, rules, history } = state.read(1)?;
+        let had_asked = record.stopped_epoch.is_some();
+        self.record = record;
+        let reason = match history {
+            Some(history) if rules.as_ref() == Some(&self.rules) => {
+                self.history = history;
+                return Ok(());
+            }
+            Some(history) if !history.scores.is_empty() => self.reconsider(history),
+            _ => {
+                self.history.before = self.record.clone();
+                self.reconsider_last(ctx)
+            }
+        };
+        if had_asked {
+            ctx.withdraw_stop();
+        }
+        let epoch = self.record.stopped_epoch.unwrap_or(ctx.progress().epoch().saturating_sub(1));
+        self.record.stopped_epoch = reason.is_some().then_some(epoch);
+        reason.into_iter().for_each(|reason| ctx.request_stop(reason));
         Ok(())
     }
 
     fn on_step_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
-        if is_milestone(report)
-            && let Some(score) = agreed_score(ctx, &self.monitor)?
-            && let Some(reason) = self.judge(score)
-        {
-            self.record.stopped_epoch.get_or_insert(report.before().epoch());
-            ctx.request_stop(reason);
+        // The score of `validate_at_end` is none that an unbroken run would have had.
+        if !is_milestone(report) || ctx.stop_reason().is_some() {
+            return Ok(());
+        }
+        match agreed_score(ctx, &self.monitor)?.map(|score| self.check(score)) {
+            Some(Some(reason)) => {
+                self.record.stopped_epoch.get_or_insert(report.before().epoch());
+                ctx.request_stop(reason);
+            }
+            Some(None) if self.rules.withdraws && self.record.stopped_epoch.take().is_some() => {
+                ctx.withdraw_stop()
+            }
+            _ => {}
         }
         Ok(())
     }
 
     fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {
-        State::new(1, &self.record).map(Some)
+        let Self { record, rules, history, .. } = self.clone();
+        State::new(1, &Saved { record, rules: Some(rules), history: Some(history) }).map(Some)
     }
 }

@@ -70,12 +70,12 @@ impl StagedUnfreezing {
 }
 
 impl Callback for StagedUnfreezing {
-    // A resumed run restores what is frozen after this.
     fn setup(&mut self, ctx: &mut Context) -> Result<()> {
         if ctx.stage() == Stage::Fit {
             self.unfrozen.clear();
             self.constants = self.find_constants(ctx)?;
             self.stages.iter().try_for_each(|(_, pattern)| ctx.freeze(pattern))?;
+            self.catch_up(ctx)?;
         }
         Ok(())
     }
@@ -86,6 +86,16 @@ impl Callback for StagedUnfreezing {
     }
 
     fn on_fit_start(&mut self, ctx: &mut Context) -> Result<()> {
+        // A resumed run may have moved a stage to an epoch that is still to come.
+        let epoch = ctx.progress().epoch();
+        let is_due =
+            |pattern: &String| self.stages.iter().any(|stage| stage.1 == *pattern && stage.0 <= epoch);
+        let patterns = self.stages.iter().map(|(_, pattern)| pattern);
+        let moved: Vec<_> = patterns.filter(|it| self.unfrozen.contains(*it) && !is_due(it)).collect();
+        moved.iter().try_for_each(|pattern| ctx.freeze(pattern))?;
+        if !moved.is_empty() {
+            self.unfrozen.clear();
+        }
         self.catch_up(ctx)
     }
 

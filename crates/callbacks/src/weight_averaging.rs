@@ -8,7 +8,8 @@ use crate::watch::check_interval;
 
 /// Averages the weights as they train. Validation sees the average, `fit` returns it, and `validate`,
 /// `test` and `predict` take it from a checkpoint if their trainer has this callback. Training itself
-/// goes on with the plain weights, which a resumable checkpoint's `model.safetensors` holds.
+/// goes on with the plain weights, which are what `last` gives to other readers. `best` gives them the
+/// average that earned its score.
 ///
 /// Batch-norm statistics are averaged like weights, unless
 /// [`average_buffers`](Self::average_buffers) is off. They are never measured anew on the data.
@@ -127,6 +128,9 @@ impl Callback for WeightAveraging {
     fn on_load_checkpoint(&mut self, ctx: &mut Context, state: &State) -> Result<()> {
         let (samples, omitted): (u64, Vec<String>) =
             if state.version() == 1 { (state.read(1)?, Vec::new()) } else { state.read(2)? };
+        // A resumed run may have moved the start to later, and those samples then have no place in the average.
+        let is_premature = ctx.stage() == Stage::Fit && !ctx.progress().reached(&self.start_after);
+        let samples = if is_premature { 0 } else { samples };
         if samples > 0 {
             let weights = ctx.weights();
             let mut average = weights.clone();

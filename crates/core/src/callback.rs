@@ -38,7 +38,8 @@ use crate::{Context, Error, Planner, Progress, Span, Stage, State, Tensors};
 /// ```
 ///
 /// Saving and stopping happen only after `on_step_end`, so a checkpoint never depends on the order of
-/// the callbacks and never falls between two hooks of one step.
+/// the callbacks. The one exception is a signal during validation, which saves and stops between two
+/// batches. The resumed run goes on with that step's `on_evaluation_start`.
 #[allow(unused_variables)]
 pub trait Callback: Any + Send {
     /// The name used in errors, and the key of the saved state. Callbacks that share a name are told

@@ -1,16 +1,17 @@
 //! What a hook may see and ask for.
 
 use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
+use crate::calling::Calling;
 use crate::checkpoint::{Store, check_name};
 use crate::error::{Result, refuse};
 use crate::interconnect::attempt;
@@ -20,8 +21,10 @@ use crate::metrics::Metrics;
 use crate::model::{AnyModule, Model};
 use crate::optim::Phase;
 use crate::options::Options;
+use crate::overrides::Overrides;
 use crate::pipeline::{Chain, Placement};
 use crate::precision::LossScale;
+use crate::requests::Requests;
 use crate::run::{Lane, Media, Ranks, spread};
 use crate::seed::{self, Purpose};
 use crate::timeline::Timeline;
@@ -52,28 +55,11 @@ pub struct Context {
     pub(crate) metrics: Metrics,
     pub(crate) is_log_step: bool,
     pub(crate) media: Vec<(String, Media)>,
+    pub(crate) calling: Calling,
     pub(crate) requests: Requests,
+    pub(crate) overrides: Overrides,
     pub(crate) claims: BTreeMap<String, usize>,
     pub(crate) timeline: Timeline,
-}
-
-/// What hooks have asked for since the last step ended.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Requests {
-    pub(crate) stop: Option<String>,
-    pub(crate) signal: Option<i32>,
-    pub(crate) checkpoints: BTreeSet<String>,
-    pub(crate) weights: BTreeSet<String>,
-    pub(crate) removals: BTreeSet<String>,
-}
-
-impl Requests {
-    pub(crate) fn merge(mut self, other: Self) -> Self {
-        self.checkpoints.extend(other.checkpoints);
-        self.weights.extend(other.weights);
-        self.removals.extend(other.removals);
-        Self { stop: self.stop.or(other.stop), signal: self.signal.or(other.signal), ..self }
-    }
 }
 
 /// The run.
@@ -104,8 +90,16 @@ impl Context {
     }
 
     /// Stops `fit` at the end of this step, or once `min_epochs` and `min_steps` are reached.
+    ///
+    /// The request is this callback's. It is saved, and a resumed run heeds it for as long as it has the callback.
     pub fn request_stop(&mut self, reason: impl Into<String>) {
-        self.requests.stop.get_or_insert_with(|| reason.into());
+        self.requests.stops.push((self.calling.key().to_owned(), Some(reason.into())));
+    }
+
+    /// Takes back this callback's request to stop. Call it when the reason no longer holds, as in
+    /// `on_load_checkpoint` if the callback's settings have changed.
+    pub fn withdraw_stop(&mut self) {
+        self.requests.stops.push((self.calling.key().to_owned(), None));
     }
 
     /// Why `fit` has stopped, from its last `on_save_checkpoint` on.
@@ -185,7 +179,7 @@ impl Context {
             None => Box::new(model),
         };
         let settled = self.seeded(|| Model::new(module.as_ref(), self.options.precision.weight_dtype()));
-        self.model.replace(settled)
+        self.override_frozen(|model| model.replace(settled))
     }
 
     /// The model's weights and buffers, each once.
@@ -220,14 +214,15 @@ impl Context {
         self.evaluation_weights = weights;
     }
 
-    /// Freezes the weights, dropout and batch norm under a [pattern](crate::optim). This is saved.
+    /// Freezes the weights, dropout and batch norm under a [pattern](crate::optim). This is saved, and
+    /// holds for as long as the run has this callback.
     pub fn freeze(&mut self, pattern: &str) -> Result<()> {
-        self.model.set_trainable(pattern, false)
+        self.override_frozen(|model| model.set_trainable(pattern, false))
     }
 
     /// Undoes [`freeze`](Self::freeze), or burn's, under a pattern.
     pub fn unfreeze(&mut self, pattern: &str) -> Result<()> {
-        self.model.set_trainable(pattern, true)
+        self.override_frozen(|model| model.set_trainable(pattern, true))
     }
 
     /// The paths of the frozen weights, and of the switches of frozen dropout and batch-norm layers.
@@ -238,8 +233,10 @@ impl Context {
     /// Freezes exactly these paths, as [`frozen`](Self::frozen) gives them, and unfreezes the rest.
     pub fn set_frozen(&mut self, paths: &[String]) -> Result<()> {
         self.model.require_switches(paths)?;
-        self.model.set_frozen(paths);
-        Ok(())
+        self.override_frozen(|model| {
+            model.set_frozen(paths);
+            Ok(())
+        })
     }
 
     pub(crate) fn model_to_evaluate(&self) -> Model {
@@ -269,15 +266,17 @@ impl Context {
     }
 
     /// Fixes every optimizer's main rate, in place of warm-up and schedules; groups keep their ratio
-    /// to it. `None` goes back to the schedules. This is saved.
+    /// to it. `None` goes back to the schedules. This is saved, and holds for as long as the run has
+    /// this callback.
     pub fn set_learning_rate(&mut self, rate: Option<f64>) -> Result<()> {
-        self.phases.iter_mut().try_for_each(|phase| phase.force_learning_rate(rate))
+        self.override_rate(rate)
     }
 }
 
 /// Checkpoints. With `enable_checkpointing = false`, requests are dropped.
 impl Context {
-    /// Saves the whole run as `checkpoints/name` at the end of this step, replacing any of that name.
+    /// Saves the whole run as `checkpoints/name` at the end of this step, replacing any of that name. Whoever
+    /// reads `best` gets the weights that this step validated, while a resume goes on with training's own.
     ///
     /// From `on_exception` it saves at once, and only the weights if the step had begun to update
     /// them. Such a checkpoint is never chosen by `resume = "auto"`.

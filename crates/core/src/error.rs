@@ -26,7 +26,8 @@ pub enum Error {
     #[error("{hook} failed: {cause:#}")]
     #[non_exhaustive]
     Hook { hook: String, cause: anyhow::Error },
-    /// `detect_anomaly` found a value that is not finite. Steps count from 1.
+    /// A value is not finite: `detect_anomaly` found it, or a run that had to be
+    /// [uninterrupted](crate::Fitted::uninterrupted) diverged. Steps count from 1.
     #[error("{what} is not finite at step {step}")]
     #[non_exhaustive]
     Anomaly { step: u64, what: String },

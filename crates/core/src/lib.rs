@@ -9,6 +9,7 @@
 
 mod accelerator;
 mod callback;
+mod calling;
 pub mod checkpoint;
 mod codec;
 mod context;
@@ -22,10 +23,12 @@ pub mod metrics;
 mod model;
 pub mod optim;
 pub mod options;
+mod overrides;
 pub mod pipeline;
 mod plan;
 mod precision;
 mod progress;
+mod requests;
 mod run;
 mod seed;
 mod span;

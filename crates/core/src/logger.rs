@@ -97,17 +97,17 @@ pub enum Status {
     Completed,
     /// A signal stopped it.
     Interrupted,
-    /// An error ended it.
+    /// An error ended it, or it diverged.
     Failed,
 }
 
 /// An 8-bit picture: rows from the top, with each pixel's channels side by side.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Image {
-    width: usize,
-    height: usize,
-    channels: usize,
-    pixels: Vec<u8>,
+    pub(crate) width: usize,
+    pub(crate) height: usize,
+    pub(crate) channels: usize,
+    pub(crate) pixels: Vec<u8>,
 }
 
 impl Image {

@@ -11,7 +11,8 @@ use crate::{Bound, Progress, Span, Topology};
 pub(crate) type Accumulation = BTreeMap<u64, usize>;
 
 /// The steps of a `fit`, from the options, the data and the topology. It is exactly what runs, unless
-/// a stream runs dry or something stops the run early.
+/// a stream runs dry or something stops the run early. A resumed run's plan counts the steps that were
+/// taken, whatever their batch size was.
 #[derive(Clone, Debug)]
 pub struct Plan {
     topology: Topology,
@@ -22,6 +23,17 @@ pub struct Plan {
     budget: Option<Span>,
     validation: Validation,
     every_n_epochs: u64,
+    start: Start,
+}
+
+/// Where this attempt at the run begins.
+#[derive(Clone, Copy, Debug, Default)]
+struct Start {
+    epoch: u64,
+    position: u64,
+    step_in_epoch: u64,
+    /// The steps before it, as the earlier plans counted them.
+    steps: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -87,7 +99,35 @@ impl Plan {
         }
         let every_n_epochs = options.check_val_every_n_epoch;
         let budget = options.stop_after.clone().or(options.max_time.clone());
-        Ok(Self { topology, batching, accumulation, epochs, steps, budget, validation, every_n_epochs })
+        let start = Start::default();
+        Ok(Self {
+            topology,
+            batching,
+            accumulation,
+            epochs,
+            steps,
+            budget,
+            validation,
+            every_n_epochs,
+            start,
+        })
+    }
+
+    /// The plan from `progress` on, for which an earlier one gave these [`planned_steps`](Self::planned_steps).
+    pub(crate) fn resumed(self, progress: &Progress, planned_steps: Option<u64>) -> Self {
+        let Progress { epoch, position, step_in_epoch, global_step, .. } = *progress;
+        let steps = planned_steps.or((!self.batching.is_stream).then_some(global_step));
+        let start = steps.map(|steps| Start { epoch, position, step_in_epoch, steps });
+        Self { start: start.unwrap_or_default(), ..self }
+    }
+
+    /// The steps up to `progress` by this plan. That is more than were taken if a stream ran dry, and a resumed
+    /// run's total must not change for that.
+    pub(crate) fn planned_steps(&self, progress: &Progress) -> u64 {
+        let done = if progress.epoch == self.start.epoch { self.start.step_in_epoch } else { 0 };
+        self.steps_until(progress.epoch).map_or(progress.global_step, |steps| {
+            steps.saturating_add(progress.step_in_epoch.saturating_sub(done))
+        })
     }
 
     /// How the job's devices are grouped into processes.
@@ -121,22 +161,42 @@ impl Plan {
 
     /// Optimizer steps in the whole of `epoch`, unless the data is a stream with no limit.
     pub fn steps_in_epoch(&self, epoch: u64) -> Option<u64> {
-        self.batches_in_epoch().map(|batches| batches.div_ceil(self.batches_per_step(epoch) as u64))
+        let start = if epoch == self.start.epoch { self.start } else { Start::default() };
+        Some(start.step_in_epoch.saturating_add(self.steps_from(epoch, start.position)?))
+    }
+
+    fn steps_from(&self, epoch: u64, position: u64) -> Option<u64> {
+        let left = self.batching.starting_at(position).end?.saturating_sub(position);
+        Some(left.div_ceil(self.global_batch_size(epoch)))
+    }
+
+    /// The steps before `epoch`, or before this attempt if that begins later.
+    fn steps_until(&self, epoch: u64) -> Option<u64> {
+        let Start { epoch: first, position, steps, .. } = self.start;
+        let mut total = steps.saturating_add(self.steps_from(first, position)?);
+        if epoch <= first {
+            return Some(steps);
+        }
+        let changes = self.accumulation.keys().map(|&start| start.clamp(first + 1, epoch));
+        for (start, end) in changes.clone().zip(changes.skip(1).chain([epoch])) {
+            total = total.saturating_add(self.steps_from(start, 0)?.saturating_mul(end - start));
+        }
+        Some(total)
+    }
+
+    /// The position at which an epoch ends, unless the data is a stream with no limit.
+    pub(crate) fn epoch_length(&self) -> Option<u64> {
+        self.batching.end
     }
 
     /// Optimizer steps in the whole run, under the limits on steps and epochs. It is `None` for a
     /// stream that only a number of epochs limits.
     pub fn total_steps(&self) -> Option<Bound> {
         let Bound::Finite(epochs) = self.epochs else { return Some(self.steps) };
-        if self.batches_in_epoch().is_none() {
-            return self.steps.finite().map(Bound::Finite);
+        match self.steps_until(epochs) {
+            Some(total) => Some(self.steps.min(total.into())),
+            None => self.steps.finite().map(Bound::Finite),
         }
-        let starts = self.accumulation.keys().map(|&start| start.min(epochs));
-        let mut total: u64 = 0;
-        for (start, end) in starts.clone().zip(starts.skip(1).chain([epochs])) {
-            total = total.saturating_add(self.steps_in_epoch(start)?.saturating_mul(end - start));
-        }
-        Some(self.steps.min(total.into()))
     }
 
     /// Lightning's name for [`total_steps`](Self::total_steps), and like Lightning it fails when

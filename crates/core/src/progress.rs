@@ -130,6 +130,8 @@ pub enum StopReason {
     Requested(String),
     /// This signal arrived at some rank. A command line exits with 128 plus the number.
     Signal(i32),
+    /// The weight or buffer at this path is no longer finite. Nothing was saved after that was noticed.
+    Diverged(String),
 }
 
 impl StopReason {
@@ -144,6 +146,7 @@ impl fmt::Display for StopReason {
             Self::Limit(span) => write!(f, "reached the limit of {span}"),
             Self::Requested(reason) => f.write_str(reason),
             Self::Signal(number) => write!(f, "received signal {number}"),
+            Self::Diverged(path) => write!(f, "diverged: `{path}` is not finite; detect_anomaly finds where"),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::env;
 
 use fulmen_collectives::Cluster;
 use fulmen_core::Error;
+use fulmen_core::internal::has_checkpoints;
 use fulmen_core::options::{Devices, Options, Resume};
 
 use crate::membership::classify;
@@ -12,10 +13,12 @@ use crate::membership::classify;
 ///
 /// Under `torchrun`, `mpirun`, `srun` or Kubeflow, `devices = "auto"` and `num_nodes = 1` become the
 /// launched job's counts and `strategy = "auto"` becomes `ddp`, unless the strategy is one of a single
-/// process. In a SLURM job that has been requeued, `resume` becomes `auto` if `run_dir` has checkpoints.
+/// process. In a SLURM job that has been requeued, a `run_dir` makes `resume` `auto`, unless `resume` names
+/// the checkpoint to start from and the folder has none of its own yet.
 pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
     let restarts = env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse::<u64>().ok());
-    if restarts > Some(0) && options.run_dir.as_ref().is_some_and(|dir| dir.join("checkpoints").exists()) {
+    let is_fresh = options.resume.is_none();
+    if restarts > Some(0) && options.run_dir.as_ref().is_some_and(|dir| is_fresh || has_checkpoints(dir)) {
         options.resume = Some(Resume::Auto);
     }
     if ["single", "dp"].contains(&options.strategy.as_str()) {

@@ -3,9 +3,11 @@
 mod shelf;
 mod template;
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
-use fulmen_core::checkpoint::Checkpoint;
-use fulmen_core::checkpoint::{BEST, LAST};
+use fulmen_core::checkpoint::{BEST, Checkpoint, LAST};
+use fulmen_core::internal::{Label, callback_key, label_checkpoint, labelled_checkpoints};
 use fulmen_core::metrics::Monitor;
 use fulmen_core::{Bound, Callback, Context, Error, Planner, Span, Stage, State, StepReport};
 pub use shelf::KeptCheckpoint;
@@ -22,6 +24,8 @@ const DEFAULT_FILENAME: &str = "{epoch}-{step}";
 ///
 /// It saves after each step that validates or ends an epoch, unless [`every`](Self::every) says
 /// otherwise. With `enable_checkpointing = false` it does nothing.
+///
+/// A checkpoint that is kept for its score gives any reader the weights that earned it, such as an average.
 ///
 /// A trainer may have several. `best` goes to the first with a monitor, and a later one saves
 /// `best-METRIC`. Where filenames would clash, the second one's end in `-2`, and so on.
@@ -44,6 +48,8 @@ pub struct ModelCheckpoint {
     on_error: bool,
     names: Names,
     shelf: Shelf,
+    /// Those on the shelf that the first release saved. They have no label, so the state must list them.
+    unlabelled: BTreeSet<String>,
     /// The step at which an interval ended whose score has not come yet.
     due_since: Option<u64>,
 }
@@ -54,6 +60,8 @@ struct Names {
     best: Option<String>,
     template: Template,
     suffix: String,
+    /// What other callbacks have saved, or this one under another monitor.
+    taken: BTreeSet<String>,
 }
 
 impl Default for ModelCheckpoint {
@@ -76,6 +84,7 @@ impl ModelCheckpoint {
             on_error: false,
             names: Names::default(),
             shelf: Shelf::default(),
+            unlabelled: BTreeSet::new(),
             due_since: None,
         }
     }
@@ -166,23 +175,42 @@ impl ModelCheckpoint {
     ) -> Result<()> {
         let is_best = self.best().and_then(|best| best.score).is_none_or(|best| monitor.prefers(score, best));
         if let Some(name) = self.names.best.clone().filter(|_| is_best) {
-            self.save(ctx, &name)?;
-            self.shelf.best = Some(entry(name, report, Some(score)));
+            let best = entry(name, ctx, report, Some(score));
+            self.save(ctx, &best.name)?;
+            let label = Label { owner: None, epoch: best.epoch, score: Some((monitor.clone(), score)) };
+            label_checkpoint(ctx, &best.name, label);
+            self.shelf.best = Some(best);
         }
         Ok(())
     }
 
     fn offer_to_top_k(&mut self, ctx: &mut Context, report: &StepReport, score: Option<f64>) -> Result<()> {
         let (capacity, monitor) = (self.capacity(), self.monitor.as_ref());
-        if !self.shelf.admits(score, capacity, monitor) {
+        if capacity == Bound::Finite(0) {
             return Ok(());
         }
-        while let Some(evicted) = self.shelf.evict(capacity, monitor) {
+        // A run that has gone back to an earlier checkpoint comes to the same steps again.
+        let repeated = self.shelf.take(ctx.progress().global_step(), score);
+        let is_admitted = self.shelf.admits(score, capacity, monitor);
+        while let Some(evicted) = self.shelf.evict(capacity, is_admitted, monitor) {
             ctx.remove_checkpoint(&evicted.name)?;
         }
-        let name = self.shelf.free_name(&self.agreed_name(ctx, report)?);
-        self.save(ctx, &name)?;
-        self.shelf.kept.push(entry(name, report, score));
+        let name = match repeated {
+            Some(repeated) if !is_admitted => return Ok(ctx.remove_checkpoint(&repeated.name)?),
+            None if !is_admitted => return Ok(()),
+            Some(repeated) => repeated.name,
+            None => self.shelf.free_name(&self.agreed_name(ctx, report)?, &self.names.taken),
+        };
+        let kept = entry(name, ctx, report, score);
+        self.save(ctx, &kept.name)?;
+        let owner = Some(callback_key(ctx).to_owned());
+        label_checkpoint(
+            ctx,
+            &kept.name,
+            Label { owner, epoch: kept.epoch, score: monitor.cloned().zip(score) },
+        );
+        self.unlabelled.remove(&kept.name);
+        self.shelf.insert(kept);
         Ok(())
     }
 
@@ -197,24 +225,67 @@ impl ModelCheckpoint {
         Ok(ctx.broadcast(name + suffix)?)
     }
 
-    /// Forgets what this run folder does not hold, as after a resume from another one. A later save may
-    /// also have replaced `best`, if the run has gone back to an earlier checkpoint.
+    /// Learns from the run folder what it holds. The saved state may be older than that, or another folder's.
     fn take_stock(&mut self, ctx: &Context) -> Result<()> {
-        let mut shelf = std::mem::take(&mut self.shelf);
-        if ctx.is_global_zero() {
-            shelf.kept.retain(|kept| ctx.checkpoint_path(&kept.name).is_some_and(|path| path.exists()));
-            shelf.best = shelf.best.filter(|best| {
-                let saved = ctx.checkpoint_path(&best.name).and_then(|path| Checkpoint::open(path).ok());
-                saved.is_some_and(|saved| saved.progress().global_step() == best.step)
-            });
+        let (on_disk, remembered) = (labelled_checkpoints(ctx)?, std::mem::take(&mut self.shelf));
+        let monitor = self.monitor.clone().unwrap_or_else(|| Monitor::min(DEFAULT_METRIC));
+        for (name, step, Label { owner, epoch, score }) in on_disk {
+            let is_own_score = score.as_ref().is_some_and(|(scored_in, _)| *scored_in == monitor);
+            let kept = KeptCheckpoint { name, epoch, step, score: score.map(|(_, score)| score) };
+            match owner {
+                Some(owner) if owner == callback_key(ctx) => self.shelf.insert(kept),
+                Some(_) => _ = self.names.taken.insert(kept.name),
+                None if is_own_score && self.names.best.as_ref() == Some(&kept.name) => {
+                    self.shelf.best = Some(kept)
+                }
+                None => {}
+            }
         }
-        self.shelf = ctx.broadcast(shelf)?;
+        let mut unlabelled = Shelf::default();
+        if ctx.is_global_zero() {
+            let exists =
+                |kept: &KeptCheckpoint| ctx.checkpoint_path(&kept.name).is_some_and(|path| path.exists());
+            let is_labelled = |kept: &KeptCheckpoint| self.shelf.kept.iter().any(|own| own.name == kept.name);
+            unlabelled.kept =
+                remembered.kept.into_iter().filter(|kept| exists(kept) && !is_labelled(kept)).collect();
+            if self.shelf.best.is_none() {
+                unlabelled.best = self.unlabelled_best(ctx, &monitor, remembered.best.as_ref());
+            }
+        }
+        let Shelf { kept, best } = ctx.broadcast(unlabelled)?;
+        self.unlabelled = kept.iter().map(|kept| kept.name.clone()).collect();
+        kept.into_iter().for_each(|kept| self.shelf.insert(kept));
+        self.shelf.best = self.shelf.best.take().or(best);
+        if let (Some(lost), None, true) =
+            (remembered.best, &self.shelf.best, ctx.is_global_zero() && ctx.options().enable_checkpointing)
+        {
+            let KeptCheckpoint { name, step, .. } = lost;
+            tracing::warn!(
+                "the run's `{name}` of step {step} is not at hand, so the next score counts as the best"
+            );
+        }
         Ok(())
+    }
+
+    /// A `best` of the first release, of another monitor or of a hook still has its metrics to tell its score.
+    fn unlabelled_best(
+        &self,
+        ctx: &Context,
+        monitor: &Monitor,
+        remembered: Option<&KeptCheckpoint>,
+    ) -> Option<KeptCheckpoint> {
+        let name = self.names.best.clone()?;
+        let saved = Checkpoint::open(ctx.checkpoint_path(&name).filter(|path| path.exists())?).ok()?;
+        let (progress, step) = (saved.progress(), saved.progress().global_step());
+        remembered.filter(|best| best.name == name && best.step == step).cloned().or_else(|| {
+            let epoch = progress.epoch().saturating_sub((progress.step_in_epoch() == 0).into());
+            Some(KeptCheckpoint { name, epoch, step, score: Some(saved.metrics()?.get(monitor.name())?) })
+        })
     }
 }
 
-fn entry(name: String, report: &StepReport, score: Option<f64>) -> KeptCheckpoint {
-    KeptCheckpoint { name, epoch: report.before().epoch(), step: report.before().global_step() + 1, score }
+fn entry(name: String, ctx: &Context, report: &StepReport, score: Option<f64>) -> KeptCheckpoint {
+    KeptCheckpoint { name, epoch: report.before().epoch(), step: ctx.progress().global_step(), score }
 }
 
 /// Nothing for the first callback to claim `name`, `-2` for the second, and so on.
@@ -247,7 +318,7 @@ impl Callback for ModelCheckpoint {
         if ctx.stage() != Stage::Fit {
             return Ok(());
         }
-        (self.shelf, self.due_since) = (Shelf::default(), None);
+        (self.shelf, self.unlabelled, self.due_since) = Default::default();
         self.names = Names { template: self.template()?, ..Names::default() };
         if self.capacity() != Bound::Finite(0) {
             self.names.suffix = suffix_for(ctx, &self.names.template.outline());
@@ -261,6 +332,7 @@ impl Callback for ModelCheckpoint {
 
     fn on_load_checkpoint(&mut self, _: &mut Context, state: &State) -> Result<()> {
         (self.shelf, self.due_since) = state.read(1)?;
+        self.unlabelled = self.shelf.kept.iter().map(|kept| kept.name.clone()).collect();
         Ok(())
     }
 
@@ -286,6 +358,8 @@ impl Callback for ModelCheckpoint {
         }
         let has_scores = is_milestone(report) || self.wants_score(report.before().global_step());
         let is_due = match &self.every {
+            // This is the score of `validate_at_end`.
+            Some(_) if ctx.stop_reason().is_some() => true,
             Some(interval) => report.ends_interval(ctx, interval)?,
             None => is_milestone(report),
         };
@@ -321,7 +395,9 @@ impl Callback for ModelCheckpoint {
     }
 
     fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {
-        State::new(1, &(&self.shelf, self.due_since)).map(Some)
+        let kept =
+            self.shelf.kept.iter().filter(|kept| self.unlabelled.contains(&kept.name)).cloned().collect();
+        State::new(1, &(Shelf { kept, best: self.shelf.best.clone() }, self.due_since)).map(Some)
     }
 
     fn on_exception(&mut self, ctx: &mut Context, _: &Error) -> Result<()> {

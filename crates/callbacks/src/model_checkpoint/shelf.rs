@@ -1,5 +1,7 @@
 //! The checkpoints that one callback keeps, and which of them gives way to a new one.
 
+use std::collections::BTreeSet;
+
 use fulmen_core::Bound;
 use fulmen_core::metrics::Monitor;
 use serde::{Deserialize, Serialize};
@@ -26,6 +28,18 @@ pub(super) struct Shelf {
 }
 
 impl Shelf {
+    pub(super) fn insert(&mut self, new: KeptCheckpoint) {
+        self.kept.insert(self.kept.partition_point(|kept| kept.step <= new.step), new);
+    }
+
+    /// Takes out the checkpoint of this very step and score.
+    pub(super) fn take(&mut self, step: u64, score: Option<f64>) -> Option<KeptCheckpoint> {
+        let is_same = |kept: &KeptCheckpoint| {
+            kept.step == step && kept.score.map(f64::to_bits) == score.map(f64::to_bits)
+        };
+        self.kept.iter().rposition(is_same).map(|index| self.kept.remove(index))
+    }
+
     /// Whether a checkpoint with this score is among the top `capacity`. A tie goes to the older one.
     pub(super) fn admits(&self, score: Option<f64>, capacity: Bound, monitor: Option<&Monitor>) -> bool {
         let stays_ahead = |kept: &&KeptCheckpoint| match (monitor, score, kept.score) {
@@ -35,9 +49,14 @@ impl Shelf {
         Bound::Finite(self.kept.iter().filter(stays_ahead).count() as u64) < capacity
     }
 
-    /// Makes room for one more by dropping the worst, or with no monitor the oldest.
-    pub(super) fn evict(&mut self, capacity: Bound, monitor: Option<&Monitor>) -> Option<KeptCheckpoint> {
-        if Bound::Finite(self.kept.len() as u64) < capacity {
+    /// Drops the worst, or with no monitor the oldest, if there are too many or no room for a new one.
+    pub(super) fn evict(
+        &mut self,
+        capacity: Bound,
+        has_new: bool,
+        monitor: Option<&Monitor>,
+    ) -> Option<KeptCheckpoint> {
+        if Bound::Finite(self.kept.len() as u64 + u64::from(has_new)) <= capacity {
             return None;
         }
         let worse = |a: usize, b: usize| match (monitor, self.kept[a].score, self.kept[b].score) {
@@ -48,11 +67,11 @@ impl Shelf {
         Some(self.kept.remove(worst))
     }
 
-    /// `name`, with `-v1` and so on after it if a kept checkpoint has it.
-    pub(super) fn free_name(&self, name: &str) -> String {
+    /// `name`, with `-v1` and so on after it if a kept checkpoint has it or it is `taken`.
+    pub(super) fn free_name(&self, name: &str, taken: &BTreeSet<String>) -> String {
         let mut free = name.to_owned();
         let mut version = 0;
-        while self.kept.iter().any(|kept| kept.name == free) {
+        while taken.contains(&free) || self.kept.iter().any(|kept| kept.name == free) {
             version += 1;
             free = format!("{name}-v{version}");
         }

@@ -153,13 +153,13 @@ fn a_resumed_run_keeps_what_an_unbroken_one_does() {
 }
 
 #[test]
-fn a_run_resumed_into_another_folder_gets_its_own_best() {
+fn a_run_resumed_into_another_folder_takes_its_best_along() {
     let (first, second) = (tempdir().unwrap(), tempdir().unwrap());
     let trainer = |dir, epochs| builder(dir, epochs).callback(ModelCheckpoint::min("val_loss"));
     let fitted = trainer(first.path(), 2).build().unwrap().fit(climb(&SCORES), data()).unwrap();
     let mut resumed = trainer(second.path(), 5).resume(fitted.last_checkpoint.unwrap()).build().unwrap();
     resumed.fit(climb(&SCORES), data()).unwrap();
-    assert_eq!(on_disk(second.path()), ["best@8", "epoch=3-step=8@8", "last@10"]);
+    assert_eq!(on_disk(second.path()), ["best@4", "epoch=3-step=8@8", "last@10"]);
     assert_eq!(on_disk(first.path()), ["best@4", "epoch=1-step=4@4", "last@4"]);
 }
 

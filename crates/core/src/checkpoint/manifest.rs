@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Write};
-use std::path::Path;
+use std::io::{self, BufReader, BufWriter, Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{MODEL_FILE, RECORD_FILE, Store, TENSORS_FILE, shard};
+use super::store::STAGING;
+use super::{MODEL_FILE, RECORD_FILE, Store, TENSORS_FILE, TRAINING_FILE, shard};
 use crate::error::{Error, Result};
 
 pub(super) const MANIFEST_FILE: &str = "manifest.json";
@@ -16,6 +20,8 @@ const FORMAT: &str = "fulmen-checkpoint";
 const ALWAYS_LISTED: [&str; 3] = [MODEL_FILE, RECORD_FILE, TENSORS_FILE];
 pub(super) const NEWEST_VERSION: u64 = 2;
 const LARGEST_MANIFEST: u64 = 1 << 20;
+/// How long a name may be absent between two renames, where they cannot be one.
+const LONGEST_ABSENCE: Duration = Duration::from_secs(2);
 
 /// The part that every version of the format has.
 #[derive(Serialize, Deserialize)]
@@ -31,7 +37,7 @@ pub(super) struct Manifest {
     files: BTreeMap<String, Listing>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Listing {
     bytes: u64,
     sha256: String,
@@ -40,6 +46,10 @@ pub(super) struct Listing {
 impl Manifest {
     pub(super) fn new(version: u64) -> Self {
         Self { header: Header { format: FORMAT.to_owned(), version }, files: BTreeMap::new() }
+    }
+
+    pub(super) fn version(&self) -> u64 {
+        self.header.version
     }
 
     /// Writes a file into `dir`, syncs it and lists it.
@@ -63,7 +73,7 @@ impl Manifest {
 }
 
 pub(super) fn may_list(name: &str) -> bool {
-    ALWAYS_LISTED.contains(&name) || shard::is_file_name(name)
+    ALWAYS_LISTED.contains(&name) || name == TRAINING_FILE || shard::is_file_name(name)
 }
 
 /// Writes a file and syncs it.
@@ -86,12 +96,26 @@ pub(super) struct Verified {
     pub(super) version: u64,
     pub(super) files: BTreeMap<String, Vec<u8>>,
     /// They are left on disk, because together they may not fit in memory.
-    pub(super) shards: BTreeMap<String, Listing>,
+    pub(super) shards: BTreeMap<String, Listed>,
 }
 
-/// Reads the files that the manifest in `dir` lists. Its numbers never size an allocation, and its
-/// names never leave the folder.
+/// Reads the checkpoint in `dir`, and starts again if a live run replaces it.
 pub(super) fn read_verified(dir: &Path) -> Result<Verified> {
+    let identity = || fs::metadata(dir.join(MANIFEST_FILE)).ok().map(|it| (it.ino(), it.modified().ok()));
+    let deadline = Instant::now() + LONGEST_ABSENCE;
+    loop {
+        let is_being_saved = || dir.with_file_name(STAGING).is_dir() && Instant::now() < deadline;
+        let before = identity();
+        match read_once(dir) {
+            Err(_) if !dir.exists() && is_being_saved() => thread::sleep(Duration::from_millis(1)),
+            Err(_) if identity() != before => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+/// The manifest's numbers never size an allocation, and its names never leave the folder.
+fn read_once(dir: &Path) -> Result<Verified> {
     if !dir.is_dir() {
         let reason = if dir.exists() {
             "it is a file; give the checkpoint's folder"
@@ -109,13 +133,14 @@ pub(super) fn read_verified(dir: &Path) -> Result<Verified> {
     }
     let manifest = read_manifest(&path).map_err(|reason| Error::checkpoint(&path, reason))?;
     let mut verified = Verified { version: manifest.header.version, ..Verified::default() };
-    for (name, listing) in manifest.files {
+    // All are opened first, so that they can still be read if the run replaces the checkpoint meanwhile.
+    let open = |(name, listing): (String, Listing)| Ok((listing.open(dir.join(&name))?, name));
+    for (listed, name) in manifest.files.into_iter().map(open).collect::<Result<Vec<_>>>()? {
         if shard::is_file_name(&name) {
-            listing.copy(&dir.join(&name), |_| io::sink())?;
-            verified.shards.insert(name, listing);
+            listed.copy(io::sink())?;
+            verified.shards.insert(name, listed);
         } else {
-            let bytes = listing.read(&dir.join(&name))?;
-            verified.files.insert(name, bytes);
+            verified.files.insert(name, listed.read()?);
         }
     }
     Ok(verified)
@@ -150,29 +175,42 @@ fn read_manifest(path: &Path) -> Result<Manifest, String> {
     }
 }
 
-impl Listing {
-    pub(super) fn read(&self, path: &Path) -> Result<Vec<u8>> {
-        self.copy(path, Vec::with_capacity)
-    }
+/// An open file that has its listed size.
+pub(super) struct Listed {
+    path: PathBuf,
+    file: File,
+    listing: Listing,
+}
 
-    /// Copies the file to what `open` makes for its size, if it is as listed.
-    fn copy<W: Write>(&self, path: &Path, open: impl FnOnce(usize) -> W) -> Result<W> {
-        let refused = |reason: String| Error::checkpoint(path, reason);
-        let size = file_size(path).map_err(refused)?;
+impl Listing {
+    fn open(self, path: PathBuf) -> Result<Listed> {
+        let refused = |reason: String| Error::checkpoint(&path, reason);
+        let size = file_size(&path).map_err(refused)?;
         if size != self.bytes {
             return Err(refused(format!(
                 "it has {size} bytes and the manifest says {}; one was truncated or altered",
                 self.bytes
             )));
         }
-        let mut out = Hashing::new(open(size as usize));
-        File::open(path)
-            .and_then(|file| io::copy(&mut BufReader::with_capacity(1 << 20, file), &mut out))
-            .map_err(|cause| refused(cause.to_string()))?;
+        let file = File::open(&path).map_err(|cause| refused(cause.to_string()))?;
+        Ok(Listed { path, file, listing: self })
+    }
+}
+
+impl Listed {
+    pub(super) fn read(&self) -> Result<Vec<u8>> {
+        self.copy(Vec::with_capacity(self.listing.bytes as usize))
+    }
+
+    /// Copies the file to `out`, if it has its listed checksum.
+    fn copy<W: Write>(&self, out: W) -> Result<W> {
+        let (mut file, mut out) = (BufReader::with_capacity(1 << 20, &self.file), Hashing::new(out));
+        let copied = file.rewind().and_then(|()| io::copy(&mut file, &mut out));
+        copied.map_err(|cause| Error::checkpoint(&self.path, cause))?;
         let (copy, found) = out.finish();
-        (found.sha256 == self.sha256)
-            .then_some(copy)
-            .ok_or_else(|| refused("its checksum differs from the manifest's; one was altered".to_owned()))
+        (found.sha256 == self.listing.sha256).then_some(copy).ok_or_else(|| {
+            Error::checkpoint(&self.path, "its checksum differs from the manifest's; one was altered")
+        })
     }
 }
 

@@ -3,7 +3,9 @@
 //! The trainer writes and resumes checkpoints by itself. This module is for reading one by hand, for
 //! starting from pretrained weights, and for exporting. `docs/checkpoints.md` describes the format.
 
+mod lock;
 mod manifest;
+mod publish;
 mod record;
 mod safetensors;
 mod shard;
@@ -17,21 +19,25 @@ use std::path::{Path, PathBuf};
 pub(crate) use self::safetensors::{decode, encode};
 use burn::module::Module;
 use burn::store::burn_pack;
-use manifest::{Listing, Verified};
+pub(crate) use lock::Lock;
+use manifest::{Listed, Verified};
 pub(crate) use record::{Archive, Record, RunState, SavedState, Stash};
 pub(crate) use shard::Shard;
 pub use store::{BEST, LAST};
-pub(crate) use store::{Store, check_name};
+pub(crate) use store::{Glance, Store, check_name};
 pub use weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
 pub(crate) use weights::{Fingerprints, Translation, fingerprint, has_cloned_statistics, require_same_base};
-pub(crate) use writer::{Snapshot, Writer};
+pub(crate) use writer::{Save, Snapshot, Writer};
 
 use crate::Progress;
 use crate::error::{Error, Result};
+use crate::internal::Label;
 use crate::metrics::Metrics;
 use crate::run::Ranks;
 
 const MODEL_FILE: &str = "model.safetensors";
+/// The weights that training goes on with, if they are not those that earned the checkpoint's score.
+const TRAINING_FILE: &str = "training.safetensors";
 const TENSORS_FILE: &str = "state.safetensors";
 const RECORD_FILE: &str = "state.json";
 
@@ -41,7 +47,7 @@ pub struct Checkpoint {
     pub(crate) record: Record,
     files: BTreeMap<String, Vec<u8>>,
     /// Only the rank that opened the checkpoint has them.
-    shards: BTreeMap<String, Listing>,
+    shards: BTreeMap<String, Listed>,
 }
 
 impl Checkpoint {
@@ -105,6 +111,13 @@ impl Checkpoint {
         self.path.join(MODEL_FILE)
     }
 
+    /// Keeps one set of weights, of the two that a scored checkpoint may have.
+    pub(crate) fn choose_weights(&mut self, is_for_training: bool) {
+        if let Some(weights) = self.files.remove(TRAINING_FILE).filter(|_| is_for_training) {
+            self.files.insert(MODEL_FILE.to_owned(), weights);
+        }
+    }
+
     pub(crate) fn take_weights(&mut self) -> Result<Vec<burn_pack::Tensor>> {
         self.take_tensors(MODEL_FILE)
     }
@@ -119,7 +132,7 @@ impl Checkpoint {
         let (path, mut bytes) = (self.path.join(&name), Vec::new());
         if ranks.is_first() {
             let unlisted = || Error::checkpoint(&path, "the manifest does not list it; one was altered");
-            bytes = self.shards.get(&name).ok_or_else(unlisted)?.read(&path)?;
+            bytes = self.shards.get(&name).ok_or_else(unlisted)?.read()?;
         }
         ranks.broadcast_bytes(&mut bytes)?;
         decode(bytes).map_err(|cause| Error::checkpoint(&path, cause))

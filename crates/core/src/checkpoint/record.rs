@@ -8,10 +8,13 @@ use burn::store::bridge;
 use burn::store::burn_pack::{self, Scalar};
 use serde::{Deserialize, Serialize};
 
-use super::{Fingerprints, Translation};
+use super::{Fingerprints, Label, Translation};
 use crate::data::DataSize;
 use crate::metrics::{Metrics, Parts};
 use crate::optim::SavedPhase;
+use crate::overrides::Overrides;
+use crate::requests::StopRequest;
+use crate::run::{Settings, Unfinished};
 use crate::{Progress, State, codec};
 
 #[derive(Serialize, Deserialize)]
@@ -35,9 +38,12 @@ pub(crate) struct Record {
     /// The frozen weights that are not saved.
     #[serde(default, skip_serializing_if = "Fingerprints::is_empty")]
     pub(crate) omitted: Fingerprints,
+    /// By name.
+    #[serde(default, with = "codec::exact", skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) labels: BTreeMap<String, Label>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct RunState {
     pub(crate) seed: u64,
     pub(crate) training_data: DataSize,
@@ -48,13 +54,27 @@ pub(crate) struct RunState {
     pub(crate) metrics: Metrics,
     #[serde(with = "codec::exact")]
     pub(crate) epoch_sums: Parts,
+    /// The first of `stop_requests`, without its owner.
     pub(crate) stop_request: Option<String>,
     pub(crate) epoch_has_started: bool,
     pub(crate) has_validated: bool,
+
+    // The first release saved none of the following.
+    pub(crate) validated_at: Option<u64>,
+    pub(crate) planned_steps: Option<u64>,
+    pub(crate) settings: Option<Settings>,
+    #[serde(default, skip_serializing_if = "Fingerprints::is_empty")]
+    pub(crate) constants: Fingerprints,
+    /// The keys of all callbacks, with or without state.
+    pub(crate) listeners: Option<Vec<String>>,
+    pub(crate) overrides: Option<Overrides>,
+    pub(crate) stop_requests: Option<Vec<StopRequest>>,
+    #[serde(default, with = "codec::exact", skip_serializing_if = "Option::is_none")]
+    pub(crate) unfinished: Option<Unfinished>,
 }
 
 /// A [`State`] without its tensors.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SavedState {
     version: u32,
     value: serde_json::Value,

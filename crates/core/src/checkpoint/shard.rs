@@ -8,16 +8,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use burn::store::burn_pack::Scalar;
 use serde::{Deserialize, Serialize};
 
-use super::manifest::{Listing, Manifest, write_file};
+use super::manifest::{Listing, write_file};
 use super::{Stash, encode};
 use crate::codec;
 use crate::error::{Error, Result};
 use crate::internal::WholeFile;
+
+const BETWEEN_LOOKS: Duration = Duration::from_millis(2);
 
 #[derive(Clone)]
 pub(crate) struct Shard {
@@ -55,32 +57,33 @@ impl Shard {
         WholeFile::replace(&receipt_path(&self.folder, self.rank), &receipt)
     }
 
-    /// Moves every rank's file into `dir` and lists it, and returns the numbers in their state. It waits
+    /// Moves every rank's file into `dir`, adds it to `files`, and returns the numbers in their state. It waits
     /// for as long as it takes, until `patience` is set.
     pub(super) fn collect(
         &self,
         dir: &Path,
-        manifest: &mut Manifest,
+        files: &mut Vec<(String, Listing)>,
         patience: &OnceLock<Duration>,
     ) -> Result<BTreeMap<String, Scalar>> {
-        let (mut all_scalars, mut deadline) = (BTreeMap::new(), None);
+        let (mut all_scalars, mut waited) = (BTreeMap::new(), Duration::ZERO);
         for rank in 0..self.ranks {
             let (name, path) = (file_name(rank), receipt_path(&self.folder, rank));
             while !path.exists() {
-                deadline = deadline.or_else(|| Some(Instant::now() + *patience.get()?));
-                if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                // Pauses are counted and no clock is read, because the whole job may be suspended.
+                waited += patience.get().map_or(Duration::ZERO, |_| BETWEEN_LOOKS);
+                if patience.get().is_some_and(|patience| waited > *patience) {
                     let reason =
                         format!("rank {rank}'s shard never arrived, so this checkpoint was not saved");
                     return Err(Error::checkpoint(&self.folder, reason));
                 }
-                thread::sleep(Duration::from_millis(2));
+                thread::sleep(BETWEEN_LOOKS);
             }
             let receipt = fs::read(&path).map_err(Error::io("read", &path))?;
             let Receipt { listing, scalars } =
                 codec::from_bytes(&receipt).map_err(|cause| Error::checkpoint(&path, cause))?;
             let target = dir.join(&name);
             fs::rename(self.folder.join(&name), &target).map_err(Error::io("write", &target))?;
-            manifest.list(name, listing);
+            files.push((name, listing));
             all_scalars.extend(scalars);
         }
         Ok(all_scalars)

@@ -1,23 +1,38 @@
 //! Writes snapshots in the background, one at a time.
 
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use burn::store::burn_pack;
+use burn::store::burn_pack::{self, Scalar};
 use burn::tensor::DType;
 
-use super::manifest::{Manifest, NEWEST_VERSION};
-use super::{MODEL_FILE, RECORD_FILE, Record, Shard, Stash, Store, TENSORS_FILE, Translation, encode};
+use super::manifest::{Listing, Manifest, NEWEST_VERSION, write_file};
+use super::publish::share_file;
+use super::{
+    MODEL_FILE, RECORD_FILE, Record, Shard, Stash, Store, TENSORS_FILE, TRAINING_FILE, Translation, encode,
+};
 use crate::error::{Error, Result, guard_own};
 
 /// A run at one step. It holds handles and not copies, so taking it costs the loop next to nothing.
-pub(crate) struct Snapshot {
-    pub(crate) record: Record,
-    pub(crate) weights: Vec<burn_pack::Tensor>,
+pub(crate) struct Save {
+    /// One for each set of names that have the same content.
+    pub(crate) snapshots: Vec<Snapshot>,
+    /// The state that the resumable ones share.
     pub(crate) stash: Stash,
     /// In a sharded run, this rank's optimizer state, which is then not in the stash.
     pub(crate) shard: Option<Shard>,
+    /// The checkpoints to remove afterwards.
+    pub(crate) removals: Vec<String>,
+}
+
+pub(crate) struct Snapshot {
+    pub(crate) record: Record,
+    pub(crate) weights: Vec<burn_pack::Tensor>,
+    /// Those to resume with, if they are others.
+    pub(crate) training_weights: Option<Vec<burn_pack::Tensor>>,
 }
 
 pub(crate) struct Writer {
@@ -45,26 +60,29 @@ impl Writer {
         }
     }
 
-    /// Writes `snapshots` in order, then removes the checkpoints named in `removals`. Call
-    /// [`wait`](Self::wait) before taking them, so that only one extra copy of the state ever exists.
-    pub(crate) fn start(&mut self, mut snapshots: Vec<Snapshot>, mut removals: Vec<String>) -> Result<()> {
-        for snapshot in &mut snapshots {
+    /// Counts this run's saves on from those of `store`, whose checkpoints it may inherit.
+    pub(crate) fn follow(&mut self, store: &Store) {
+        self.sequence = self.sequence.max(store.next_sequence());
+    }
+
+    /// Call [`wait`](Self::wait) before taking the save, so that only one extra copy of the state ever exists.
+    pub(crate) fn start(&mut self, mut save: Save) -> Result<()> {
+        for snapshot in &mut save.snapshots {
             snapshot.record.sequence = self.sequence;
             snapshot.record.pytorch = self.pytorch.clone();
-            self.sequence = self.sequence.saturating_add(1);
-            self.pin(|| (snapshot.weights.clone(), snapshot.stash.clone(), snapshot.shard.clone()));
+            self.pin(|| (snapshot.weights.clone(), snapshot.training_weights.clone()));
         }
-        if let Some(last) = snapshots.last_mut() {
-            last.record.supersedes = std::mem::take(&mut removals);
-        }
+        self.pin(|| (save.stash.clone(), save.shard.clone()));
+        self.sequence = self.sequence.saturating_add(1);
         self.patience = Arc::default();
         let (store, patience) = (self.store.clone(), self.patience.clone());
         self.spawn(move || {
-            let written = guard_own(|| {
-                snapshots.into_iter().try_for_each(|snapshot| write(&store, snapshot, &patience))
-            });
-            written.inspect_err(|_| store.abandon())?;
-            removals.iter().try_for_each(|name| store.remove(name))
+            let Some(last) = save.snapshots.last_mut() else {
+                return save.removals.iter().try_for_each(|name| store.remove(name));
+            };
+            last.record.supersedes = std::mem::take(&mut save.removals);
+            guard_own(|| write(&store, save, &patience)).inspect_err(|_| store.abandon())?;
+            store.publish()
         })
     }
 
@@ -105,23 +123,73 @@ impl Writer {
     }
 }
 
-fn write(store: &Store, snapshot: Snapshot, patience: &OnceLock<Duration>) -> Result<()> {
-    let Snapshot { mut record, weights, stash, shard } = snapshot;
-    let dir = store.stage()?;
-    // The oldest version that can hold it, so that earlier releases open what they can.
-    let is_quantized = weights.iter().any(|tensor| matches!(tensor.dtype, DType::QFloat(_)));
-    let fits_version_1 = !is_quantized && record.omitted.is_empty() && record.pytorch.fits_version_1();
-    record.version = (!fits_version_1).then_some(NEWEST_VERSION);
-    let mut manifest = Manifest::new(record.version.unwrap_or(1));
-    manifest.add(&dir, MODEL_FILE, |out| encode(weights, out))?;
-    let tensors;
-    (tensors, record.scalars) = stash.unpack();
-    manifest.add(&dir, TENSORS_FILE, |out| encode(tensors, out))?;
-    if let Some(mut shard) = shard {
-        shard.write()?;
-        record.scalars.extend(shard.collect(&dir, &mut manifest, patience)?);
+fn write(store: &Store, save: Save, patience: &OnceLock<Duration>) -> Result<()> {
+    let Save { snapshots, stash, shard, .. } = save;
+    let (mut unwritten, mut state) = (Some((stash, shard)), None);
+    for (dir, snapshot) in store.stage(snapshots.len())?.into_iter().zip(snapshots) {
+        let mut manifest = Manifest::new(snapshot.version());
+        let Snapshot { mut record, weights, training_weights } = snapshot;
+        record.version = Some(manifest.version()).filter(|&version| version > 1);
+        let no_state = record.run.is_none().then(Vec::new);
+        for (file, tensors) in
+            [(MODEL_FILE, Some(weights)), (TRAINING_FILE, training_weights), (TENSORS_FILE, no_state)]
+        {
+            store.require_lock()?;
+            tensors.map_or(Ok(()), |tensors| manifest.add(&dir, file, |out| encode(tensors, out)))?;
+        }
+        if record.run.is_some() {
+            if let Some((stash, shard)) = unwritten.take() {
+                state = Some(WrittenState::write(&dir, stash, shard, patience)?);
+            }
+            record.scalars = state.as_ref().expect("it is written").share_with(&dir, &mut manifest)?;
+        }
+        store.require_lock()?;
+        manifest.add(&dir, RECORD_FILE, |out| Ok(serde_json::to_writer_pretty(out, &record)?))?;
+        manifest.write(&dir)?;
     }
-    manifest.add(&dir, RECORD_FILE, |out| Ok(serde_json::to_writer_pretty(out, &record)?))?;
-    manifest.write(&dir)?;
-    store.publish(&record)
+    Ok(())
+}
+
+impl Snapshot {
+    /// The oldest that can hold it, so that earlier releases open what they can.
+    fn version(&self) -> u64 {
+        let Self { record, weights, training_weights } = self;
+        let fits_version_1 = !weights.iter().any(|tensor| matches!(tensor.dtype, DType::QFloat(_)))
+            && training_weights.is_none()
+            && record.omitted.is_empty()
+            && record.pytorch.fits_version_1()
+            && record.run.as_ref().is_none_or(|run| run.unfinished.is_none());
+        if fits_version_1 { 1 } else { NEWEST_VERSION }
+    }
+}
+
+/// The state's files, in the first checkpoint of a save that has them.
+struct WrittenState {
+    dir: PathBuf,
+    files: Vec<(String, Listing)>,
+    scalars: BTreeMap<String, Scalar>,
+}
+
+impl WrittenState {
+    fn write(dir: &Path, stash: Stash, shard: Option<Shard>, patience: &OnceLock<Duration>) -> Result<Self> {
+        let (tensors, mut scalars) = stash.unpack();
+        let listing = write_file(&dir.join(TENSORS_FILE), |out| encode(tensors, out))?;
+        let mut files = vec![(TENSORS_FILE.to_owned(), listing)];
+        if let Some(mut shard) = shard {
+            shard.write()?;
+            scalars.extend(shard.collect(dir, &mut files, patience)?);
+        }
+        Ok(Self { dir: dir.to_owned(), files, scalars })
+    }
+
+    /// Puts the files into `dir` and its manifest, and returns the numbers for its record.
+    fn share_with(&self, dir: &Path, manifest: &mut Manifest) -> Result<BTreeMap<String, Scalar>> {
+        for (name, listing) in &self.files {
+            if dir != self.dir {
+                share_file(&self.dir.join(name), &dir.join(name))?;
+            }
+            manifest.list(name.clone(), listing.clone());
+        }
+        Ok(self.scalars.clone())
+    }
 }

@@ -17,6 +17,8 @@ pub(crate) struct Batching {
     pub(crate) cuts: usize,
     /// The position at which an epoch ends. A stream may end sooner.
     pub(crate) end: Option<u64>,
+    pub(crate) is_stream: bool,
+    drop_last: bool,
 }
 
 impl Batching {
@@ -36,7 +38,7 @@ impl Batching {
             }
             *length -= *length % batch;
         }
-        let whole = Self { batch, cuts, end };
+        let whole = Self { batch, cuts, end, is_stream: end.is_none(), drop_last: loader.drop_last };
         let (name, limit) = match stage {
             Stage::Fit => ("limit_train_batches", options.limit_train_batches),
             Stage::SanityCheck | Stage::Validate => ("limit_val_batches", options.limit_val_batches),
@@ -60,6 +62,14 @@ impl Batching {
     pub(crate) fn first(self, batches: u64) -> Self {
         let limit = batches.saturating_mul(self.batch);
         Self { end: Some(self.end.map_or(limit, |end| end.min(limit))), ..self }
+    }
+
+    /// The same for an epoch that is resumed at `position`, where batches of another size may have left off.
+    pub(crate) fn starting_at(self, position: u64) -> Self {
+        if !self.drop_last || self.is_stream || position.is_multiple_of(self.batch) {
+            return self;
+        }
+        Self { end: self.end.map(|end| end - end.saturating_sub(position) % self.batch), ..self }
     }
 
     /// Resolves `part`, the value of the option `name`, to a number of batches.

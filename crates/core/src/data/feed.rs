@@ -44,6 +44,11 @@ impl Slice {
     pub(crate) fn first_position(&self) -> u64 {
         self.tickets[0].position
     }
+
+    /// The same items, to be loaded once more.
+    pub(crate) fn again(&self) -> Self {
+        Self { tickets: self.tickets.clone(), prefetched: None }
+    }
 }
 
 impl Draw {
@@ -130,6 +135,7 @@ impl Feed {
         let epoch_seed = seed::derive(self.seed, Purpose::Order, &[epoch]);
         self.cutting = Cutting { epoch, epoch_seed, position, batches_per_step, ..self.cutting };
         let batching = at_most.map_or(self.batching(), |batches| self.batching().first(batches));
+        let batching = batching.starting_at(position);
         let cutter = Cutter::new(&self.loader, Cutting { batching, ..self.cutting });
         let cutter = cutter.map_err(|cause| self.failed(cause))?;
         self.epoch = Some(match self.loader.workers {

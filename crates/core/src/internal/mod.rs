@@ -2,10 +2,14 @@
 //! those crates depend on one exact version of each other.
 
 mod allocator;
+mod labels;
+mod runs;
 mod suggest;
 mod whole_file;
 
 pub use allocator::Allocator;
+pub use labels::{Label, callback_key, label_checkpoint, labelled_checkpoints};
+pub use runs::{config_of_run, has_checkpoints, run_around};
 pub use suggest::suggest;
 pub use whole_file::WholeFile;
 

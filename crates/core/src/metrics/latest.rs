@@ -18,6 +18,12 @@ pub struct Metrics {
     /// Once every kind of step has reported: the per-epoch names that are still being summed.
     #[serde(skip)]
     awaited: Option<BTreeSet<String>>,
+    /// The names that have had no value since the run was resumed.
+    #[serde(skip)]
+    inherited: BTreeSet<String>,
+    /// Those that should have had one by the running step.
+    #[serde(skip)]
+    overdue: BTreeSet<String>,
 }
 
 impl Metrics {
@@ -34,6 +40,8 @@ impl Metrics {
     pub(crate) fn set(&mut self, name: &str, value: f64) {
         self.values.insert(name.to_owned(), value);
         self.fresh.insert(name.to_owned());
+        self.inherited.remove(name);
+        self.overdue.remove(name);
     }
 
     /// The values that belong to the running step.
@@ -41,8 +49,23 @@ impl Metrics {
         self.fresh.iter().map(|name| (name.clone(), self.values[name])).collect()
     }
 
+    /// Makes these values the running step's again.
+    pub(crate) fn refresh(&mut self, values: &[(String, f64)]) {
+        values.iter().for_each(|(name, value)| self.set(name, *value));
+    }
+
     pub(crate) fn age(&mut self) {
         self.fresh.clear();
+        self.overdue.clear();
+    }
+
+    pub(crate) fn note_resume(&mut self) {
+        self.inherited = self.values.keys().cloned().collect();
+    }
+
+    /// Every kind of step has reported since the run was resumed.
+    pub(crate) fn expect_inherited(&mut self) {
+        self.overdue = std::mem::take(&mut self.inherited);
     }
 
     /// From now on a name that is neither logged nor `awaited` is a mistake.
@@ -54,7 +77,7 @@ impl Metrics {
     pub(crate) fn of_first_rank(&self, ranks: &Ranks) -> Result<Self> {
         let (values, fresh, awaited) =
             ranks.broadcast((self.values.clone(), self.fresh.clone(), self.awaited.clone()))?;
-        Ok(Self { values, fresh, awaited })
+        Ok(Self { values, fresh, awaited, overdue: self.overdue.clone(), ..Self::default() })
     }
 
     fn known(&self) -> String {
@@ -137,6 +160,10 @@ impl Monitor {
             && metrics.awaited.as_ref().is_some_and(|awaited| !awaited.contains(name))
         {
             refuse!("the monitored metric `{name}` is never logged; {}", metrics.known());
+        }
+        // Only a warning, because it may be logged just now and then.
+        if metrics.overdue.contains(name) {
+            tracing::warn!("the monitored metric `{name}` has not been logged since the run was resumed");
         }
         Ok(metrics.get(name).filter(|_| metrics.fresh.contains(name)))
     }

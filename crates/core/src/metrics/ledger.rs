@@ -161,6 +161,14 @@ impl Ledger {
         Ok(Parts(parts))
     }
 
+    /// Replaces the sums with their values, which a resumed run can read without tracking anything. A collective.
+    pub(crate) fn compute_in_place(&mut self, ranks: &Ranks) -> Result<(), Error> {
+        for (name, value) in self.settle(ranks)?.into_iter().filter(|_| ranks.is_first()) {
+            self.totals.entry(name).or_default().part.mean.add(value, 1.0);
+        }
+        Ok(())
+    }
+
     /// Each name's value over all ranks, which empties the ledger. A collective.
     pub(crate) fn settle(&mut self, ranks: &Ranks) -> Result<BTreeMap<String, f64>, Error> {
         let merged = self.merged(ranks)?;

@@ -3,7 +3,9 @@
 //! A *slot* is the index of a float tensor in visiting order. Tied weights have several.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
 use burn::store::{ModuleSnapshot, burn_pack};
@@ -12,6 +14,7 @@ use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 
 use super::borrow::borrowing;
 use super::layout::Survey;
+use super::norms::{self, Calls, Counters, Norm};
 use super::spread::{Homes, Sketch, sketch, spread};
 use crate::checkpoint::{Fingerprints, Load, Translation, has_cloned_statistics};
 use crate::error::Result;
@@ -38,6 +41,10 @@ pub(crate) trait AnyModule: Any + Send {
     fn borrowing(self: Box<Self>, device: &Device, foreign: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule>;
     fn sketch(&self) -> Vec<Sketch>;
     fn survey(&self, survey: &mut Survey);
+    fn constants(&self) -> Fingerprints;
+    fn norms(&self) -> Vec<Norm>;
+    /// Notes each use of the parameters at these paths.
+    fn counting(self: Box<Self>, calls: BTreeMap<String, Arc<Calls>>) -> Box<dyn AnyModule>;
     /// Offers each slot's value, flattened.
     fn read(&self, reader: Reader<'_>);
     fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Tensor<1>));
@@ -89,6 +96,18 @@ impl<M: Module + 'static> AnyModule for M {
 
     fn survey(&self, survey: &mut Survey) {
         self.visit(survey);
+    }
+
+    fn constants(&self) -> Fingerprints {
+        super::constants::find(self)
+    }
+
+    fn norms(&self) -> Vec<Norm> {
+        norms::find(self)
+    }
+
+    fn counting(self: Box<Self>, calls: BTreeMap<String, Arc<Calls>>) -> Box<dyn AnyModule> {
+        Box::new((*self).apply_reparameterization(Counters(calls)))
     }
 
     fn read(&self, reader: Reader<'_>) {

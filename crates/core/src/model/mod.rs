@@ -1,15 +1,17 @@
 //! A model without its type: a burn module, and a table of its parameters.
 
 mod borrow;
+mod constants;
 mod erased;
 mod layout;
+mod norms;
 mod pattern;
 mod spread;
 mod tensors;
 
 use std::any::Any;
 use std::collections::{BTreeSet, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use burn::store::burn_pack;
 use burn::tensor::kind::BridgeTensor;
@@ -17,6 +19,7 @@ use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 pub(crate) use erased::{AnyModule, Switch, evaluation_copy_in, flatten_any, unflatten};
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
+use norms::{Calls, Norm};
 pub(crate) use pattern::matches;
 use spread::Homes;
 pub(crate) use spread::Sketch;
@@ -32,6 +35,11 @@ pub(crate) struct Model {
     layout: Arc<Layout>,
     /// The tensors that are still as `configure_model` built them. Empty if checkpoints hold all weights.
     base: Arc<Fingerprints>,
+    /// It rises whenever values are rewritten.
+    revision: u64,
+    norms: Arc<OnceLock<Vec<Norm>>>,
+    /// The layers that [`count_norm_calls`](Self::count_norm_calls) watches.
+    counted: Vec<(Norm, Arc<Calls>)>,
 }
 
 impl Model {
@@ -39,7 +47,14 @@ impl Model {
     /// weights in `dtype`.
     pub(crate) fn new(module: &dyn AnyModule, dtype: FloatDType) -> Self {
         let module = evaluation_copy_in(module, dtype).training_copy();
-        Self { layout: Arc::new(Layout::of(module.as_ref())), module: Some(module), base: Arc::default() }
+        Self {
+            layout: Arc::new(Layout::of(module.as_ref())),
+            module: Some(module),
+            base: Arc::default(),
+            revision: 0,
+            norms: Arc::default(),
+            counted: Vec::new(),
+        }
     }
 
     pub(crate) fn with_base(self, base: Fingerprints) -> Self {
@@ -59,12 +74,23 @@ impl Model {
         &self.layout
     }
 
+    pub(crate) fn revision(&self) -> u64 {
+        self.revision
+    }
+
     fn take(&mut self) -> Box<dyn AnyModule> {
         self.module.take().expect("the model was lost in an earlier panic")
     }
 
     fn with(&self, module: Box<dyn AnyModule>) -> Self {
-        Self { module: Some(module), layout: self.layout.clone(), base: self.base.clone() }
+        Self {
+            module: Some(module),
+            layout: self.layout.clone(),
+            base: self.base.clone(),
+            revision: self.revision,
+            norms: self.norms.clone(),
+            counted: Vec::new(),
+        }
     }
 
     /// A copy in evaluation mode, with up-to-date buffers of its own.
@@ -122,10 +148,32 @@ impl Model {
     }
 
     /// Applies pending batch-norm updates. burn keeps one for each thread, and would average two.
-    pub(crate) fn settle_buffers(&self) {
+    fn settle_buffers(&self) {
         if self.layout.has_buffers() {
             drop(self.module().evaluation_copy());
         }
+    }
+
+    /// Starts to count the calls of the batch-norm layers that are not frozen. Only for a replica.
+    pub(crate) fn count_norm_calls(&mut self) {
+        let is_training = |norm: &&Norm| {
+            let path = norm.path_of("training");
+            self.layout.flags.iter().any(|flag| flag.is_on && flag.path == path)
+        };
+        let norms = self.norms.get_or_init(|| self.module().norms()).iter().filter(is_training);
+        self.counted = norms.map(|norm| (norm.clone(), Arc::default())).collect();
+        let biases = self.counted.iter().map(|(norm, calls)| (norm.path_of("beta"), calls.clone())).collect();
+        self.module = Some(self.take().counting(biases));
+    }
+
+    pub(crate) fn norm_calls(&self) -> impl Iterator<Item = (&Norm, &Calls)> {
+        self.counted.iter().map(|(norm, calls)| (norm, calls.as_ref()))
+    }
+
+    /// Sets the buffers for another forward pass, which is counted from 0.
+    pub(crate) fn reset_buffers(&mut self, buffers: &Tensors) {
+        self.set_tensors(buffers);
+        self.counted.iter().for_each(|(_, calls)| calls.reset());
     }
 
     /// A view that shares this model's buffers, in which only the `owned` parameters get gradients.
@@ -144,7 +192,7 @@ impl Model {
                 "the new model has other parameters than the one in training; keep its type, paths and shapes"
             );
         }
-        *self = other;
+        *self = Self { revision: self.revision + 1, ..other };
         Ok(())
     }
 
@@ -161,14 +209,19 @@ impl Model {
 
     pub(crate) fn tensors_at(&self, wanted: impl Fn(usize) -> bool) -> Tensors {
         let mut tensors = Tensors::empty(self.layout.clone());
+        self.read_each(wanted, |index, tensor| tensors.values[index] = Some(tensor));
+        tensors
+    }
+
+    /// Passes on one value at a time, for a reader that has no room for all in f32.
+    pub(crate) fn read_each(&self, wanted: impl Fn(usize) -> bool, mut take: impl FnMut(usize, Tensor<1>)) {
         // Visiting sees batch-norm statistics one update late, until a copy brings them up to date.
         self.module().evaluation_copy().read(&mut |slot, read| {
             let index = self.layout.slots[slot];
             if wanted(index) {
-                tensors.values[index] = Some(read());
+                take(index, read());
             }
         });
-        tensors
     }
 
     pub(crate) fn set_tensors(&mut self, tensors: &Tensors) {
@@ -216,6 +269,7 @@ impl Model {
         wanted: &dyn Fn(usize) -> bool,
         change: &mut dyn FnMut(usize, BridgeTensor) -> BridgeTensor,
     ) {
+        self.revision += 1;
         let module = self.take();
         let Layout { slots, parameters, .. } = self.layout.as_ref();
         let mut tied: Vec<(usize, BridgeTensor)> = Vec::new();
@@ -274,12 +328,10 @@ impl Model {
         self.module().evaluation_copy().saved_tensors()
     }
 
-    /// The same less the frozen weights that are still the base's, and the fingerprints of those.
-    pub(crate) fn for_checkpoint(&self) -> (Vec<burn_pack::Tensor>, Fingerprints) {
-        let mut tensors = self.saved_tensors();
-        let omitted = tensors.extract_if(.., |tensor| self.omits(&tensor.name));
-        let omitted = omitted.map(|tensor| (tensor.name.clone(), self.base[&tensor.name].clone())).collect();
-        (tensors, omitted)
+    /// The fingerprints of the frozen weights that are still the base's, which checkpoints leave out.
+    pub(crate) fn omitted(&self) -> Fingerprints {
+        let omitted = self.base.iter().filter(|(path, _)| self.omits(path));
+        omitted.map(|(path, fingerprint)| (path.clone(), fingerprint.clone())).collect()
     }
 
     pub(crate) fn omits(&self, path: &str) -> bool {

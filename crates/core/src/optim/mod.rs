@@ -53,6 +53,8 @@ struct PhaseSpec {
     groups: Vec<Group>,
     warmup: u64,
     schedules: Vec<Box<dyn Schedule>>,
+    /// What the schedules are spread over.
+    budgets: Vec<Span>,
 }
 
 impl Optimization {
@@ -105,6 +107,7 @@ impl Optimization {
             groups: vec![],
             warmup: 0,
             schedules: vec![],
+            budgets: vec![],
         };
         Self { phases: vec![phase], mistake: None }
     }
@@ -175,7 +178,7 @@ impl Optimization {
 
     /// Lowers the rate along a half cosine, to 0 at the end of a budget such as a number of tokens.
     pub fn cosine_over(self, budget: Span) -> Self {
-        self.schedule(Cosine::Budget(budget))
+        self.add(|phase| phase.budgets.push(budget.clone())).schedule(Cosine::Budget(budget))
     }
 
     /// Lowers the rate along a straight line, to 0 after `total_updates`, warm-up included.

@@ -108,12 +108,19 @@ impl Schedule for Plateau {
         Ok(())
     }
 
+    /// It names the monitor, so that a resumed run never compares scores of different metrics.
+    fn state_key(&self) -> String {
+        format!("Plateau({:?} {})", self.monitor.mode(), self.monitor.name())
+    }
+
     fn save(&self) -> Result<Option<State>> {
         State::new(1, &self.record).map(Some)
     }
 
     fn load(&mut self, state: &State) -> Result<()> {
-        self.record = state.read(1)?;
+        let saved: Record = state.read(1)?;
+        self.record =
+            Record { scale: saved.scale.max(self.floor), cooling: saved.cooling.min(self.cooldown), ..saved };
         Ok(())
     }
 }

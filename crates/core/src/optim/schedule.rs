@@ -6,6 +6,7 @@ use anyhow::Result;
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 
 use super::rule::not_negative;
+use crate::error::short_type_name;
 use crate::metrics::Metrics;
 use crate::{Progress, Span, State};
 
@@ -18,6 +19,12 @@ pub trait Schedule: Send + 'static {
     /// Sees the metrics after each step that validated or ended an epoch.
     fn observe(&mut self, metrics: &Metrics) -> Result<()> {
         Ok(())
+    }
+
+    /// The key of the saved state, by default the type's name. Schedules that share one are told apart by
+    /// their order.
+    fn state_key(&self) -> String {
+        short_type_name::<Self>().to_owned()
     }
 
     /// Whatever the factor depends on besides the moment.
@@ -41,11 +48,19 @@ pub struct Moment<'a> {
     pub warmup: u64,
     /// Where training stands.
     pub progress: &'a Progress,
+    pub(super) epoch_length: Option<u64>,
 }
 
 impl Moment<'_> {
     fn since_warmup(&self) -> u64 {
         self.updates.saturating_sub(self.warmup)
+    }
+
+    /// How long training has lasted in the unit of `span`, with the part of an epoch that is under way.
+    fn elapsed_in(&self, span: &Span) -> f64 {
+        let length = self.epoch_length.filter(|_| matches!(span, Span::Epochs(_)));
+        let part = length.map_or(0.0, |length| (self.progress.position as f64 / length as f64).min(1.0));
+        self.progress.measured_in(span) as f64 + part
     }
 }
 
@@ -73,9 +88,7 @@ impl Schedule for Cosine {
             Self::Updates(total) => {
                 anneal(1.0, 0.0, moment.since_warmup() as f64, total.saturating_sub(moment.warmup) as f64)
             }
-            Self::Budget(budget) => {
-                anneal(1.0, 0.0, moment.progress.measured_in(budget) as f64, budget.amount() as f64)
-            }
+            Self::Budget(budget) => anneal(1.0, 0.0, moment.elapsed_in(budget), budget.amount() as f64),
         }
     }
 }

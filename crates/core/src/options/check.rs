@@ -1,6 +1,6 @@
 //! Refuses options that are out of range or contradict each other.
 
-use super::{Batches, Options, ValInterval};
+use super::{Batches, Options, Resume, ValInterval};
 use crate::error::{Result, refuse};
 use crate::{Bound, Span};
 
@@ -13,6 +13,12 @@ impl Options {
         self.check_ranges()?;
         self.check_limits()?;
         self.check_parts()?;
+        if self.run_dir.as_ref().is_some_and(|dir| dir.as_os_str().is_empty()) {
+            refuse!("run_dir is empty; name a folder, or leave it out");
+        }
+        if matches!(&self.resume, Some(Resume::From(path)) if path.as_os_str().is_empty()) {
+            refuse!("resume is empty; give `auto`, `last`, `best` or a checkpoint's folder, or leave it out");
+        }
         if self.checkpoint_every_n_steps.is_some() && !self.enable_checkpointing {
             refuse!("checkpoint_every_n_steps is set, but enable_checkpointing = false; drop one of them");
         }

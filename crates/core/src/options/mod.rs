@@ -87,6 +87,8 @@ pub struct Options {
     pub val_check_interval: Option<ValInterval>,
     /// Validates only in every nth epoch.
     pub check_val_every_n_epoch: u64,
+    /// Validates once more when `fit` stops between two validations, so that its scores are its last step's.
+    pub validate_at_end: bool,
     /// Validation batches that run before a fresh `fit`, to fail early.
     pub num_sanity_val_steps: Bound,
     /// Runs this many batches of each stage and writes nothing; 0 is off.
@@ -120,7 +122,7 @@ pub struct Options {
     pub enable_progress_bar: bool,
     /// Whether the default model summary is added.
     pub enable_model_summary: bool,
-    /// Whether SIGTERM, SIGINT and SIGUSR1 make `fit` save and stop at the end of the step.
+    /// Whether SIGTERM, SIGINT, SIGHUP and SIGUSR1 make `fit` save and stop at the end of the step.
     pub enable_signal_handling: bool,
 }
 
@@ -157,6 +159,7 @@ impl Default for Options {
             limit_predict_batches: None,
             val_check_interval: None,
             check_val_every_n_epoch: 1,
+            validate_at_end: false,
             num_sanity_val_steps: Bound::Finite(2),
             fast_dev_run: 0,
             overfit_batches: None,

@@ -18,6 +18,8 @@ pub struct Border<'a> {
     /// There is none when the tensors are only being listed.
     destination: Option<&'a Device>,
     wants_gradients: bool,
+    /// A tensor that is at the destination already is left as it is.
+    keeps_history: bool,
     floats: Vec<Tensor<1>>,
 }
 
@@ -41,6 +43,9 @@ impl<const D: usize> Carry for Tensor<D> {
             border.floats.push(self.clone().reshape([shape.num_elements()]));
             return self;
         };
+        if border.keeps_history && self.device() == *device && self.is_autodiff() == device.is_autodiff() {
+            return self;
+        }
         let flat = arrive(self.without_autodiff().reshape([shape.num_elements()]), device);
         if !border.wants_gradients {
             return flat.reshape(shape);
@@ -107,13 +112,25 @@ impl Parcel {
 
     /// A copy on `device` with no history, and the leaves that its gradients will reach.
     pub(crate) fn enter(&self, device: &Device, wants_gradients: bool) -> (Self, Vec<Tensor<1>>) {
-        let mut border = Border { destination: Some(device), wants_gradients, floats: Vec::new() };
+        let mut border =
+            Border { destination: Some(device), wants_gradients, keeps_history: false, floats: Vec::new() };
         (self.0.crossed(&mut border), border.floats)
+    }
+
+    /// The same on `device`. burn's dropout and batch norm train only on an input that is on a training device.
+    pub(crate) fn on(&self, device: &Device) -> Self {
+        self.0.crossed(&mut Border {
+            destination: Some(device),
+            wants_gradients: false,
+            keeps_history: true,
+            floats: Vec::new(),
+        })
     }
 
     /// Its float tensors with their history, in the order of the leaves.
     pub(crate) fn floats(&self) -> Vec<Tensor<1>> {
-        let mut border = Border { destination: None, wants_gradients: false, floats: Vec::new() };
+        let mut border =
+            Border { destination: None, wants_gradients: false, keeps_history: false, floats: Vec::new() };
         self.0.crossed(&mut border);
         border.floats
     }

@@ -7,11 +7,14 @@ use serde::{Deserialize, Serialize};
 pub(crate) struct LossScale {
     exponent: i32,
     clean_steps: u32,
+    /// What an item weighed in the last step, such as its tokens.
+    #[serde(default)]
+    weight_per_item: Option<f64>,
 }
 
 impl LossScale {
     /// The largest power of two in f16. A larger scale would overflow a gradient of 1.
-    pub(crate) const INITIAL: Self = Self { exponent: 15, clean_steps: 0 };
+    pub(crate) const INITIAL: Self = Self { exponent: 15, clean_steps: 0, weight_per_item: None };
     const EXPONENTS: std::ops::RangeInclusive<i32> = -14..=24;
     const CLEAN_STEPS_TO_GROW: u32 = 2000;
 
@@ -19,10 +22,19 @@ impl LossScale {
         2_f64.powi(self.exponent)
     }
 
+    /// A guess at what the losses of so many items weigh together.
+    pub(crate) fn expected_weight(self, items: f64) -> f64 {
+        (items * self.weight_per_item.unwrap_or(1.0)).round().max(1.0)
+    }
+
+    pub(crate) fn weighing(self, weight_per_item: f64) -> Self {
+        Self { weight_per_item: Some(weight_per_item), ..self }
+    }
+
     pub(crate) fn after_clean_step(self) -> Self {
         match self.clean_steps + 1 {
             Self::CLEAN_STEPS_TO_GROW.. => {
-                Self { exponent: (self.exponent + 1).min(*Self::EXPONENTS.end()), clean_steps: 0 }
+                Self { exponent: (self.exponent + 1).min(*Self::EXPONENTS.end()), clean_steps: 0, ..self }
             }
             clean_steps => Self { clean_steps, ..self },
         }
@@ -30,7 +42,7 @@ impl LossScale {
 
     /// There is none once the scale is so small that it cannot be the cause.
     pub(crate) fn after_overflow(self) -> Option<Self> {
-        Some(Self { exponent: self.exponent - 1, clean_steps: 0 })
+        Some(Self { exponent: self.exponent - 1, clean_steps: 0, ..self })
             .filter(|next| Self::EXPONENTS.contains(&next.exponent))
     }
 }

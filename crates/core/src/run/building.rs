@@ -16,6 +16,8 @@ pub(super) struct Built {
     pub(super) model: Model,
     pub(super) chain: Option<Chain>,
     pub(super) placement: Option<Placement>,
+    /// As the task built them, before a checkpoint replaced them.
+    pub(super) constants: Fingerprints,
 }
 
 /// A `checkpoint` replaces lazy weights before they are drawn or read.
@@ -27,7 +29,8 @@ pub(super) fn build_model(
     lanes: &[Lane],
 ) -> Result<Built> {
     let (options, first) = (trainer.options.as_ref(), &lanes[0]);
-    let will_omit = matches!(origin, Origin::Training) && options.omits_frozen_weights();
+    let is_fit = matches!(origin, Origin::Training);
+    let will_omit = is_fit && options.omits_frozen_weights();
     let needs_base = will_omit || checkpoint.as_ref().is_some_and(|it| !it.record.omitted.is_empty());
     let (is_given, is_pipeline) =
         (matches!(origin, Origin::Model(_)), trainer.topology.division == Division::Stages);
@@ -38,6 +41,8 @@ pub(super) fn build_model(
             _ if checkpoint.is_some() && !needs_base => task.architecture(&first.training_device)?,
             _ => task.model(&first.training_device)?,
         };
+        let is_saved = is_fit && (options.enable_checkpointing || checkpoint.is_some());
+        let mut constants = if is_saved { module.constants() } else { Fingerprints::new() };
         let chain = guard_hook(|| "configure_stages".to_owned(), || Ok(task.stages(module.as_ref())))?;
         let capacities: Vec<_> = lanes.iter().map(|lane| lane.processor.capacity()).collect();
         let placement = is_pipeline
@@ -56,7 +61,15 @@ pub(super) fn build_model(
         let model = Model::new(place(module).as_ref(), options.precision.weight_dtype());
         placement.iter().try_for_each(|at| at.require_unshared_buffers(&model.layout().parameters))?;
         let model = if is_given && placement.is_none() { model.on(&first.training_device) } else { model };
-        Ok(Built { model: if will_omit { model.with_base(base) } else { model }, chain, placement })
+        let layout = model.layout();
+        constants
+            .retain(|path, _| layout.index_of(path).is_some_and(|it| !layout.parameters[it].is_buffer()));
+        Ok(Built {
+            model: if will_omit { model.with_base(base) } else { model },
+            chain,
+            placement,
+            constants,
+        })
     };
     guard_hook(
         || "configure_model".to_owned(),

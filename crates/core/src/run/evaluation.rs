@@ -2,7 +2,8 @@
 
 use super::folder::Summary;
 use super::round::Round;
-use super::{Origin, Run, hook};
+use super::signals::Signals;
+use super::{Origin, Ranks, Run, hook};
 use crate::checkpoint::Checkpoint;
 use crate::data::{AnyData, Batching, Draw, Feed};
 use crate::error::{Error, Result, guard_hook, guard_own, refuse};
@@ -11,6 +12,17 @@ use crate::metrics::{Ledger, Metrics};
 use crate::model::Model;
 use crate::task::{AnyTask, Row, Rows};
 use crate::{Activity, Pass, Predictions, Stage, Trainer};
+
+/// A pass with no more batches left than this is finished in spite of a signal.
+const BATCHES_OF_GRACE: u64 = 2;
+
+/// The outcome of a whole pass, besides its metrics.
+pub(super) struct Evaluated {
+    rows: Rows,
+    pub(super) model: Model,
+    /// The trained model's revision that it was, unless other weights stood in.
+    pub(super) revision: Option<u64>,
+}
 
 /// Runs `validate`, `test` or `predict`.
 pub(crate) fn evaluate_alone(
@@ -29,7 +41,8 @@ pub(crate) fn evaluate_alone(
     if data.is_built(stage) {
         check_data(trainer)?;
     }
-    let (mut run, checkpoint) = Run::start(trainer, task, stage, data, origin, check_data)?;
+    let ranks = Ranks::connect(trainer)?;
+    let (mut run, checkpoint) = Run::start(trainer, ranks, task, stage, data, origin, check_data)?;
     guard_own(|| run.evaluate_and_record(data, checkpoint)).inspect_err(|error| {
         if !run.has_ended {
             run.announce_failure(error);
@@ -52,7 +65,8 @@ impl Run<'_> {
         {
             self.restore_callbacks(state.callbacks, &checkpoint.take_archive()?)?;
         }
-        let rows = self.evaluate(stage, &mut feeds, None)?;
+        let Evaluated { rows, .. } =
+            self.evaluate(stage, &mut feeds, None, None)?.expect("no signal is heeded");
         self.record_beside_fit()?;
         hook!(self, teardown)?;
         self.succeed()?;
@@ -101,12 +115,15 @@ impl Run<'_> {
     }
 
     /// Runs one pass, over at most `at_most` batches of each feed, and puts its results in the metrics.
+    /// It gives `None` if one of `signals` has cut it short.
     pub(super) fn evaluate(
         &mut self,
         stage: Stage,
         feeds: &mut [Feed],
         at_most: Option<u64>,
-    ) -> Result<Rows> {
+        signals: Option<&Signals>,
+    ) -> Result<Option<Evaluated>> {
+        let revision_before = self.ctx.model.revision();
         let outer_stage = std::mem::replace(&mut self.ctx.stage, stage);
         let limited = |batching: Batching| at_most.map_or(batching, |batches| batching.first(batches));
         let batches = feeds.iter().map(|feed| limited(feed.batching()).batches()).sum();
@@ -114,6 +131,7 @@ impl Run<'_> {
         hook!(self, on_evaluation_start, &pass)?;
 
         let (model, dtype) = (self.ctx.model_to_evaluate(), self.ctx.options.precision.compute_dtype());
+        let revision = self.ctx.evaluation_weights.is_none().then(|| self.ctx.model.revision());
         let mut replicas = match self.ctx.placement {
             Some(_) => vec![model.for_evaluation_in(dtype)],
             None => {
@@ -129,11 +147,18 @@ impl Run<'_> {
             while has_more {
                 let mut draw = feed.next()?;
                 // Meeting at every batch keeps hooks in step, and a dead rank is noticed at once.
-                let has_items;
-                (has_items, has_more) = self
-                    .ctx
-                    .ranks
-                    .merge((draw.items() > 0, draw.has_more), |a, b| (a.0 || b.0, a.1 || b.1))?;
+                let is_signalled = signals.and_then(Signals::received).is_some();
+                // A hook that has swapped the weights for the pass must get to swap them back.
+                let is_changed = self.ctx.model.revision() != revision_before;
+                let own = [draw.items() > 0, draw.has_more, is_signalled, is_changed];
+                let [has_items, more, is_signalled, is_changed] =
+                    self.ctx.ranks.merge(own, |a, b| std::array::from_fn(|flag| a[flag] || b[flag]))?;
+                has_more = more;
+                let is_near_end = pass.batches.is_some_and(|all| all <= pass.batches_done + BATCHES_OF_GRACE);
+                if is_signalled && has_items && !is_changed && !is_near_end {
+                    self.ctx.stage = outer_stage;
+                    return Ok(None);
+                }
                 if !has_items {
                     continue;
                 }
@@ -158,7 +183,7 @@ impl Run<'_> {
 
         hook!(self, on_evaluation_end, &pass)?;
         self.ctx.stage = outer_stage;
-        Ok(kept_rows)
+        Ok(Some(Evaluated { rows: kept_rows, model, revision }))
     }
 
     /// Returns any predicted rows, each with the position of its item.

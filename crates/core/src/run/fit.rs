@@ -9,14 +9,14 @@ use std::time::Duration;
 use burn::tensor::FloatDType;
 use serde_json::json;
 
+use super::divergence::Divergence;
 use super::signals::Signals;
 use super::training::{Flags, Training};
-use super::{Origin, Run, hook, memory, warn_on};
+use super::{Origin, Ranks, Run, Settings, hook, memory, warn_on};
 use crate::checkpoint::{BEST, Checkpoint, LAST, Store, Writer};
-use crate::context::Requests;
 use crate::data::{AnyData, Feed};
 use crate::error::{Error, Result, guard_hook, guard_own, refuse};
-use crate::logger::{Stamp, Status};
+use crate::logger::Status;
 use crate::metrics::{Ledger, Metrics};
 use crate::optim::Phase;
 use crate::precision::LossScale;
@@ -46,6 +46,8 @@ pub struct Fitted<T: Task> {
     pub progress: Progress,
     /// The last value of everything logged.
     pub metrics: Metrics,
+    /// The step that the validation scores among them are from. With `validate_at_end` it is the last.
+    pub validated_at: Option<u64>,
     /// This process's rank. Under `ddp` every rank returns from `fit`, and only rank 0 should print or write.
     pub rank: usize,
     /// The run folder, unless the run wrote nothing.
@@ -57,11 +59,15 @@ pub struct Fitted<T: Task> {
 }
 
 impl<T: Task> Fitted<T> {
-    /// Fails if a signal stopped the run. A signal ends one `fit` and not the program, so a program that
-    /// goes on to another should call this.
+    /// Fails if a signal stopped the run, or it diverged. Either ends one `fit` and not the program, so a
+    /// program that goes on to another should call this.
     pub fn uninterrupted(self) -> Result<Self> {
         match self.stop_reason {
             StopReason::Signal(number) => Err(Error::Signal(number)),
+            StopReason::Diverged(path) => Err(Error::Anomaly {
+                step: self.progress.global_step,
+                what: format!("the value of `{path}`"),
+            }),
             _ => Ok(self),
         }
     }
@@ -104,6 +110,7 @@ impl<'t, T: Task> Fit<'t, T> {
             stop_reason,
             best_checkpoint: saved(BEST),
             last_checkpoint: saved(LAST),
+            validated_at: training.validated_at,
             rank: ctx.rank(),
             progress: ctx.progress,
             metrics: ctx.metrics,
@@ -122,7 +129,6 @@ impl<T> Drop for Fit<'_, T> {
 
 impl<'t> Training<'t> {
     fn start(trainer: &'t mut Trainer, mut task: Box<dyn AnyTask>, data: &dyn AnyData) -> Result<Self> {
-        let signals = trainer.options.enable_signal_handling.then(Signals::listen);
         let accumulation = trainer.consult_planners(task.hooks())?;
         let plan = |trainer: &Trainer| {
             trainer.check_loaders(data, Stage::Validate)?;
@@ -132,7 +138,10 @@ impl<'t> Training<'t> {
         if data.is_built(Stage::Fit) && data.is_built(Stage::Validate) {
             plan(trainer)?;
         }
-        let (run, checkpoint) = Run::start(trainer, task, Stage::Fit, data, Origin::Training, plan)?;
+        let ranks = Ranks::connect(trainer)?;
+        // No sooner, so that a signal still ends the wait for a rank that never comes.
+        let signals = trainer.options.enable_signal_handling.then(Signals::listen);
+        let (run, checkpoint) = Run::start(trainer, ranks, task, Stage::Fit, data, Origin::Training, plan)?;
         let (feed, validation_feeds) = guard_own(|| run.training_feeds(data)).inspect_err(|error| {
             run.ctx.ranks.abort(error);
             warn_on(run.ctx.ranks.disconnect());
@@ -146,14 +155,21 @@ impl<'t> Training<'t> {
             step_ledger: Ledger::default(),
             epoch_ledger: Ledger::default(),
             writer: run.ctx.run_dir().filter(|_| writes).map(|dir| {
-                Writer::new(Store::of_run(dir), run.ctx.model.module().translation(), device_queues)
+                let store =
+                    Store::of_run(dir).with_lock(run.folder.as_ref().map(|folder| folder.lock.clone()));
+                Writer::new(store, run.ctx.model.module().translation(), device_queues)
             }),
             signals,
             limits: run.ctx.options.limits(),
             clock_at_start: (run.trainer.clock)(),
             elapsed_before: Duration::ZERO,
             flags: Flags::default(),
-            stop_request: None,
+            settings: Settings::new(),
+            stop_requests: Vec::new(),
+            divergence: Divergence::default(),
+            validated: None,
+            validated_at: None,
+            unfinished: None,
             steps_begun: 0,
             run,
         };
@@ -165,6 +181,8 @@ impl<'t> Training<'t> {
         // Until the state is whole, an exception hook can save no more than weights.
         self.flags.is_mid_update = true;
         self.run.configure_optimizers()?;
+        self.settings = self.describe_settings();
+        self.warn_of_idle_options();
         hook!(self.run, setup)?;
         self.run.shard_optimizers()?;
         self.require_shared_folder()?;
@@ -172,43 +190,37 @@ impl<'t> Training<'t> {
         if let Some(checkpoint) = checkpoint {
             self.resume(checkpoint)?;
         }
-        self.run.begin_recording_fit()?;
+        let logged = self.run.ctx.progress.global_step.saturating_sub(self.unfinished.is_some().into());
+        self.run.begin_recording_fit(logged)?;
+        self.write_summary("running".into(), None)?;
         self.run.ctx.timeline.lap(Activity::Logging);
         hook!(self.run, on_fit_start)?;
+        self.divergence = Divergence::watch(&self.run.ctx)?;
+        if let Some(unfinished) = self.unfinished.take() {
+            let report = self.take_up(unfinished);
+            return self.finish_step(&report);
+        }
         let sanity_batches = self.run.ctx.options.num_sanity_val_steps;
         if !is_resumed && !self.validation_feeds.is_empty() && sanity_batches != Bound::Finite(0) {
-            self.run.evaluate(Stage::SanityCheck, &mut self.validation_feeds, sanity_batches.finite())?;
+            let (feeds, signals) = (&mut self.validation_feeds, self.signals.as_ref());
+            self.run.evaluate(Stage::SanityCheck, feeds, sanity_batches.finite(), signals)?;
         }
         self.conclude()
     }
 
     fn resume(&mut self, mut checkpoint: Checkpoint) -> Result<()> {
         self.restore(&mut checkpoint)?;
-        let mut is_saved = false;
-        if let (Some(writer), Some(folder)) = (&self.writer, &self.run.folder)
-            && folder.contains(&checkpoint.path)
-        {
-            is_saved = writer.store.repair(&checkpoint)?;
+        if self.run.ctx.ranks.is_first() {
+            let step = self.run.ctx.progress.global_step;
+            tracing::info!("resuming from {} at step {step}", checkpoint.path.display());
         }
-        let ctx = &self.run.ctx;
-        self.flags.is_saved = ctx.ranks.broadcast(is_saved)?;
-        if ctx.ranks.is_first() {
-            tracing::info!(
-                "resuming from {} at step {}",
-                checkpoint.path.display(),
-                ctx.progress.global_step
-            );
-        }
-        // From here the logs belong to this checkpoint, so a rerun after a kill must find it, and not a later one.
-        if !self.flags.is_saved {
-            self.save(Requests { checkpoints: [LAST.to_owned()].into(), ..Requests::default() })?;
-        }
-        self.wait_for_writer()
+        self.adopt(&checkpoint)
     }
 
     fn finish(&mut self) -> Result<StopReason> {
-        let reason = self.run.ctx.stopped.get_or_insert_with(StopReason::by_the_caller).clone();
+        self.run.ctx.stopped.get_or_insert_with(StopReason::by_the_caller);
         self.conclude()?;
+        let reason = self.run.ctx.stopped.clone().expect("the run has stopped");
         self.wait_for_writer()?;
         self.run.ctx.ranks.barrier()?;
         self.run.ctx.timeline.lap(Activity::Checkpoint);
@@ -216,15 +228,16 @@ impl<'t> Training<'t> {
         hook!(self.run, on_fit_end)?;
         self.save_after_fit()?;
 
-        let progress = &self.run.ctx.progress;
-        let at = Stamp::new(
-            progress.global_step,
-            progress.epoch.saturating_sub(u64::from(progress.step_in_epoch == 0)),
-        );
-        self.run.record(at, &self.run.ctx.metrics.fresh())?;
-        let status =
-            if matches!(reason, StopReason::Signal(_)) { Status::Interrupted } else { Status::Completed };
-        self.run.write_summary(json!(status), Some(reason.to_string()))?;
+        self.run.record(self.stamp(), &self.run.ctx.metrics.fresh())?;
+        let (status, in_summary) = match reason {
+            StopReason::Signal(_) => (Status::Interrupted, None),
+            StopReason::Diverged(_) => (Status::Failed, Some(json!("diverged"))),
+            _ => (Status::Completed, None),
+        };
+        if in_summary.is_some() {
+            self.run.warn(format_args!("the run has {reason}; its earlier checkpoints are kept"));
+        }
+        self.write_summary(in_summary.unwrap_or(json!(status)), Some(reason.to_string()))?;
         self.run.close_loggers(status)?;
         hook!(self.run, teardown)?;
         // A worker may wait in `disconnect` for a long time, and must stay killable there.
@@ -248,7 +261,7 @@ impl<'t> Training<'t> {
         // A run that was refused must leave the folder as it found it.
         if self.run.is_recording {
             warn_on(guard_own(|| self.save_after_error()));
-            warn_on(self.run.write_summary(json!(Status::Failed), Some(error.to_string())));
+            warn_on(self.write_summary(json!(Status::Failed), Some(error.to_string())));
         }
         warn_on(self.wait_for_writer_alone());
         self.signals = None;
@@ -286,7 +299,7 @@ impl Run<'_> {
             || "configure_optimizers".to_owned(),
             || self.task.optimization(ctx.model.module(), plan),
         )?;
-        ctx.phases = Phase::all(optimization, ctx.model.layout(), ctx.lanes[0].processor.as_ref())?;
+        ctx.phases = Phase::all(optimization, ctx.model.layout(), plan, ctx.lanes[0].processor.as_ref())?;
         if ctx.options.precision.compute_dtype() == FloatDType::F16 {
             ctx.phases.iter_mut().for_each(|phase| phase.loss_scale = Some(LossScale::INITIAL));
         }

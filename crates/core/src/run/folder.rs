@@ -1,25 +1,27 @@
 //! The run folder: choosing it, holding it, and the two files that describe the run.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use rustix::fs::{Access, access};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::Store;
+use crate::checkpoint::{Lock, Store};
 use crate::error::{Error, Result, refuse};
 use crate::internal::WholeFile;
 use crate::progress::StopReason;
 
 const CONFIG_FILE: &str = "config.toml";
+const RESOLVED_CONFIG_FILE: &str = "config.resolved.toml";
 const SUMMARY_FILE: &str = "summary.json";
-const LOCK_FILE: &str = ".lock";
 
-/// A folder that this run alone may write to. The lock dies with the process, however that ends.
+/// A folder that this run alone may write to.
 pub(crate) struct RunFolder {
     pub(super) dir: PathBuf,
-    lock: File,
+    pub(super) lock: Lock,
+    store_lock: Option<Lock>,
     is_new: bool,
 }
 
@@ -31,7 +33,27 @@ pub(super) struct Summary {
     pub(super) reason: Option<String>,
     pub(super) global_step: u64,
     pub(super) epoch: u64,
+    /// The step that the validation scores are from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) validated_at: Option<u64>,
     pub(super) metrics: BTreeMap<String, Option<f64>>,
+}
+
+impl Summary {
+    fn of(dir: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(dir.join(SUMMARY_FILE)).ok()?).ok()
+    }
+
+    /// A `fit` that has ended gives a reason.
+    fn is_of_no_fit(&self) -> bool {
+        self.global_step == 0 && self.status == "completed" && self.reason.is_none()
+    }
+}
+
+/// Whether the run failed by its first step and saved nothing, as after a mistake in its command.
+fn was_rejected(dir: &Path) -> bool {
+    Summary::of(dir).is_some_and(|summary| summary.status == "failed" && summary.global_step <= 1)
+        && !Store::of_run(dir).is_used()
 }
 
 impl RunFolder {
@@ -57,39 +79,50 @@ impl RunFolder {
 
     /// The highest `version_N` under `root` in which a `fit` has run.
     pub(crate) fn latest_fit(root: &Path) -> Option<PathBuf> {
-        versions(root).filter(|(_, dir)| dir.join(CONFIG_FILE).exists()).max().map(|(_, dir)| dir)
+        let has_fit = |dir: &Path| Self::config_path(dir).exists() && !was_rejected(dir);
+        versions(root).filter(|(_, dir)| has_fit(dir)).max().map(|(_, dir)| dir)
+    }
+
+    pub(crate) fn config_path(dir: &Path) -> PathBuf {
+        Some(dir.join(RESOLVED_CONFIG_FILE))
+            .filter(|path| path.exists())
+            .unwrap_or_else(|| dir.join(CONFIG_FILE))
     }
 
     /// Whether a rank other than 0 sees the folder that rank 0 holds.
     pub(super) fn is_visible(dir: &Path) -> bool {
-        dir.join(LOCK_FILE).exists()
+        Lock::path(dir).exists()
+    }
+
+    pub(super) fn is_read_only(dir: &Path) -> bool {
+        matches!(access(dir, Access::WRITE_OK), Err(Errno::ACCESS | Errno::PERM | Errno::ROFS))
     }
 
     fn lock(dir: &Path, is_new: bool) -> Result<Self> {
-        let path = dir.join(LOCK_FILE);
-        let lock =
-            File::options().create(true).append(true).open(&path).map_err(Error::io("write", &path))?;
-        match lock.try_lock() {
-            Ok(()) => {}
-            Err(TryLockError::WouldBlock) => {
-                refuse!("{} is in use by a live run; wait for it, or choose another run_dir", dir.display())
-            }
-            Err(TryLockError::Error(cause)) => {
-                tracing::warn!(
-                    "cannot lock {} ({cause}), so nothing keeps a second run out of it",
-                    dir.display()
-                );
-            }
+        let (store, summary) = (Store::of_run(dir), dir.join(SUMMARY_FILE));
+        if fs::metadata(&summary).is_ok_and(|file| file.len() > 0)
+            && Summary::of(dir).is_none()
+            && !store.is_used()
+        {
+            refuse!(
+                "{} is not a run's summary, and a run would replace it; choose another run_dir",
+                summary.display()
+            );
         }
-        Ok(Self { dir: dir.to_owned(), lock, is_new })
+        let mut folder = Self { dir: dir.to_owned(), lock: Lock::acquire(dir)?, store_lock: None, is_new };
+        // The folders of two runs may link to the same place.
+        if store.dir().is_symlink() {
+            folder.store_lock = Some(Lock::acquire(store.dir())?);
+        }
+        folder.store().recover()?;
+        Ok(folder)
     }
 
     /// A configuration alone is no run, and neither is an evaluation of untrained weights alone.
     pub(super) fn holds_a_run(&self) -> bool {
+        let is_void = was_rejected(&self.dir) || self.read_summary().is_some_and(|it| it.is_of_no_fit());
         let has = |file| self.dir.join(file).exists();
-        let is_only_evaluated =
-            !has(CONFIG_FILE) && self.read_summary().is_some_and(|summary| summary.global_step == 0);
-        self.store().dir().exists() || ((has(SUMMARY_FILE) || has("metrics.csv")) && !is_only_evaluated)
+        self.store().is_used() || ((has(SUMMARY_FILE) || has("metrics.csv")) && !is_void)
     }
 
     pub(super) fn holds_a_finished_run(&self) -> bool {
@@ -103,23 +136,30 @@ impl RunFolder {
     }
 
     pub(super) fn contains(&self, path: &Path) -> bool {
-        matches!((path.canonicalize(), self.dir.canonicalize()), (Ok(path), Ok(dir)) if path.starts_with(&dir))
+        let is_in = |dir: &Path| matches!((path.canonicalize(), dir.canonicalize()), (Ok(path), Ok(dir)) if path.starts_with(&dir));
+        is_in(&self.dir) || is_in(self.store().dir())
     }
 
     pub(super) fn store(&self) -> Store {
-        Store::of_run(&self.dir)
+        Store::of_run(&self.dir).with_lock(Some(self.lock.clone()))
     }
 
-    pub(super) fn read_config(&self) -> Option<toml::Table> {
-        fs::read_to_string(self.dir.join(CONFIG_FILE)).ok()?.parse().ok()
-    }
-
+    /// Writes `config.toml`, or beside one that the user wrote, `config.resolved.toml`.
     pub(super) fn write_config(&self, text: &str) -> Result<()> {
-        self.replace(CONFIG_FILE, text)
+        let path = Self::config_path(&self.dir);
+        let is_as_a_run_writes_it = || {
+            let (text, has_run) = (fs::read_to_string(&path).ok()?, !self.read_summary()?.is_of_no_fit());
+            let table: toml::Table = text.parse().ok()?;
+            let says_where = table.contains_key("run_dir") || table.contains_key("resume");
+            Some(has_run && !says_where && !path.is_symlink() && table.to_string() == text)
+        };
+        let is_free =
+            path.ends_with(CONFIG_FILE) && (!path.exists() || is_as_a_run_writes_it() == Some(true));
+        self.replace(if is_free { CONFIG_FILE } else { RESOLVED_CONFIG_FILE }, text)
     }
 
     pub(super) fn read_summary(&self) -> Option<Summary> {
-        serde_json::from_slice(&fs::read(self.dir.join(SUMMARY_FILE)).ok()?).ok()
+        Summary::of(&self.dir)
     }
 
     pub(super) fn write_summary(&self, summary: &Summary) -> Result<()> {
@@ -130,6 +170,7 @@ impl RunFolder {
     }
 
     fn replace(&self, name: &str, text: &str) -> Result<()> {
+        self.lock.require_held()?;
         WholeFile::replace(&self.dir.join(name), text.as_bytes())
     }
 }
@@ -137,11 +178,13 @@ impl RunFolder {
 impl Drop for RunFolder {
     fn drop(&mut self) {
         // A run that was refused before it wrote anything leaves nothing.
-        if self.is_new && fs::read_dir(&self.dir).is_ok_and(|entries| entries.count() == 1) {
-            let _ = fs::remove_file(self.dir.join(LOCK_FILE)).and_then(|()| fs::remove_dir(&self.dir));
+        if self.is_new
+            && self.lock.require_held().is_ok()
+            && fs::read_dir(&self.dir).is_ok_and(|entries| entries.count() == 1)
+        {
+            let _ = fs::remove_file(Lock::path(&self.dir)).and_then(|()| fs::remove_dir(&self.dir));
         }
-        // Closing is not enough: another thread's child holds the descriptor between fork and exec.
-        let _ = self.lock.unlock();
+        self.store_lock.iter().chain([&self.lock]).for_each(Lock::release);
     }
 }
 

@@ -7,14 +7,13 @@ use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::flow::Flowed;
-use super::hook;
 use super::lanes::on_devices;
-use super::replicas::Replicas;
+use super::replicas::{Mean, Replicas};
 use super::round::{Round, failed_step};
 use super::training::Training;
+use super::{hook, overflow};
 use crate::data::{Draw, Slice};
 use crate::error::{Result, guard};
-use crate::model::Model;
 use crate::precision::{LossScale, widen};
 use crate::step::Notes;
 use crate::{Activity, Loss, Tensors};
@@ -61,35 +60,75 @@ pub(super) struct Outcome {
 /// A slice's loss and its weight, unless it was skipped.
 type Weighed = Option<(Tensor<1>, f64)>;
 
+/// One computation of a phase's gradient.
+struct Computation {
+    replicas: Replicas,
+    tally: Tally,
+    losses: Vec<(Tensor<1>, f64)>,
+    /// A repeat logs nothing and calls no hook.
+    is_repeat: bool,
+}
+
 impl Training<'_> {
     pub(super) fn compute_gradients(&mut self, draw: &mut Draw) -> Result<Outcome> {
+        let items = (draw.positions.end - draw.positions.start) as f64;
+        let loss_scale = self.run.ctx.phases[self.run.ctx.phase].loss_scale;
+        // The weight of all slices is known only after their backward passes. Slices usually weigh what they hold.
+        let expected = loss_scale.map_or(items, |scale| scale.expected_weight(items));
+        let (mut mean, mut outcome) = self.compute_mean(draw, expected, false)?;
+        let weight = outcome.tally.weight;
+        let mut is_usable = weight > 0.0;
+        if let Some(scale) = loss_scale.filter(|_| is_usable) {
+            let mut has_overflowed = overflow::check(&self.run.ctx, &mean.tensors, scale)?;
+            // A wrong guess acts as another loss scale, and must cause neither an overflow nor an underflow.
+            let guess = mean.divisor * scale.factor();
+            if guess > 2.0 * weight || (has_overflowed && guess < weight) {
+                drop(mean);
+                (mean, _) = self.compute_mean(draw, weight, true)?;
+                has_overflowed = overflow::check(&self.run.ctx, &mean.tensors, scale)?;
+            }
+            overflow::adjust(
+                &mut self.run.ctx,
+                &mean.tensors,
+                scale.weighing(weight / items),
+                has_overflowed,
+            )?;
+            is_usable = !has_overflowed;
+        }
+        let ctx = &mut self.run.ctx;
+        outcome.gradients = is_usable.then(|| mean.accept(&mut ctx.model));
+        ctx.timeline.lap(Activity::Reduction);
+        Ok(outcome)
+    }
+
+    fn compute_mean(&mut self, draw: &mut Draw, weight: f64, is_repeat: bool) -> Result<(Mean, Outcome)> {
         let ctx = &self.run.ctx;
         let loss_scale = ctx.phases[ctx.phase].loss_scale.map_or(1.0, LossScale::factor);
-        // Slices usually weigh what they hold, and a lone slice's weight is known before its backward pass.
         let is_one_slice = ctx.ranks.size == 1 && matches!(&draw.rounds[..], [only] if only.len() == 1);
-        let items = (draw.positions.end - draw.positions.start) as f64;
-        let mut replicas =
-            Replicas::new(ctx, draw.rounds.iter().map(Vec::len).max().unwrap_or(0), items / loss_scale);
-
-        let mut tally = Tally { items: draw.items(), has_more: draw.has_more, ..Tally::default() };
-        let mut all_losses = Vec::new();
+        let widest_round = draw.rounds.iter().map(Vec::len).max().unwrap_or(0);
+        let mut work = Computation {
+            replicas: Replicas::new(ctx, widest_round, weight / loss_scale),
+            tally: Tally { items: draw.items(), has_more: draw.has_more, ..Tally::default() },
+            losses: Vec::new(),
+            is_repeat,
+        };
         for slices in &mut draw.rounds {
             let losses = if self.run.ctx.placement.is_some() {
-                self.flow(slices, &mut replicas, &mut tally)?
+                self.flow(slices, &mut work)?
             } else {
-                let losses = self.forward(slices, &mut replicas.models, &mut tally)?;
+                let losses = self.forward(slices, &mut work)?;
                 if let (true, Some((_, weight))) = (is_one_slice, &losses[0]) {
-                    replicas.divisor = weight / loss_scale;
+                    work.replicas.divisor = weight / loss_scale;
                 }
-                self.backward(slices, &losses, &mut replicas)?;
+                self.backward(slices, &losses, &mut work)?;
+                work.replicas.end_round(|device| losses.get(device).is_some_and(Option::is_some));
                 losses
             };
-            replicas.models.iter().for_each(Model::settle_buffers);
-            all_losses
+            work.losses
                 .extend(losses.into_iter().flatten().map(|(loss, weight)| (loss.without_autodiff(), weight)));
         }
 
-        let ctx = &mut self.run.ctx;
+        let (ctx, Computation { replicas, mut tally, losses, .. }) = (&mut self.run.ctx, work);
         let mut total = replicas.into_total(ctx);
         tally.weight = total.weight;
         tally.has_gradient = total.has_gradient();
@@ -99,75 +138,77 @@ impl Training<'_> {
         // A hook may make a collective at log steps.
         ctx.is_log_step |= tally.wants_log;
         total.add_ranks(ctx, &tally.has_gradient, tally.weight)?;
-        let gradients = total.into_mean(ctx)?;
-        ctx.timeline.lap(Activity::Reduction);
-        Ok(Outcome { gradients, tally, losses: all_losses })
+        Ok((total.into_mean(ctx), Outcome { gradients: None, tally, losses }))
     }
 
-    fn forward(
-        &mut self,
-        slices: &mut [Slice],
-        replicas: &mut [Model],
-        tally: &mut Tally,
-    ) -> Result<Vec<Weighed>> {
-        let (ctx, task) = (&mut self.run.ctx, self.run.task.as_ref());
-        let mut round = Round { feed: &self.feed, slices, replicas };
-        let outputs = round
-            .run(ctx, &mut self.run.draws[0], |model, batch, step| check(task.train(model, batch, step)?))?;
-        Ok(self.take_notes(outputs, slices, tally))
+    fn forward(&mut self, slices: &mut [Slice], work: &mut Computation) -> Result<Vec<Weighed>> {
+        let (ctx, task, draws) = (&mut self.run.ctx, self.run.task.as_ref(), &mut self.run.draws[0]);
+        let outputs = work.replicas.begin_round(|replicas| {
+            Round { feed: &self.feed, slices, replicas }
+                .run(ctx, draws, |model, batch, step| check(task.train(model, batch, step)?))
+        })?;
+        Ok(self.take_notes(outputs, slices, work))
     }
 
     /// Both passes of a round through a pipeline, which interleaves them.
-    fn flow(
-        &mut self,
-        slices: &mut [Slice],
-        replicas: &mut Replicas,
-        tally: &mut Tally,
-    ) -> Result<Vec<Weighed>> {
-        let (ctx, task, divisor) = (&mut self.run.ctx, self.run.task.as_ref(), replicas.divisor);
-        let Flowed { outputs, gradients, times } =
-            Round { feed: &self.feed, slices, replicas: &mut replicas.models }.flow(
+    fn flow(&mut self, slices: &mut [Slice], work: &mut Computation) -> Result<Vec<Weighed>> {
+        let Flowed { outputs, mut gradients, times } = self.flow_once(slices, &mut work.replicas)?;
+        self.run.ctx.stage_times.iter_mut().flatten().zip(times).for_each(|(sum, time)| *sum += time);
+        let losses = self.take_notes(outputs, slices, work);
+        let kept = || slices.iter().zip(&losses).filter(|(_, loss)| loss.is_some()).map(|(slice, _)| slice);
+        // The chunks share their buffers, and the last stage decides on a skip when later chunks are under way.
+        if self.run.ctx.model.layout().has_buffers() && (1..slices.len()).contains(&kept().count()) {
+            work.replicas.end_round(|_| false);
+            let mut slices: Vec<_> = kept().map(Slice::again).collect();
+            gradients = self.flow_once(&mut slices, &mut work.replicas)?.gradients;
+        }
+        work.replicas.end_round(|_| kept().next().is_some());
+        work.replicas.sums[0].gradients.add_all(gradients);
+        work.replicas.sums[0].weight += losses.iter().flatten().map(|(_, weight)| weight).sum::<f64>();
+        if !work.is_repeat {
+            hook!(self.run, on_before_backward, &shown(&losses))?;
+            hook!(self.run, on_after_backward)?;
+        }
+        Ok(losses)
+    }
+
+    fn flow_once(&mut self, slices: &mut [Slice], replicas: &mut Replicas) -> Result<Flowed<Loss>> {
+        let (ctx, task, draws) = (&mut self.run.ctx, self.run.task.as_ref(), &mut self.run.draws[0]);
+        let divisor = replicas.divisor;
+        replicas.begin_round(|replicas| {
+            Round { feed: &self.feed, slices, replicas }.flow(
                 ctx,
-                &mut self.run.draws[0],
+                draws,
                 |model, batch, step| check(task.train(model, batch, step)?),
                 Some(&|loss, items| weigh(loss, items).map(|weighed| scale(weighed, divisor))),
-            )?;
-        ctx.stage_times.iter_mut().flatten().zip(times).for_each(|(sum, time)| *sum += time);
-        let losses = self.take_notes(outputs, slices, tally);
-        replicas.sums[0].gradients.add_all(gradients);
-        replicas.sums[0].weight += losses.iter().flatten().map(|(_, weight)| weight).sum::<f64>();
-        hook!(self.run, on_before_backward, &shown(&losses))?;
-        hook!(self.run, on_after_backward)?;
-        Ok(losses)
+            )
+        })
     }
 
     fn take_notes(
         &mut self,
         outputs: Vec<(Loss, Notes)>,
         slices: &[Slice],
-        tally: &mut Tally,
+        work: &mut Computation,
     ) -> Vec<Weighed> {
         let mut losses = Vec::with_capacity(outputs.len());
         for ((loss, Notes { entries, counts }), slice) in outputs.into_iter().zip(slices) {
             let weighed = losses.push_mut(weigh(&loss, slice.items()));
-            for mut entry in entries {
+            for mut entry in entries.into_iter().filter(|_| !work.is_repeat) {
                 entry.weight.get_or_insert(weighed.as_ref().map_or(0.0, |(_, weight)| *weight));
                 if entry.per_epoch { &mut self.epoch_ledger } else { &mut self.step_ledger }.push(entry);
             }
-            tally.counts.extend(counts);
+            work.tally.counts.extend(counts);
         }
         self.run.ctx.timeline.lap(Activity::Forward);
         losses
     }
 
-    fn backward(
-        &mut self,
-        slices: &[Slice],
-        losses: &[Weighed],
-        Replicas { models, sums, divisor, .. }: &mut Replicas,
-    ) -> Result<()> {
-        hook!(self.run, on_before_backward, &shown(losses))?;
-        let ctx = &mut self.run.ctx;
+    fn backward(&mut self, slices: &[Slice], losses: &[Weighed], work: &mut Computation) -> Result<()> {
+        if !work.is_repeat {
+            hook!(self.run, on_before_backward, &shown(losses))?;
+        }
+        let (ctx, Replicas { models, sums, divisor, .. }) = (&mut self.run.ctx, &mut work.replicas);
         let outcomes =
             on_devices(ctx, losses.iter().cloned().zip(models).zip(sums), |_, ((loss, replica), sum)| {
                 let Some((loss, weight)) = loss else { return Ok(()) };
@@ -184,7 +225,7 @@ impl Training<'_> {
             })?;
         }
         ctx.timeline.lap(Activity::Backward);
-        hook!(self.run, on_after_backward)
+        if work.is_repeat { Ok(()) } else { hook!(self.run, on_after_backward) }
     }
 }
 

@@ -1,38 +1,52 @@
 //! One call of `fit`, `validate`, `test` or `predict`. The loop itself is in `training.rs`.
 
+mod buffers;
 mod building;
 mod device_sum;
+mod divergence;
 mod evaluation;
 mod fit;
 mod flow;
 mod folder;
 mod generator;
 mod gradients;
+mod idle_options;
 mod lanes;
+mod locating;
 mod memory;
+mod overflow;
 mod placing;
 mod ranks;
 mod recording;
 mod replicas;
+mod restoring;
 mod round;
 mod saving;
+mod settings;
 mod sharding;
 mod signals;
 mod start;
+mod stopping;
 mod training;
+mod validation;
 
 use burn::tensor::Device;
 pub(crate) use evaluation::evaluate_alone;
 pub use fit::{Fit, Fitted};
 pub(crate) use folder::RunFolder;
+use folder::Summary;
 use generator::Draws;
 pub(crate) use generator::Turn;
 pub(crate) use lanes::Lane;
+pub(crate) use locating::glance_at_resume;
 pub(crate) use placing::spread;
 pub(crate) use ranks::Ranks;
 pub(crate) use recording::Media;
+pub(crate) use settings::Settings;
 pub(crate) use start::Origin;
+pub(crate) use validation::Unfinished;
 
+use crate::checkpoint::Fingerprints;
 use crate::error::{Error, Result, guard};
 use crate::logger::Status;
 use crate::task::AnyTask;
@@ -45,8 +59,12 @@ pub(crate) struct Run<'t> {
     ctx: Context,
     /// Only rank 0 has it.
     folder: Option<RunFolder>,
+    /// The model's, as the run's first attempt built them.
+    constants: Fingerprints,
     /// The loggers are open and the folder's files are this run's to write.
     is_recording: bool,
+    /// The summary from before this `fit`, whose test scores hold until it takes a step.
+    earlier_summary: Option<Summary>,
     has_ended: bool,
     /// Whether steps draw random numbers: in training, and in evaluation.
     draws: [Draws; 2],
@@ -96,9 +114,11 @@ impl Run<'_> {
         hook: &str,
         mut call: impl FnMut(&mut dyn Callback, &mut Context) -> anyhow::Result<()>,
     ) -> Result<()> {
-        for callback in listeners(self.task.hooks(), &mut self.trainer.callbacks) {
+        for (index, callback) in listeners(self.task.hooks(), &mut self.trainer.callbacks).enumerate() {
+            self.ctx.calling.enter(index, hook);
             call_hook(callback, hook, |callback| call(callback, &mut self.ctx))?;
         }
+        self.ctx.calling.leave();
         self.ctx.timeline.lap(Activity::Hooks);
         Ok(())
     }
@@ -109,8 +129,20 @@ impl Run<'_> {
         hook: &str,
         mut call: impl FnMut(&mut dyn Callback, &mut Context) -> anyhow::Result<()>,
     ) {
-        for callback in listeners(self.task.hooks(), &mut self.trainer.callbacks) {
+        for (index, callback) in listeners(self.task.hooks(), &mut self.trainer.callbacks).enumerate() {
+            self.ctx.calling.enter(index, hook);
             warn_on(call_hook(callback, hook, |callback| call(callback, &mut self.ctx)));
+        }
+    }
+
+    fn require_folder(&self) -> Result<()> {
+        self.folder.iter().try_for_each(|folder| folder.lock.require_held())
+    }
+
+    /// Warns once for the whole job.
+    fn warn(&self, message: std::fmt::Arguments) {
+        if self.ctx.ranks.is_first() {
+            tracing::warn!("{message}");
         }
     }
 
@@ -127,6 +159,9 @@ impl Run<'_> {
     fn announce_failure(&mut self, error: &Error) {
         self.ctx.ranks.abort(error);
         self.ctx.requests = Default::default();
+        if self.require_folder().is_err() {
+            (self.is_recording, self.ctx.run_dir) = (false, None);
+        }
         self.each_listener_regardless("on_exception", |callback, ctx| callback.on_exception(ctx, error));
     }
 

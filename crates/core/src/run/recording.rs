@@ -1,22 +1,36 @@
 //! Passes what was logged to the loggers and to `summary.json`.
 
-use std::collections::BTreeSet;
+use serde::{Deserialize, Serialize};
 
 use super::Run;
 use super::folder::Summary;
+use super::training::Training;
 use crate::error::{Result, guard_hook};
 use crate::logger::{Image, RunInfo, Stamp, Status};
-use crate::{Activity, Logger};
+use crate::{Activity, Logger, Progress};
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Media {
     Text(String),
-    Image(Image),
+    Image(#[serde(with = "SavedImage")] Image),
     Histogram(Vec<f32>),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Image")]
+struct SavedImage {
+    width: usize,
+    height: usize,
+    channels: usize,
+    pixels: Vec<u8>,
 }
 
 impl Run<'_> {
     /// Calls every logger even if one fails, and returns the first error.
     fn each_logger(&mut self, mut call: impl FnMut(&mut dyn Logger) -> anyhow::Result<()>) -> Result<()> {
+        if self.is_recording {
+            self.require_folder()?;
+        }
         let loggers = self.trainer.loggers.iter_mut().filter(|_| self.is_recording);
         let results: Vec<_> =
             loggers.map(|logger| guard_hook(|| "a logger".to_owned(), || call(logger.as_mut()))).collect();
@@ -30,17 +44,15 @@ impl Run<'_> {
         self.each_logger(|logger| logger.open(&run))
     }
 
-    /// Takes the folder over for a `fit` that starts or resumes at the present step.
-    pub(super) fn begin_recording_fit(&mut self) -> Result<()> {
+    /// Takes the folder over for a `fit` whose logs hold up to `step`.
+    pub(super) fn begin_recording_fit(&mut self, step: u64) -> Result<()> {
         let Some(folder) = &self.folder else { return Ok(()) };
-        if let Some(earlier) = folder.read_config().filter(|_| self.ctx.progress.global_step > 0) {
-            warn_of_changes(&earlier, &self.trainer.config().collect());
-        }
         folder.write_config(&self.trainer.config_toml())?;
+        self.earlier_summary =
+            folder.read_summary().filter(|summary| step > 0 && summary.global_step == step);
         self.open_loggers()?;
-        let (step, values) = (self.ctx.progress.global_step, self.trainer.hyperparameters());
-        self.each_logger(|logger| logger.rewind(step).and_then(|()| logger.log_hyperparameters(&values)))?;
-        self.write_summary("running".into(), None)
+        let values = self.trainer.hyperparameters();
+        self.each_logger(|logger| logger.rewind(step).and_then(|()| logger.log_hyperparameters(&values)))
     }
 
     /// Records `values` and any pending media.
@@ -69,42 +81,24 @@ impl Run<'_> {
         self.is_recording = false;
         closed
     }
+}
 
+impl Training<'_> {
     pub(super) fn write_summary(&self, status: serde_json::Value, reason: Option<String>) -> Result<()> {
-        let (Some(folder), true) = (&self.folder, self.is_recording) else { return Ok(()) };
+        let Run { folder: Some(folder), is_recording: true, ctx, earlier_summary, .. } = &self.run else {
+            return Ok(());
+        };
+        let Progress { global_step, epoch, .. } = ctx.progress;
+        let earlier = earlier_summary.iter().filter(|summary| summary.global_step == global_step);
+        let own = ctx.metrics.iter().map(|(name, value)| (name.to_owned(), Some(value)));
+        let metrics = earlier.flat_map(|summary| summary.metrics.clone()).chain(own).collect();
         folder.write_summary(&Summary {
             status,
             reason,
-            global_step: self.ctx.progress.global_step,
-            epoch: self.ctx.progress.epoch,
-            metrics: self.ctx.metrics.iter().map(|(name, value)| (name.to_owned(), Some(value))).collect(),
+            global_step,
+            epoch,
+            validated_at: self.validated_at,
+            metrics,
         })
-    }
-}
-
-/// A resumed run that has lost a flag should not go on in silence.
-fn warn_of_changes(earlier: &toml::Table, now: &toml::Table) {
-    /// The beginnings of the options that say how long or where to train, and not what.
-    const EXPECTED: [&str; 12] = [
-        "max_",
-        "min_",
-        "stop_after",
-        "accelerator",
-        "devices",
-        "num_nodes",
-        "strategy",
-        "collective_",
-        "log_",
-        "checkpoint_",
-        "enable_",
-        "default_root_dir",
-    ];
-    let names: BTreeSet<_> = earlier.keys().chain(now.keys()).collect();
-    for name in names.into_iter().filter(|name| !EXPECTED.iter().any(|start| name.starts_with(start))) {
-        let [before, after] =
-            [earlier, now].map(|table| table.get(name).map_or("unset".to_owned(), toml::Value::to_string));
-        if before != after {
-            tracing::warn!("resuming with {name} = {after}, though the run had {before}");
-        }
     }
 }

@@ -2,9 +2,10 @@
 
 use burn::tensor::Tensor;
 
+use super::buffers::{Buffers, Statistics};
 use super::device_sum::add_devices;
 use super::sharding;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::model::Model;
 use crate::options::Precision;
 use crate::{Context, Parameter, Tensors};
@@ -13,8 +14,10 @@ pub(super) struct Replicas {
     /// One for each device that has a slice, or one for all the devices of a pipeline.
     pub(super) models: Vec<Model>,
     pub(super) sums: Vec<Sum>,
+    /// Each model's, unless the model has none.
+    buffers: Vec<Buffers>,
     /// The model's buffers before the phase, and the replicas' view of them, if they have their own.
-    buffers: Option<[Tensors; 2]>,
+    before: Option<[Tensors; 2]>,
     /// What a slice's weight is divided by before its loss is multiplied with it. When that is the sum
     /// of all weights, the sum of the gradients is already the mean and needs no further pass.
     pub(super) divisor: f64,
@@ -53,36 +56,61 @@ impl Replicas {
             0 => ctx.model.for_evaluation_in(dtype).with_leaves(&lane.training_device, owns),
             _ => ctx.model.for_evaluation_in(dtype).on(&lane.device).with_leaves(&lane.training_device, owns),
         });
-        let models: Vec<_> = models.collect();
+        let mut models: Vec<_> = models.collect();
         let nothing = || Sum { gradients: Tensors::empty(ctx.model.layout().clone()), weight: 0.0 };
         let is_the_only_one = can_share && ctx.ranks.size * ctx.lanes.len() == 1;
-        let buffers = (!is_the_only_one && ctx.model.layout().has_buffers())
-            .then(|| [&ctx.model, &models[0]].map(|model| model.tensors(Parameter::is_buffer)));
-        Self { sums: models.iter().map(|_| nothing()).collect(), models, buffers, divisor }
+        let stateful = models.iter_mut().filter(|model| model.layout().has_buffers());
+        let buffers: Vec<_> = stateful.map(|model| Buffers::of(model, ctx)).collect();
+        let before = buffers.first().filter(|_| !is_the_only_one);
+        let before = before.map(|first| [ctx.model.tensors(Parameter::is_buffer), first.values.clone()]);
+        Self { sums: models.iter().map(|_| nothing()).collect(), models, buffers, before, divisor }
+    }
+
+    /// Runs the forward passes of a round. They run again if they turn out to read the batch-norm statistics.
+    pub(super) fn begin_round<T>(&mut self, mut forward: impl FnMut(&mut [Model]) -> Result<T>) -> Result<T> {
+        let mut from = |replicas: &mut Self, start| {
+            let pairs = replicas.buffers.iter_mut().zip(&mut replicas.models);
+            pairs.for_each(|(buffers, model)| buffers.begin_round(model, start));
+            forward(&mut replicas.models)
+        };
+        let outcome = from(self, Statistics::Zero);
+        if !self.models.iter().flat_map(Model::norm_calls).any(|(_, calls)| calls.has_evaluated()) {
+            return outcome;
+        }
+        drop(outcome);
+        self.end_round(|_| false);
+        from(self, Statistics::Rounded)
+    }
+
+    /// Keeps or undoes what the round did to each model's buffers.
+    pub(super) fn end_round(&mut self, is_kept: impl Fn(usize) -> bool) {
+        for (index, (buffers, model)) in self.buffers.iter_mut().zip(&mut self.models).enumerate() {
+            if is_kept(index) { buffers.keep_round(model) } else { buffers.undo_round(model) }
+        }
     }
 
     /// Sums in device order, onto the first. The replicas are gone afterwards, so that the update can
     /// work in place.
     pub(super) fn into_total(self, ctx: &Context) -> Total {
-        let Self { models, sums, buffers, divisor } = self;
+        let Self { sums, buffers, before, divisor, .. } = self;
         let (mut tensors, mut total_weight) = (Tensors::empty(ctx.model.layout().clone()), 0.0);
         let mut others = Vec::new();
-        for (index, (Sum { gradients, weight }, replica)) in sums.into_iter().zip(models).enumerate() {
+        for (index, Sum { gradients, weight }) in sums.into_iter().enumerate() {
             let here = |tensor: Tensor<1>| if index == 0 { tensor } else { tensor.to_device(ctx.device()) };
             if index > 0 && ctx.interconnect.is_some() {
                 others.push(gradients);
             } else {
                 gradients.into_present().for_each(|(parameter, sum)| tensors.add(parameter, here(sum)));
             }
-            if let Some([_, before]) = buffers.as_ref().filter(|_| weight > 0.0) {
-                let after = replica.tensors(Parameter::is_buffer).into_present();
+            if let Some([_, before]) = before.as_ref().filter(|_| weight > 0.0) {
+                let after = buffers[index].values.clone().into_present();
                 for ((buffer, after), (_, before)) in after.zip(before.clone().into_present()) {
                     tensors.add(buffer, (here(after) - before).mul_scalar(weight / divisor));
                 }
             }
             total_weight += weight;
         }
-        Total { tensors, others, weight: total_weight, divisor, buffers: buffers.map(|[own, _]| own) }
+        Total { tensors, others, weight: total_weight, divisor, buffers: before.map(|[own, _]| own) }
     }
 }
 
@@ -119,43 +147,35 @@ impl Total {
         }
     }
 
-    /// Updates the model's buffers, and returns the mean gradients unless every slice was skipped or
-    /// f16 overflowed. All ranks hold the same sum, so they decide alike.
-    pub(super) fn into_mean(self, ctx: &mut Context) -> Result<Option<Tensors>> {
+    pub(super) fn into_mean(self, ctx: &Context) -> Mean {
         let Self { mut tensors, weight, divisor, buffers, .. } = self;
         if weight > 0.0 && weight != divisor {
             ctx.lanes[0].run(|| tensors.update(|_, sum| sum.mul_scalar(divisor / weight)));
         }
-        let is_usable = weight > 0.0 && !has_overflowed(ctx, &tensors)?;
-        if let Some(mut buffers) = buffers {
-            for (buffer, change) in buffers.values.iter_mut().zip(&mut tensors.values) {
-                if let (Some(value), Some(change)) =
-                    (buffer.clone(), change.take_if(|_| buffer.is_some() && is_usable))
-                {
-                    *buffer = Some(value + change);
-                }
-            }
-            ctx.model.set_tensors(&buffers);
-        }
-        Ok(is_usable.then_some(tensors))
+        Mean { tensors, divisor, buffers }
     }
 }
 
-/// Adjusts the loss scale, if there is one. This is f16's one wait for the device in each step.
-fn has_overflowed(ctx: &mut Context, mean: &Tensors) -> Result<bool> {
-    let Some(scale) = ctx.phases[ctx.phase].loss_scale else { return Ok(false) };
-    let is_finite = ctx.norm(mean)?.is_none_or(|norm| norm.into_scalar::<f32>().is_finite());
-    let scale = ctx.phases[ctx.phase].loss_scale.insert(scale);
-    if is_finite {
-        *scale = scale.after_clean_step();
-        return Ok(false);
+/// The mean gradients and changes to buffers. All ranks hold the same, so they decide alike.
+pub(super) struct Mean {
+    pub(super) tensors: Tensors,
+    /// The one that the backward passes ran with.
+    pub(super) divisor: f64,
+    buffers: Option<Tensors>,
+}
+
+impl Mean {
+    /// Applies the changes to the model's buffers, and returns the gradients.
+    pub(super) fn accept(self, model: &mut Model) -> Tensors {
+        let Self { mut tensors, buffers, .. } = self;
+        if let Some(mut buffers) = buffers {
+            for (buffer, change) in buffers.values.iter_mut().zip(&mut tensors.values) {
+                if let Some(change) = change.take_if(|_| buffer.is_some()) {
+                    *buffer = buffer.take().map(|value| value + change);
+                }
+            }
+            model.set_tensors(&buffers);
+        }
+        tensors
     }
-    *scale = scale.after_overflow().ok_or_else(|| Error::Anomaly {
-        step: ctx.progress.global_step + 1,
-        what: format!(
-            "even at the least loss scale, the gradient of `{}`",
-            mean.first_non_finite().unwrap_or("the model")
-        ),
-    })?;
-    Ok(true)
 }

@@ -49,8 +49,8 @@ impl Round<'_> {
             let outcomes = on_devices(ctx, inputs, |lane, (slice, (batch, replica))| {
                 let call = || {
                     let (input, has_drawn) = calls.input(lane, slice, &batch)?;
-                    let called =
-                        calls.call(lane, slice, replica, batch, input.map(|input| (0, input)), &step)?;
+                    let entry = input.map(|input| (0, input.on(lane.device_for(calls.setting.stage))));
+                    let called = calls.call(lane, slice, replica, batch, entry, &step)?;
                     Ok(Called { has_drawn: has_drawn || called.has_drawn, ..called })
                 };
                 call().map_err(|cause| (slice, cause))
@@ -97,7 +97,7 @@ impl Round<'_> {
             if !turn.end() {
                 return Ok(outputs);
             }
-            self.replicas.iter_mut().zip(&buffers).for_each(|(replica, old)| replica.set_tensors(old));
+            self.replicas.iter_mut().zip(&buffers).for_each(|(replica, old)| replica.reset_buffers(old));
             *draws = Draws::Sometimes;
         }
         let manner =

@@ -1,19 +1,19 @@
-//! The run's state as one value: taking it, and putting it back.
+//! Takes the run's state as one value, and hands it to the writer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::ensure;
-
-use super::placing::home;
 use super::training::Training;
 use super::{Run, RunFolder, call_hook, listeners, warn_on};
-use crate::checkpoint::{Archive, Checkpoint, LAST, Record, RunState, SavedState, Shard, Snapshot, Stash};
-use crate::context::Requests;
-use crate::error::{Error, Result, guard, guard_hook, refuse};
-use crate::metrics::{Ledger, Parts};
+use crate::calling::{CALLER, keys_of};
+use crate::checkpoint::{BEST, LAST, Record, RunState, Save, SavedState, Shard, Snapshot, Stash};
+use crate::error::{Result, guard_hook, refuse};
+use crate::internal::Label;
+use crate::metrics::Parts;
+use crate::model::Model;
 use crate::optim::SavedPhase;
-use crate::{Activity, Callback, Stage};
+use crate::requests::Requests;
+use crate::{Activity, Callback, StopReason};
 
 /// How long a shard that has been written may take to show on a network file system.
 const SHARD_DELAY: Duration = Duration::from_secs(120);
@@ -30,9 +30,9 @@ impl Training<'_> {
         if let Some(writer) = &mut self.writer {
             writer.poll()?;
         }
-        let is_idle =
-            requests.checkpoints.is_empty() && requests.weights.is_empty() && requests.removals.is_empty();
-        if is_idle || !self.run.ctx.options.enable_checkpointing {
+        let is_idle = !requests.saves() && requests.removals.is_empty();
+        let has_diverged = matches!(self.run.ctx.stopped, Some(StopReason::Diverged(_)));
+        if is_idle || has_diverged || !self.run.ctx.options.enable_checkpointing {
             return Ok(());
         }
         self.flags.is_saved |= requests.checkpoints.contains(LAST);
@@ -59,7 +59,7 @@ impl Training<'_> {
         if self.flags.is_mid_update || self.run.is_sharded() {
             requests.weights.append(&mut requests.checkpoints);
         }
-        if !requests.checkpoints.is_empty() || !requests.weights.is_empty() {
+        if requests.saves() {
             let epoch_sums = self.epoch_ledger.parts()?;
             warn_on(self.wait_for_writer_alone());
             self.write(requests, epoch_sums, false)?;
@@ -100,26 +100,23 @@ impl Training<'_> {
     }
 
     fn write(&mut self, requests: Requests, epoch_sums: Parts, is_exact: bool) -> Result<()> {
-        let Requests { checkpoints, mut weights, mut removals, .. } = requests;
+        let Requests { checkpoints, mut weights, labels, mut removals, .. } = requests;
         weights.retain(|name| !checkpoints.contains(name));
         removals.retain(|name| !checkpoints.contains(name) && !weights.contains(name));
         // A resumed run only rewinds its logs, so they must never be behind a checkpoint.
         self.run.flush_loggers()?;
 
-        let mut snapshots = Vec::new();
-        if !weights.is_empty() {
-            snapshots.push(self.snapshot(weights, None, Stash::default(), false));
-        }
+        let mut snapshots = self.snapshots(weights, &labels, None, false);
+        let (mut stash, mut shard) = (Stash::default(), None);
         if !checkpoints.is_empty() {
-            let mut stash = Stash::default();
             let state = self.capture(epoch_sums, &mut stash)?;
-            let shard = self.split_off_shard(&mut stash)?;
-            snapshots.push(Snapshot { shard, ..self.snapshot(checkpoints, Some(state), stash, is_exact) });
+            shard = self.split_off_shard(&mut stash)?;
+            snapshots.extend(self.snapshots(checkpoints, &labels, Some(state), is_exact));
         }
         if let Some(writer) = &mut self.writer {
             if self.run.ctx.ranks.is_first() {
-                writer.start(snapshots, removals.into_iter().collect())?;
-            } else if let Some(shard) = snapshots.pop().and_then(|snapshot| snapshot.shard) {
+                writer.start(Save { snapshots, stash, shard, removals: removals.into_iter().collect() })?;
+            } else if let Some(shard) = shard {
                 writer.start_shard(shard)?;
             }
         }
@@ -136,29 +133,59 @@ impl Training<'_> {
         Ok(Some(Shard { folder, rank: ranks.place.rank, ranks: ranks.size, stash }))
     }
 
-    fn snapshot(
+    /// The weights that earned the score for which `name` is saved, if the model no longer has them.
+    fn scored_weights(&self, name: &str, label: Option<&Label>) -> Option<&Model> {
+        let metric = label.and_then(|label| label.score.as_ref()).map(|(monitor, _)| monitor.name());
+        let validated = self.validated.as_ref().filter(|_| metric.is_some() || name == BEST)?;
+        validated.weights_behind(metric, &self.run.ctx.model)
+    }
+
+    /// One snapshot for the names that need other weights than the model has, and one for the rest.
+    fn snapshots(
         &self,
-        names: impl IntoIterator<Item = String>,
+        names: BTreeSet<String>,
+        labels: &BTreeMap<String, Label>,
         run: Option<RunState>,
-        stash: Stash,
         is_exact: bool,
-    ) -> Snapshot {
+    ) -> Vec<Snapshot> {
         let ctx = &self.run.ctx;
-        let (weights, omitted) =
-            if run.is_some() { ctx.model.for_checkpoint() } else { ctx.model_to_evaluate().for_checkpoint() };
-        let record = Record {
-            version: None,
-            sequence: 0,
-            names: names.into_iter().collect(),
-            supersedes: Vec::new(),
-            is_exact,
-            progress: ctx.progress.clone(),
-            run,
-            scalars: BTreeMap::new(),
-            pytorch: Default::default(),
-            omitted,
+        let weights_of = |name: &String| self.scored_weights(name, labels.get(name));
+        let (scored, plain): (Vec<_>, Vec<_>) =
+            names.into_iter().partition(|name| weights_of(name).is_some());
+        let snapshot = |names: Vec<String>| {
+            let (scored, is_resumable) = (weights_of(&names[0]), run.is_some());
+            let evaluated = (scored.is_none() && !is_resumable).then(|| ctx.model_to_evaluate());
+            let model = scored.or(evaluated.as_ref()).unwrap_or(&ctx.model);
+            let training = scored.filter(|_| is_resumable).map(|_| &ctx.model);
+            let mut omitted = model.omitted();
+            omitted.retain(|path, _| training.is_none_or(|training| training.omits(path)));
+            let tensors = |model: &Model| {
+                model
+                    .saved_tensors()
+                    .into_iter()
+                    .filter(|tensor| !omitted.contains_key(&tensor.name))
+                    .collect()
+            };
+            let (weights, training_weights) = (tensors(model), training.map(tensors));
+            let record = Record {
+                version: None,
+                sequence: 0,
+                labels: names
+                    .iter()
+                    .filter_map(|name| Some((name.clone(), labels.get(name)?.clone())))
+                    .collect(),
+                names,
+                supersedes: Vec::new(),
+                is_exact,
+                progress: ctx.progress.clone(),
+                run: run.clone(),
+                scalars: BTreeMap::new(),
+                pytorch: Default::default(),
+                omitted,
+            };
+            Snapshot { record, weights, training_weights }
         };
-        Snapshot { record, weights, stash, shard: None }
+        [scored, plain].into_iter().filter(|names| !names.is_empty()).map(snapshot).collect()
     }
 
     fn capture(&mut self, epoch_sums: Parts, stash: &mut Stash) -> Result<RunState> {
@@ -169,6 +196,10 @@ impl Training<'_> {
         if self.run.is_sharded() {
             phases.iter_mut().try_for_each(|phase| phase.list_shards(&ctx.ranks))?;
         }
+        // The caller's request has done its work once the run has stopped, and nobody could withdraw it.
+        let is_spent = matches!(ctx.stopped, Some(StopReason::Requested(_)));
+        let mut stop_requests = self.stop_requests.clone();
+        stop_requests.retain(|request| !is_spent || request.owner.as_deref() != Some(CALLER));
         Ok(RunState {
             seed: ctx.options.seed,
             training_data: self.feed.loader.size(),
@@ -177,131 +208,42 @@ impl Training<'_> {
             callbacks,
             metrics: ctx.metrics.clone(),
             epoch_sums,
-            stop_request: self.stop_request.clone(),
+            stop_request: stop_requests.first().map(|request| request.reason.clone()),
             epoch_has_started: self.flags.epoch_has_started,
             has_validated: self.flags.has_validated,
+            validated_at: self.validated_at,
+            planned_steps: Some(self.plan().planned_steps(&ctx.progress)),
+            settings: Some(self.present_settings()),
+            constants: self.run.constants.clone(),
+            listeners: Some(ctx.calling.keys.clone()),
+            overrides: Some(ctx.overrides.clone()),
+            stop_requests: Some(stop_requests),
+            unfinished: self.unfinished.clone(),
         })
-    }
-
-    /// Restores everything but the weights and the progress, which the run started with.
-    pub(super) fn restore(&mut self, checkpoint: &mut Checkpoint) -> Result<()> {
-        let archive = checkpoint.take_archive()?;
-        let Some(state) = checkpoint.record.run.take() else {
-            let reason = "it holds only weights and cannot be resumed; \
-                          load it with `checkpoint::Load` in `configure_model`";
-            return Err(Error::checkpoint(&checkpoint.path, reason));
-        };
-        guard(|| self.restore_optimization(&state, &archive, checkpoint)).map_err(|cause| {
-            Error::unwrap_or(cause, |cause| Error::checkpoint(&checkpoint.path, format!("{cause:#}")))
-        })?;
-        self.run.ctx.metrics = state.metrics;
-        if self.run.ctx.ranks.is_first() {
-            self.epoch_ledger = Ledger::from_parts(state.epoch_sums);
-        }
-        self.stop_request = state.stop_request;
-        self.flags.epoch_has_started = state.epoch_has_started;
-        self.flags.has_validated = state.has_validated;
-        self.elapsed_before = self.run.ctx.progress.elapsed;
-        self.run.restore_callbacks(state.callbacks, &archive)
-    }
-
-    fn restore_optimization(
-        &mut self,
-        state: &RunState,
-        archive: &Archive,
-        checkpoint: &Checkpoint,
-    ) -> anyhow::Result<()> {
-        const FIX: &str = "change that back to resume, or start a new run from its weights";
-        let ctx = &mut self.run.ctx;
-        let (seed, data) = (ctx.options.seed, self.feed.loader.size());
-        ensure!(
-            state.seed == seed,
-            "it was saved with seed {}, and the seed is now {seed}; {FIX}",
-            state.seed
-        );
-        ensure!(
-            state.training_data == data,
-            "its training dataset had {}, and now has {data}; {FIX}",
-            state.training_data
-        );
-        let saved: Vec<_> = state.phases.iter().map(|phase| &phase.name).collect();
-        let present: Vec<_> = ctx.phases.iter().map(|phase| &phase.name).collect();
-        ensure!(
-            saved == present,
-            "it was saved with the phases {saved:?}, and they are now {present:?}; {FIX}"
-        );
-
-        ctx.model.set_frozen(&state.frozen);
-        self.run.shard_optimizers()?;
-        let ctx = &mut self.run.ctx;
-        let home = |path: &str| &home(&ctx.lanes, ctx.placement.as_ref(), path).device;
-        for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
-            phase.load(saved, archive, ctx.model.layout())?;
-            phase.load_states(saved, (None, archive), ctx.model.layout(), home)?;
-        }
-        // One at a time, so that no rank holds the whole state.
-        for shard in state.phases.iter().flat_map(SavedPhase::shards).collect::<BTreeSet<_>>() {
-            let archive = archive.with_tensors(checkpoint.shard(shard, &ctx.ranks)?);
-            for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
-                phase.load_states(saved, (Some(shard), &archive), ctx.model.layout(), home)?;
-            }
-        }
-        Ok(())
     }
 }
 
 impl Run<'_> {
     fn capture_callbacks(&mut self, stash: &mut Stash) -> Result<BTreeMap<String, SavedState>> {
-        let mut saved = BTreeMap::new();
-        for (key, callback) in keyed(listeners(self.task.hooks(), &mut self.trainer.callbacks)) {
-            if let Some(state) = call_hook(callback, "on_save_checkpoint", |callback| {
-                callback.on_save_checkpoint(&mut self.ctx)
-            })? {
+        let (mut saved, keys) = (BTreeMap::new(), self.state_keys());
+        let callbacks = listeners(self.task.hooks(), &mut self.trainer.callbacks);
+        for (index, (key, callback)) in keys.into_iter().zip(callbacks).enumerate() {
+            self.ctx.calling.enter(index, "on_save_checkpoint");
+            let save = |callback: &mut dyn Callback| callback.on_save_checkpoint(&mut self.ctx);
+            if let Some(state) = call_hook(callback, "on_save_checkpoint", save)? {
                 saved.insert(key.clone(), stash.keep(&state_prefix(&key), state));
             }
         }
+        self.ctx.calling.leave();
         Ok(saved)
     }
 
-    pub(super) fn restore_callbacks(
-        &mut self,
-        mut saved: BTreeMap<String, SavedState>,
-        archive: &Archive,
-    ) -> Result<()> {
-        let (is_fit, own_hooks) = (self.ctx.stage == Stage::Fit, usize::from(self.task.hooks().is_some()));
-        for (index, (key, callback)) in
-            keyed(listeners(self.task.hooks(), &mut self.trainer.callbacks)).enumerate()
-        {
-            if let Some(state) =
-                saved.remove(&key).filter(|_| is_fit || index < own_hooks || callback.loads_for_evaluation())
-            {
-                let state = archive.state(&state_prefix(&key), &state);
-                call_hook(callback, "on_load_checkpoint", |callback| {
-                    callback.on_load_checkpoint(&mut self.ctx, &state)
-                })?;
-            }
-        }
-        for key in saved.keys().filter(|_| is_fit && self.ctx.ranks.is_first()) {
-            tracing::warn!(
-                "the checkpoint has the state of a callback `{key}`, which this run does not have"
-            );
-        }
-        Ok(())
+    /// A callback may have settled on its name only in `setup`.
+    pub(super) fn state_keys(&mut self) -> Vec<String> {
+        keys_of(listeners(self.task.hooks(), &mut self.trainer.callbacks).map(|callback| callback.name()))
     }
 }
 
-/// Each listener under its name, with `#2` and so on after a name that is taken.
-fn keyed<'a>(
-    listeners: impl Iterator<Item = &'a mut dyn Callback>,
-) -> impl Iterator<Item = (String, &'a mut dyn Callback)> {
-    let mut uses = BTreeMap::new();
-    listeners.map(move |callback| {
-        let name = callback.name();
-        let nth = *uses.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
-        (if nth == 1 { name } else { format!("{name}#{nth}") }, callback)
-    })
-}
-
-fn state_prefix(key: &str) -> String {
+pub(super) fn state_prefix(key: &str) -> String {
     format!("callback/{key}/state")
 }

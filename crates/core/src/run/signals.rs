@@ -1,4 +1,4 @@
-//! Notes SIGTERM, SIGINT and SIGUSR1 while a `fit` runs, and then gives them back.
+//! Notes SIGTERM, SIGINT, SIGHUP and SIGUSR1 while a `fit` runs, and then gives them back.
 //!
 //! This calls `sigaction` itself because the signal crates cannot restore a default action, and a
 //! program must still die on Ctrl-C after its `fit` has returned.
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::{mem, ptr};
 
-const SIGNALS: [libc::c_int; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGUSR1];
+const SIGNALS: [libc::c_int; 4] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP, libc::SIGUSR1];
 
 /// The number of signals so far, above a low byte that holds the latest one.
 static RECEIVED: AtomicU64 = AtomicU64::new(0);
@@ -44,13 +44,17 @@ impl Signals {
 fn install(signal: libc::c_int) -> libc::sigaction {
     // The first SIGINT puts the default action back, so the second one stops the process at once.
     let once = if signal == libc::SIGINT { libc::SA_RESETHAND } else { 0 };
-    // SAFETY: all zeros is a valid `sigaction`, both pointers are to live values, and `note` only
+    // SAFETY: all zeros is a valid `sigaction`, the pointers are null or to live values, and `note` only
     // touches an atomic, which a handler may do.
     unsafe {
         let (mut action, mut previous): (libc::sigaction, libc::sigaction) = (mem::zeroed(), mem::zeroed());
         action.sa_sigaction = note as *const () as libc::sighandler_t;
         action.sa_flags = libc::SA_RESTART | once;
-        libc::sigaction(signal, &action, &mut previous);
+        libc::sigaction(signal, ptr::null(), &mut previous);
+        // `nohup` ignores SIGHUP, so that the run outlives its terminal.
+        if signal != libc::SIGHUP || previous.sa_sigaction != libc::SIG_IGN {
+            libc::sigaction(signal, &action, ptr::null_mut());
+        }
         previous
     }
 }

@@ -2,18 +2,20 @@
 
 use std::time::Duration;
 
+use super::divergence::Divergence;
 use super::gradients::{Outcome, Tally};
 use super::signals::Signals;
-use super::{Run, hook, sharding};
-use crate::checkpoint::{LAST, Writer};
-use crate::context::Requests;
+use super::validation::Validated;
+use super::{Run, Settings, Unfinished, hook, sharding};
+use crate::checkpoint::Writer;
 use crate::data::{Draw, Feed};
 use crate::error::{Error, Result, refuse};
 use crate::logger::Stamp;
 use crate::metrics::Ledger;
 use crate::options::ValInterval;
+use crate::requests::StopRequest;
 use crate::seed::{self, Purpose};
-use crate::{Activity, Plan, Span, Stage, StepReport, StopReason, Tensors, optim};
+use crate::{Activity, Plan, Span, StepReport, Tensors, optim};
 
 pub(super) struct Training<'t> {
     pub(super) run: Run<'t>,
@@ -27,8 +29,13 @@ pub(super) struct Training<'t> {
     pub(super) clock_at_start: Duration,
     pub(super) elapsed_before: Duration,
     pub(super) flags: Flags,
-    /// A hook's request, which waits for `min_epochs` and `min_steps`.
-    pub(super) stop_request: Option<String>,
+    pub(super) settings: Settings,
+    pub(super) stop_requests: Vec<StopRequest>,
+    pub(super) divergence: Divergence,
+    pub(super) validated: Option<Validated>,
+    /// The last step that validated.
+    pub(super) validated_at: Option<u64>,
+    pub(super) unfinished: Option<Unfinished>,
     /// Since the run began or resumed.
     pub(super) steps_begun: u64,
 }
@@ -40,6 +47,7 @@ pub(super) struct Flags {
     pub(super) feed_is_open: bool,
     pub(super) has_validated: bool,
     has_warned_of_divergence: bool,
+    has_warned_of_rate: bool,
     /// The step has changed the run's state and has not finished.
     pub(super) is_mid_update: bool,
     /// `checkpoints/last` holds the run as it stands.
@@ -75,21 +83,33 @@ impl Training<'_> {
         self.count(&draw, tally, &mut report)?;
         self.read_logged_values(&report)?;
         hook!(self.run, on_train_batch_end, &report)?;
-        if report.validates {
-            self.run.evaluate(Stage::Validate, &mut self.validation_feeds, None)?;
-            self.flags.has_validated = true;
+        self.finish_step(&report)
+    }
+
+    /// The part of a step after training, which a resumed run may have to begin with.
+    pub(super) fn finish_step(&mut self, report: &StepReport) -> Result<()> {
+        if report.validates && !self.validate_step(report)? {
+            return self.conclude();
         }
         if report.ends_epoch {
             self.end_epoch()?;
         }
-        self.judge_scores(&report)?;
-
-        self.record_step(&report)?;
+        self.judge_scores(report)?;
+        self.record_step(report)?;
         self.conclude()
     }
 
     pub(super) fn plan(&self) -> &Plan {
         self.run.ctx.plan.as_ref().expect("a fit has a plan")
+    }
+
+    /// The last step that was taken.
+    pub(super) fn stamp(&self) -> Stamp {
+        let progress = &self.run.ctx.progress;
+        Stamp::new(
+            progress.global_step,
+            progress.epoch.saturating_sub(u64::from(progress.step_in_epoch == 0)),
+        )
     }
 
     /// There is no draw if a resumed run's options have moved the epoch's end to before its position.
@@ -124,6 +144,7 @@ impl Training<'_> {
     fn update(&mut self, mut gradients: Tensors, report: &StepReport) -> Result<()> {
         self.detect_anomaly(Some(&gradients), report)?;
         hook!(self.run, on_before_optimizer_step, &mut gradients)?;
+        self.warn_of_zero_rate();
         self.flags.is_mid_update = true;
         let ctx = &mut self.run.ctx;
         optim::clip(ctx, &mut gradients)?;
@@ -145,6 +166,17 @@ impl Training<'_> {
         }
         self.detect_anomaly(None, report)?;
         hook!(self.run, on_after_optimizer_step)
+    }
+
+    fn warn_of_zero_rate(&mut self) {
+        let ctx = &mut self.run.ctx;
+        if !self.flags.has_warned_of_rate && ctx.phases[ctx.phase].has_run_down(&ctx.progress) {
+            self.flags.has_warned_of_rate = true;
+            let step = ctx.progress.global_step + 1;
+            self.run.warn(format_args!(
+                "the learning rate is 0 at step {step}; spread the schedule over the whole run"
+            ));
+        }
     }
 
     /// Checks the gradients and the loss before an update, and the weights before and after it.
@@ -192,7 +224,8 @@ impl Training<'_> {
             Some(ValInterval::Every(span)) => Some(span),
             _ => None,
         };
-        self.limits.iter().chain(interval).try_for_each(|span| ctx.progress.require_unit(span))
+        let budgets = ctx.phases.iter().flat_map(|phase| &phase.budgets);
+        self.limits.iter().chain(interval).chain(budgets).try_for_each(|span| ctx.progress.require_unit(span))
     }
 
     /// The only place where training waits for the device.
@@ -231,6 +264,10 @@ impl Training<'_> {
         {
             ctx.metrics.close_names(self.epoch_ledger.names());
         }
+        let has_validated_anew = self.validated_at > ctx.progress.global_step.checked_sub(self.steps_begun);
+        if report.ends_epoch && (has_validated_anew || self.validation_feeds.is_empty()) {
+            ctx.metrics.expect_inherited();
+        }
         if report.validates || report.ends_epoch {
             let metrics = ctx.metrics.of_first_rank(&ctx.ranks)?;
             ctx.phases.iter_mut().try_for_each(|phase| phase.observe(&metrics))?;
@@ -239,9 +276,11 @@ impl Training<'_> {
     }
 
     fn record_step(&mut self, report: &StepReport) -> Result<()> {
-        let ctx = &self.run.ctx;
+        let ctx = &mut self.run.ctx;
         let (step, values) = (ctx.progress.global_step, ctx.metrics.fresh());
-        if let Some((name, value)) = values.iter().find(|(_, value)| !value.is_finite())
+        let non_finite = values.iter().find(|(_, value)| !value.is_finite());
+        ctx.requests.may_have_diverged = non_finite.is_some();
+        if let Some((name, value)) = non_finite
             && ctx.ranks.is_first()
             && !std::mem::replace(&mut self.flags.has_warned_of_divergence, true)
         {
@@ -250,28 +289,5 @@ impl Training<'_> {
             );
         }
         self.run.record(Stamp::new(step, report.before.epoch), &values)
-    }
-
-    /// The boundary between two steps: the ranks agree on whether to stop and what to save.
-    pub(super) fn conclude(&mut self) -> Result<()> {
-        self.flags.is_mid_update = false;
-        let ctx = &mut self.run.ctx;
-        ctx.requests.signal = self.signals.as_ref().and_then(Signals::received);
-        let mut requests = ctx.ranks.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
-        self.stop_request = self.stop_request.take().or(requests.stop.take());
-
-        let (options, progress) = (&ctx.options, &ctx.progress);
-        let may_stop = progress.epoch >= options.min_epochs && progress.global_step >= options.min_steps;
-        let limit = self.limits.iter().find(|span| progress.reached(span)).cloned().map(StopReason::Limit);
-        let requested = self.stop_request.clone().filter(|_| may_stop).map(StopReason::Requested);
-        ctx.stopped = ctx.stopped.take().or(limit).or(requested).or(requests.signal.map(StopReason::Signal));
-
-        let is_due = options
-            .checkpoint_every_n_steps
-            .is_some_and(|n| progress.global_step > 0 && progress.global_step.is_multiple_of(n));
-        if (is_due || ctx.stopped.is_some()) && !self.flags.is_saved {
-            requests.checkpoints.insert(LAST.to_owned());
-        }
-        self.save(requests)
     }
 }

@@ -89,6 +89,7 @@ impl TrainerBuilder {
         limit_predict_batches: impl Into<Batches> => some,
         val_check_interval: impl Into<ValInterval> => some,
         check_val_every_n_epoch: u64 => u64::from,
+        validate_at_end: bool => bool::from,
         num_sanity_val_steps: impl Into<Bound> => Into::into,
         fast_dev_run: u64 => u64::from,
         overfit_batches: impl Into<Batches> => some,

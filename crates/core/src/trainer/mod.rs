@@ -19,7 +19,7 @@ use crate::error::{Result, refuse};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::plan::Accumulation;
-use crate::run::{Origin, call_hook, evaluate_alone, listeners};
+use crate::run::{Origin, call_hook, evaluate_alone, glance_at_resume, listeners};
 use crate::task::Erased;
 use crate::{
     Accelerator, Bound, Callback, Fit, Fitted, Logger, Place, Plan, Planner, Predict, Seat, Stage, Strategy,
@@ -155,6 +155,7 @@ impl Trainer {
 
     /// What a `fit` on `data` would do. A data module's training loader is built now if it has not been,
     /// after a `prepare_data` in this process. In a job of several, use the plan that `configure_optimizers` gets.
+    /// With `resume`, it counts the steps that the checkpoint has behind it.
     pub fn plan<B: 'static>(&mut self, data: impl Into<Data<B>>) -> Result<Plan> {
         let data = data.into().for_stage(Stage::Fit);
         if !data.is_built(Stage::Fit) {
@@ -162,7 +163,11 @@ impl Trainer {
             data.prepare()?;
         }
         let accumulation = self.consult_planners(None)?;
-        self.plan_with(accumulation, &data)
+        let plan = self.plan_with(accumulation, &data)?;
+        Ok(match glance_at_resume(self) {
+            Some(saved) => plan.resumed(&saved.progress, saved.planned_steps()),
+            None => plan,
+        })
     }
 
     /// The [plan's](Plan::estimated_stepping_batches) number of optimizer steps.
@@ -189,7 +194,7 @@ impl Trainer {
     /// batch, on one device, with no limit, validation, callback, logger or file.
     pub fn trial(&self) -> TrainerBuilder {
         let own = &self.options;
-        let processes = if own.global_batch_size.is_some() { 1 } else { self.topology.world_size() };
+        let batches = if own.global_batch_size.is_some() { 1 } else { self.topology.batches() };
         let options = Options {
             devices: vec![self.devices[0]].into(),
             precision: own.precision,
@@ -201,7 +206,7 @@ impl Trainer {
                 .batch_size
                 .filter(|_| own.global_batch_size.is_none() || own.accumulate_grad_batches == 1),
             global_batch_size: own.global_batch_size,
-            accumulate_grad_batches: own.accumulate_grad_batches * processes,
+            accumulate_grad_batches: own.accumulate_grad_batches * batches,
             gradient_clip_val: own.gradient_clip_val,
             gradient_clip_algorithm: own.gradient_clip_algorithm,
             limit_val_batches: Some(0.into()),

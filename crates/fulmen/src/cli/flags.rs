@@ -72,6 +72,7 @@ const SECTIONS: [(&str, &[Flag]); 6] = [
     ("Validation and debugging", &[
         ("val_check_interval", Typed("N|FRACTION|SPAN"), "When to validate, if not at the end of an epoch"),
         ("check_val_every_n_epoch", Typed("N"), "Validate only in every nth epoch"),
+        ("validate_at_end", Switch("BOOL"), "Validate the last step too, if it is between two validations"),
         ("num_sanity_val_steps", Typed("N"), "Validation batches before training"),
         ("limit_train_batches", Typed("N|FRACTION"), "The part of each training epoch that runs"),
         ("limit_val_batches", Typed("N|FRACTION"), "The part of validation that runs"),

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use fulmen_core::internal::{config_of_run, run_around};
+
 use super::layer::Layer;
 use crate::Error;
 use crate::checkpoint::{BEST, LAST};
@@ -13,7 +15,7 @@ const CHECKPOINTS: &str = "checkpoints";
 pub(super) struct Saved {
     /// `best`, `last` or a folder, as the trainer takes them.
     pub(super) checkpoint: PathBuf,
-    /// The run's `config.toml`, or nothing for a checkpoint that has left its run folder.
+    /// The run's configuration, or nothing for a checkpoint that has left its run folder.
     pub(super) config: Layer,
 }
 
@@ -32,16 +34,11 @@ impl Saved {
                 (run.as_deref().map_or(LAST, best_or_last).into(), run)
             }
         };
-        let config = run.map(|run| run.join("config.toml")).filter(|path| path.is_file());
+        let config = run.map(|run| config_of_run(&run)).filter(|path| path.is_file());
         Ok(Self { checkpoint, config: config.as_deref().map(Layer::read).transpose()?.unwrap_or_default() })
     }
 }
 
 fn best_or_last(run: &Path) -> &'static str {
     if run.join(CHECKPOINTS).join(BEST).exists() { BEST } else { LAST }
-}
-
-fn run_around(checkpoint: &Path) -> Option<PathBuf> {
-    let checkpoint = checkpoint.canonicalize().ok()?;
-    Some(checkpoint.parent().filter(|parent| parent.ends_with(CHECKPOINTS))?.parent()?.to_owned())
 }

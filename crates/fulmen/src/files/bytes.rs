@@ -2,15 +2,21 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use flate2::bufread::MultiGzDecoder;
+use fulmen_collectives::{Cluster, Launcher};
 
 pub(super) const MIB: u64 = 1 << 20;
 
 /// Opens a file that may be gzipped, and refuses one above `limit` without reading it.
 pub(super) fn open(path: &Path, limit: u64) -> Result<Box<dyn Read>> {
+    // Opening a named pipe waits for a writer, and the parent has used that up.
+    let is_pipe = path.metadata().is_ok_and(|file| file.file_type().is_fifo());
+    let is_spawned = || Cluster::detect().ok().flatten().is_some_and(|it| it.launcher() == Launcher::Fulmen);
+    ensure!(!(is_pipe && is_spawned()), "it is a pipe");
     let file = File::open(path).context("cannot open it")?;
     let metadata = file.metadata()?;
     ensure!(!metadata.is_dir(), "it is a folder; give a file");

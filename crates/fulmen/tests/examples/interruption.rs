@@ -113,3 +113,28 @@ fn a_folder_takes_one_live_run_and_is_never_overwritten() {
     scratch.refuses(&format!("{TRAIN} --run-dir cut"), 2, &["cut holds an earlier run"]);
     assert_finishes_as_if_unbroken(&scratch, "");
 }
+
+#[test]
+fn a_command_whose_configuration_lies_in_its_run_folder_resumes_and_is_tested() {
+    let (scratch, config) = (with_small_table(), "run_dir = \"exp\"\nresume = \"auto\"\n");
+    scratch.write("exp/config.toml", config);
+    for steps in [5, 10] {
+        scratch.run(&format!("{TRAIN} --config exp/config.toml --max-steps {steps}"));
+        assert_eq!(scratch.read("exp/config.toml"), config);
+        assert_eq!(scratch.logged_steps("exp"), Vec::from_iter(1..=steps));
+    }
+    assert!(scratch.run("classify validate --run-dir exp").contains("val_loss"));
+}
+
+#[test]
+fn a_run_that_diverges_exits_with_1_and_can_be_resumed_at_a_lower_rate() {
+    let scratch = with_small_table();
+    let train = |flags: &str| format!("{TRAIN} --run-dir run --resume auto {flags}");
+    scratch.run(&train("--max-steps 5"));
+    let before = std::fs::read(scratch.weights_file("run")).unwrap();
+    assert_eq!(scratch.output(&train("--max-steps 20 --lr 1e30")).status.code(), Some(1));
+    assert_eq!(scratch.summary("run")["status"], "diverged");
+    assert!(std::fs::read(scratch.weights_file("run")).unwrap() == before);
+    scratch.run(&train("--max-steps 20"));
+    assert!(scratch.metric("run", "val_loss").is_finite());
+}

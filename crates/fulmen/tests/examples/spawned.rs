@@ -1,7 +1,7 @@
 //! A job of several processes ends with the true cause, and a spawned rank never trains in place of joining.
 
 use std::io::Write;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{self, Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -95,6 +95,16 @@ fn a_configuration_from_process_substitution_is_named() {
 }
 
 #[test]
+fn a_named_pipe_does_not_keep_a_spawned_rank_waiting() {
+    let scratch = Scratch::new();
+    let pipe = scratch.path("pipe");
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let job = start(&mut scratch.command("classify --config pipe"), "");
+    fs::write(pipe, "devices = 2").unwrap();
+    assert_one_error(&finish(job), &["rank 1 failed", "save it to a file"]);
+}
+
+#[test]
 fn ranks_that_diverge_say_so_once() {
     for strategy in ["ddp", "ddp_spawn"] {
         let scratch = Scratch::new();
@@ -147,6 +157,14 @@ fn a_launched_rank_that_fails_before_joining_tells_rank_0() {
     let second = finish(launched(&scratch, 1, "", ""));
     assert_one_error(&finish(first), &["rank 1 failed", "/dev/stdin", "empty"]);
     assert_fails_silently(&second);
+}
+
+#[test]
+fn a_signal_ends_the_wait_for_a_rank_that_never_comes() {
+    let scratch = Scratch::new();
+    let mut first = waiting(launched(&scratch, 0, "", &table(60)));
+    kill_process(Pid::from_child(&first), Signal::TERM).unwrap();
+    assert_eq!(first.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn saved_run() -> TempDir {
     dir
 }
 
-fn files(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+pub(crate) fn files(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let entries = dir.read_dir().unwrap().map(|entry| entry.unwrap().path());
     entries
         .flat_map(
@@ -317,7 +317,7 @@ fn weights_load_strictly_or_in_part_from_a_checkpoint_or_an_export() -> Result<(
 
 #[test]
 fn a_checkpoint_of_format_version_1_resumes() -> Result<()> {
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/trainer/fixtures/checkpoint-v1");
+    let fixture = fixture("checkpoint-v1");
     assert_eq!(Checkpoint::open(&fixture)?.progress().global_step(), 6);
     let run =
         |builder: fulmen::TrainerBuilder| builder.max_steps(12).build()?.fit(noisy::task(), noisy::data());

@@ -1,12 +1,18 @@
 //! The trainer's behaviour, through the public API and with real threads, processes and files.
 
 mod accelerators;
+mod best;
+mod changes;
 mod checkpoints;
 mod data;
+mod endings;
 mod failures;
+mod file_systems;
+mod folders;
 mod fuzz;
 mod hooks;
 mod interconnect;
+mod invariance;
 mod memory;
 mod metrics;
 mod optimization;
@@ -14,8 +20,10 @@ mod options;
 mod pipeline;
 mod planning;
 mod precision;
+mod properties;
 mod ranks;
 mod resume;
 mod soak;
+mod stop_requests;
 mod support;
 mod weights;

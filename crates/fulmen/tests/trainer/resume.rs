@@ -95,19 +95,6 @@ fn a_resume_runs_only_what_is_left() -> Result<()> {
 }
 
 #[test]
-fn a_run_that_a_hook_stopped_stays_stopped() -> Result<()> {
-    let dir = tempfile::tempdir()?;
-    let stop = each_step(|ctx, _| {
-        ctx.request_stop("stalled");
-        Ok(())
-    });
-    continuing(dir.path()).callback(stop).build()?.fit(steady(), numbers(4))?;
-    let again = continuing(dir.path()).build()?.fit(steady(), numbers(4))?;
-    assert_eq!((again.task.slices().len(), again.stop_reason), (0, StopReason::Requested("stalled".into())));
-    Ok(())
-}
-
-#[test]
 fn an_epoch_that_has_become_shorter_ends_without_a_step() -> Result<()> {
     let dir = tempfile::tempdir()?;
     continuing(dir.path()).max_steps(3).build()?.fit(steady(), numbers(5))?;

@@ -16,7 +16,7 @@ use crate::metrics::Metrics;
 use crate::model::{Layout, Model, flatten_any, matches, unflatten};
 use crate::precision::{LossScale, is_half, round_stochastically, widen};
 use crate::seed::{self, Purpose};
-use crate::{Processor, Progress, Tensors};
+use crate::{Plan, Processor, Progress, Span, Tensors};
 
 pub(crate) struct Phase {
     pub(crate) name: String,
@@ -27,6 +27,8 @@ pub(crate) struct Phase {
     states: Vec<Option<DynState>>,
     warmup: u64,
     schedules: Vec<Box<dyn Schedule>>,
+    pub(crate) budgets: Vec<Span>,
+    epoch_length: Option<u64>,
     updates: u64,
     /// A hook's factor, in place of the schedules'.
     forced_factor: Option<f64>,
@@ -54,6 +56,7 @@ impl Phase {
     pub(crate) fn all(
         optimization: Optimization,
         layout: &Layout,
+        plan: &Plan,
         processor: &dyn Processor,
     ) -> Result<Vec<Self>> {
         if let Some(mistake) = optimization.mistake {
@@ -64,10 +67,11 @@ impl Phase {
             .iter()
             .all(|parameter| parameter.dtype == DType::F32 || is_half(parameter.dtype))
             .then_some(processor);
-        optimization.phases.into_iter().map(|spec| Self::new(spec, layout, fuser)).collect()
+        optimization.phases.into_iter().map(|spec| Self::new(spec, layout, plan, fuser)).collect()
     }
 
-    fn new(spec: PhaseSpec, layout: &Layout, fuser: Option<&dyn Processor>) -> Result<Self> {
+    fn new(spec: PhaseSpec, layout: &Layout, plan: &Plan, fuser: Option<&dyn Processor>) -> Result<Self> {
+        spec.budgets.iter().try_for_each(|budget| check_budget(budget, plan))?;
         let select = |patterns: &[String]| -> Result<Vec<bool>> {
             let hits = |pattern: &String, index: usize| {
                 let parameter = &layout.parameters[index];
@@ -108,7 +112,7 @@ impl Phase {
             groups.push(BuiltGroup::new(name, &rule, group.lr.unwrap_or(spec.lr), fuser)?);
         }
         groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr, fuser)?);
-        let PhaseSpec { name, warmup, schedules, .. } = spec;
+        let PhaseSpec { name, warmup, schedules, budgets, .. } = spec;
         let states = vec![None; membership.len()];
         Ok(Self {
             name,
@@ -117,6 +121,8 @@ impl Phase {
             states,
             warmup,
             schedules,
+            budgets,
+            epoch_length: plan.epoch_length(),
             updates: 0,
             forced_factor: None,
             loss_scale: None,
@@ -165,11 +171,25 @@ impl Phase {
 
     fn factor(&mut self, progress: &Progress) -> f64 {
         self.forced_factor.unwrap_or_else(|| {
-            let moment = Moment { updates: self.updates, warmup: self.warmup, progress };
+            let moment = Moment {
+                updates: self.updates,
+                warmup: self.warmup,
+                progress,
+                epoch_length: self.epoch_length,
+            };
             let ramp =
                 if self.updates < self.warmup { (self.updates + 1) as f64 / self.warmup as f64 } else { 1.0 };
             self.schedules.iter_mut().fold(ramp, |product, schedule| product * schedule.factor(&moment))
         })
+    }
+
+    /// Whether the schedules have run down to a rate of 0. Some begin there, which is not meant.
+    pub(crate) fn has_run_down(&mut self, progress: &Progress) -> bool {
+        self.updates > 0 && self.forced_factor.is_none() && self.factor(progress) == 0.0
+    }
+
+    pub(crate) fn main_rate(&self) -> f64 {
+        self.groups.last().expect("there is a main group").lr
     }
 
     /// The rate of each group for the coming update, main group first, as `lr[/phase][/group]`.
@@ -185,7 +205,7 @@ impl Phase {
     }
 
     pub(crate) fn force_learning_rate(&mut self, rate: Option<f64>) -> Result<()> {
-        let main = self.groups.last().expect("there is a main group").lr;
+        let main = self.main_rate();
         let factor = rate.map(|rate| not_negative("the learning rate", rate).map(|rate| rate / main));
         self.forced_factor = factor.transpose().map_err(Error::Config)?;
         if self.forced_factor.is_some_and(|factor| !factor.is_finite()) {
@@ -243,4 +263,17 @@ impl Phase {
         let observe = || self.schedules.iter_mut().try_for_each(|schedule| schedule.observe(metrics));
         guard_hook(|| "a learning-rate schedule".to_owned(), observe)
     }
+}
+
+fn check_budget(budget: &Span, plan: &Plan) -> Result<()> {
+    if budget.is_zero() {
+        refuse!("cosine_over(`{budget}`) would train at a rate of 0; give a budget above 0");
+    }
+    if *budget == Span::Epochs(1) && plan.epoch_length().is_none() {
+        refuse!(
+            "cosine_over(`{budget}`) would never decay, because the stream's length is unknown; \
+             set limit_train_batches, or give a budget in steps, items or a counter"
+        );
+    }
+    Ok(())
 }

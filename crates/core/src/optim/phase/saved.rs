@@ -14,13 +14,16 @@ use crate::model::Layout;
 use crate::precision::LossScale;
 use crate::run::Ranks;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SavedPhase {
     pub(crate) name: String,
     updates: u64,
-    forced_factor: Option<f64>,
+    pub(crate) forced_factor: Option<f64>,
     loss_scale: Option<LossScale>,
     schedules: Vec<Option<SavedState>>,
+    /// The key of each of those that has state. The first release saved none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    schedule_keys: Vec<String>,
     /// The optimizer of each parameter that has state.
     optimizers: BTreeMap<String, String>,
     /// After a sharded run, the rank whose file has that state.
@@ -53,9 +56,11 @@ impl Phase {
             let (optimizer, prefix) = (optimizer.clone(), self.state_prefix(parameter.path()));
             stash.defer(move |sink: &mut StateSink| optimizer.state_flatten(&prefix, &state, sink));
         }
-        let mut schedules = Vec::new();
+        let (mut schedules, mut schedule_keys) = (Vec::new(), Vec::new());
         for (index, schedule) in self.schedules.iter().enumerate() {
-            schedules.push(schedule.save()?.map(|state| stash.keep(&self.schedule_prefix(index), state)));
+            let state = schedule.save()?.map(|state| stash.keep(&self.schedule_prefix(index), state));
+            schedule_keys.extend(state.is_some().then(|| schedule.state_key()));
+            schedules.push(state);
         }
         Ok(SavedPhase {
             name: self.name.clone(),
@@ -63,29 +68,68 @@ impl Phase {
             forced_factor: self.forced_factor,
             loss_scale: self.loss_scale,
             schedules,
+            schedule_keys,
             optimizers,
             shards: BTreeMap::new(),
         })
     }
 
-    /// Restores all but the parameters' states.
-    pub(crate) fn load(&mut self, saved: &SavedPhase, archive: &Archive, layout: &Layout) -> Result<()> {
+    /// Restores all but the parameters' states and a hook's rate, and names the schedules that are gone.
+    pub(crate) fn load(
+        &mut self,
+        saved: &SavedPhase,
+        archive: &Archive,
+        layout: &Layout,
+    ) -> Result<Vec<String>> {
         for (path, rule) in &saved.optimizers {
             if let (_, Some(group)) = self.find(path, layout)? {
                 ensure!(group.rule == rule, "`{path}` was trained with {rule}, and now has {}", group.rule);
             }
         }
-        (self.updates, self.forced_factor) = (saved.updates, saved.forced_factor);
+        self.updates = saved.updates;
         self.loss_scale = self.loss_scale.map(|initial| saved.loss_scale.unwrap_or(initial));
-        for (index, state) in saved.schedules.iter().enumerate() {
-            let Some(state) = state else { continue };
+        let states: Vec<_> = saved
+            .schedules
+            .iter()
+            .enumerate()
+            .filter_map(|(index, state)| Some((index, state.as_ref()?)))
+            .collect();
+        let owners = match &saved.schedule_keys[..] {
+            [] => self.owners_by_position(states.iter().map(|(index, _)| *index))?,
+            keys => self.owners_by_key(keys),
+        };
+        let mut gone = Vec::new();
+        for (nth, ((index, state), owner)) in states.into_iter().zip(owners).enumerate() {
             let state = archive.state(&self.schedule_prefix(index), state);
-            let schedule = self.schedules.get_mut(index);
-            schedule
-                .with_context(|| format!("it has the state of a schedule {}, which is gone", index + 1))?
-                .load(&state)?;
+            if let Some(schedule) = owner.and_then(|owner| self.schedules.get_mut(owner)) {
+                schedule.load(&state)?;
+                if schedule.save()?.is_some() {
+                    continue;
+                }
+            }
+            gone.push(
+                saved.schedule_keys.get(nth).cloned().unwrap_or_else(|| format!("number {}", index + 1)),
+            );
         }
-        Ok(())
+        Ok(gone)
+    }
+
+    fn owners_by_key(&self, keys: &[String]) -> Vec<Option<usize>> {
+        let mut free: Vec<_> = self.schedules.iter().map(|schedule| Some(schedule.state_key())).collect();
+        let mut take = |key: &String| {
+            let index = free.iter().position(|free| free.as_ref() == Some(key))?;
+            free[index].take().map(|_| index)
+        };
+        keys.iter().map(&mut take).collect()
+    }
+
+    /// Schedules without state may have come and gone around those that have some.
+    fn owners_by_position(&self, saved: impl ExactSizeIterator<Item = usize>) -> Result<Vec<Option<usize>>> {
+        let mut stateful = Vec::new();
+        for (index, schedule) in self.schedules.iter().enumerate() {
+            stateful.extend(schedule.save()?.map(|_| Some(index)));
+        }
+        Ok(if stateful.len() == saved.len() { stateful } else { saved.map(Some).collect() })
     }
 
     /// Restores the states that this rank keeps, out of those that were saved in `shard` or in none.

@@ -18,11 +18,12 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub(super) fn start(part: &str, folder: &Path) -> Self {
+    pub(super) fn start(wrapper: &[String], part: &str, folder: &Path) -> Self {
         let notes = Self::notes(folder);
         _ = fs::remove_dir_all(&notes);
         fs::create_dir(&notes).unwrap();
-        Self { job: Part::start(&[], part, folder, PATIENCE), notes }
+        let wrapper: Vec<_> = wrapper.iter().map(String::as_str).collect();
+        Self { job: Part::start(&wrapper, part, folder, PATIENCE), notes }
     }
 
     pub(super) fn notes(folder: &Path) -> PathBuf {
@@ -55,7 +56,7 @@ impl Attempt {
             Kind::KillJob => kill_process_group(self.job.leader(), Signal::KILL),
             Kind::KillRank => kill_process(victim(), Signal::KILL),
             Kind::Signal(signal) => kill_process(victim(), signal),
-            Kind::FullDisk => Ok(()),
+            Kind::FullDisk | Kind::KillBeforeRenames(_) => Ok(()),
         };
     }
 

@@ -15,7 +15,9 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rustix::process::Signal;
 
-use crate::support::{each_step, noisy, silent};
+use crate::support::drawn::Recipe;
+use crate::support::file_system::LIMITS;
+use crate::support::{each_step, noisy, numbers, silent};
 
 const STEPS: u64 = 30;
 const STRATEGIES: [&str; 7] = ["single", "dp", "ddp", "ddp_spawn", "ddp2", "sharded", "pipeline"];
@@ -28,6 +30,7 @@ const EXTRAS: &[Extra] = &[
     ("early stopping", |builder| builder.callback(EarlyStopping::min("val_loss").patience(4))),
     ("ema", |builder| builder.callback(WeightAveraging::ema(0.8))),
     ("unfreezing", |builder| builder.callback(StagedUnfreezing::new([(2, "input")]))),
+    ("small checkpoints", |builder| builder.checkpoint_frozen_weights(false)),
     ("rates", |builder| builder.callback(LearningRateMonitor::new())),
     ("clipping", |builder| builder.gradient_clip_val(0.5)),
     ("json lines", |builder| builder.logger(JsonLinesLogger::new())),
@@ -37,6 +40,10 @@ const EXTRAS: &[Extra] = &[
 #[derive(Debug)]
 pub(super) struct Case {
     seed: u64,
+    /// Without one, the task is the noisy one.
+    recipe: Option<Recipe>,
+    /// What the file system cannot do.
+    pub(super) limits: String,
     strategy: &'static str,
     devices: usize,
     accumulation: usize,
@@ -62,6 +69,8 @@ pub(super) enum Kind {
     KillJob,
     Signal(Signal),
     FullDisk,
+    /// An attempt for each of five renames in turn, from this one on, which dies just before it.
+    KillBeforeRenames(u64),
 }
 
 impl Case {
@@ -70,6 +79,8 @@ impl Case {
         let strategy = *STRATEGIES.choose(rng).unwrap();
         Self {
             seed,
+            recipe: rng.random_bool(0.6).then(|| Recipe::draw(rng)),
+            limits: LIMITS.into_iter().filter(|_| rng.random_bool(0.35)).collect::<Vec<_>>().join(","),
             strategy,
             devices: if strategy == "single" { 1 } else { rng.random_range(2..=3) },
             accumulation: rng.random_range(1..=3),
@@ -104,15 +115,24 @@ impl Case {
             .callback(report);
         let extras = EXTRAS.iter().filter(|(name, _)| self.extras.contains(name));
         let mut trainer = extras.fold(builder, |builder, (_, add)| add(builder)).build()?;
-        Ok(trainer.fit(noisy::staged_task(), noisy::data())?.stop_reason)
+        // Long enough for a signal to cut it short.
+        let validation = numbers(54).batch_size(2);
+        Ok(match self.recipe {
+            Some(recipe) => {
+                trainer.fit(recipe.task(), (numbers(22).batch_size(3).shuffle(), validation))?.stop_reason
+            }
+            None => trainer.fit(noisy::staged_task(), noisy::data())?.stop_reason,
+        })
     }
 }
 
 impl Mishap {
     fn draw(rng: &mut ChaCha8Rng) -> Self {
-        let signal = *[Signal::TERM, Signal::INT, Signal::USR1].choose(rng).unwrap();
-        let kind =
-            *[Kind::KillRank, Kind::KillJob, Kind::Signal(signal), Kind::FullDisk].choose(rng).unwrap();
+        let signal = *[Signal::TERM, Signal::INT, Signal::HUP, Signal::USR1].choose(rng).unwrap();
+        let renames = Kind::KillBeforeRenames(rng.random_range(1..=30));
+        let kind = *[Kind::KillRank, Kind::KillJob, Kind::Signal(signal), Kind::FullDisk, renames]
+            .choose(rng)
+            .unwrap();
         let after_steps = rng.random_range(u64::from(!matches!(kind, Kind::KillJob | Kind::FullDisk))..=4);
         let delay_micros = rng.random_range(0..if after_steps == 0 { 60_000 } else { 8000 });
         Self { kind, after_steps, delay_micros, victim: rng.random_range(0..6) }

@@ -1,4 +1,5 @@
-//! Random runs meet kills, signals and a full disk, and must end as if they had not. `cargo xtask soak` runs many.
+//! Random runs on odd file systems meet kills, signals and a full disk, and must end as if they had not.
+//! `cargo xtask soak` runs many.
 
 mod attempt;
 mod case;
@@ -15,6 +16,7 @@ use fulmen::StopReason;
 use fulmen::checkpoint::Checkpoint;
 use fulmen::prelude::*;
 
+use crate::support::file_system::{build_library, wrapper};
 use crate::support::number_in;
 use crate::support::process::{part, run_part_under};
 
@@ -41,8 +43,9 @@ fn soak() -> Result<()> {
     let (mut struck, mut failed) = (BTreeMap::<String, usize>::new(), Vec::new());
     for seed in first..first + runs {
         // Its own mounts let it have a disk that is small enough to fill.
-        let (wrapper, folder) = (["unshare", "--map-root-user", "--mount"], tempfile::tempdir()?);
-        let outcome = run_part_under(&wrapper, &format!("watch {seed}"), folder.path());
+        let unshare = ["env", "--default-signal=HUP", "unshare", "--map-root-user", "--mount"];
+        let folder = tempfile::tempdir()?;
+        let outcome = run_part_under(&unshare, &format!("watch {seed}"), folder.path());
         for kind in outcome.stderr.lines().filter_map(|line| line.strip_prefix(STRUCK)) {
             *struck.entry(kind.to_owned()).or_default() += 1;
         }
@@ -67,14 +70,23 @@ fn watch(case: &Case, seed: &str, folder: &Path) -> Result<()> {
     assert!(
         Command::new("mount").args(["-t", "tmpfs", "-o", "size=2m", "tmpfs"]).arg(&disk).status()?.success()
     );
-    let start = |role: &str| Attempt::start(&format!("{role} {seed}"), folder);
+    let library = build_library(folder);
+    let start = |role: &str, fatal_rename| {
+        Attempt::start(&wrapper(&library, &case.limits, fatal_rename), &format!("{role} {seed}"), folder)
+    };
     let (unbroken, broken) = (run_dir(folder, "unbroken"), run_dir(folder, "broken"));
 
-    start("unbroken").finish().0.assert_success();
+    start("unbroken", None).finish().0.assert_success();
     for &mishap in &case.mishaps {
-        suffer(mishap, || start("broken"), &broken, &disk)?;
+        match mishap.kind {
+            Kind::KillBeforeRenames(first) => {
+                (first..first + 5)
+                    .for_each(|rename| die_before_rename(|| start("broken", Some(rename)), &broken));
+            }
+            _ => suffer(mishap, || start("broken", None), &broken, &disk)?,
+        }
     }
-    start("broken").finish().0.assert_success();
+    start("broken", None).finish().0.assert_success();
 
     let kept =
         |run: &Path| checkpoints(run).into_keys().filter(|name| name != "previous").collect::<Vec<_>>();
@@ -87,6 +99,19 @@ fn watch(case: &Case, seed: &str, folder: &Path) -> Result<()> {
     Ok(())
 }
 
+fn die_before_rename(start: impl FnOnce() -> Attempt, run: &Path) {
+    let from = checkpoints(run).into_values().max();
+    let (outcome, saved) = (start().finish().0, checkpoints(run));
+    assert!(
+        saved.values().copied().max() >= from,
+        "step {from:?} is lost from {saved:?}:\n{}",
+        outcome.stderr
+    );
+    if !outcome.status.success() {
+        eprintln!("{STRUCK}KillBeforeRename");
+    }
+}
+
 fn suffer(mishap: Mishap, start: impl FnOnce() -> Attempt, run: &Path, disk: &Path) -> Result<()> {
     let from = checkpoints(run).into_values().max().unwrap_or(0);
     let attempt = start();
@@ -94,7 +119,7 @@ fn suffer(mishap: Mishap, start: impl FnOnce() -> Attempt, run: &Path, disk: &Pa
         attempt.finish().0.assert_success();
         return Ok(());
     }
-    // It may be replaced while it is read.
+    // There may be none yet.
     let seen = Checkpoint::open(run.join("checkpoints/last")).map_or(0, |last| last.progress().global_step());
     let ballast = disk.join("ballast");
     let (outcome, last_step) = if mishap.kind == Kind::FullDisk {
@@ -117,7 +142,16 @@ fn suffer(mishap: Mishap, start: impl FnOnce() -> Attempt, run: &Path, disk: &Pa
     assert!(saved.values().copied().max().unwrap_or(0) >= from, "step {from} is lost from {saved:?}:\n{log}");
     let has_struck = !outcome.status.success() || log.contains(INTERRUPTED);
     match mishap.kind {
-        Kind::Signal(_) if has_struck => assert_eq!(saved.get("last").copied(), last_step, "{log}"),
+        Kind::Signal(_) if has_struck => {
+            // A step whose validation was cut short is saved, and has not ended.
+            let is_unfinished =
+                fs::read_to_string(run.join("checkpoints/last/state.json"))?.contains("\"unfinished\"");
+            assert_eq!(
+                saved.get("last").copied(),
+                last_step.map(|step| step + u64::from(is_unfinished)),
+                "{log}"
+            );
+        }
         Kind::FullDisk if has_struck => assert!(log.contains("No space left on device"), "{log}"),
         _ => {}
     }
@@ -132,5 +166,11 @@ fn checkpoints(run: &Path) -> BTreeMap<String, u64> {
     let entries = fs::read_dir(run.join("checkpoints")).into_iter().flatten().map(Result::unwrap);
     let named = entries.map(|entry| (entry.file_name().into_string().unwrap(), entry.path()));
     let step = |path| Checkpoint::open(path).unwrap().progress().global_step();
-    named.filter(|(name, _)| !name.starts_with('.')).map(|(name, path)| (name, step(path))).collect()
+    let mut steps: BTreeMap<_, _> =
+        named.filter(|(name, _)| !name.starts_with('.')).map(|(name, path)| (name, step(path))).collect();
+    // Where names cannot be swapped, a kill between two renames leaves `last` for the next attempt to publish.
+    if let Ok(staged) = Checkpoint::open(run.join("checkpoints/.staging")) {
+        steps.entry("last".to_owned()).or_insert(staged.progress().global_step());
+    }
+    steps
 }

@@ -1,10 +1,13 @@
 //! Tasks and data whose results can be worked out by hand.
 
 pub(crate) mod creep;
+pub(crate) mod drawn;
+pub(crate) mod file_system;
 pub(crate) mod noisy;
 pub(crate) mod process;
 
 use std::io::Write;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use burn::module::Param;
@@ -73,7 +76,7 @@ type Configure<M> = Arc<dyn Fn(&Device) -> M + Send + Sync>;
 #[derive(Clone)]
 pub(crate) struct Script<M = Pair> {
     model: Configure<M>,
-    optimization: Arc<dyn Fn() -> Optimization + Send + Sync>,
+    optimization: Arc<dyn Fn(&Plan) -> Optimization + Send + Sync>,
     train: StepFn<M, Loss>,
     validate: StepFn<M, ()>,
     stages: Option<Arc<dyn Fn() -> Stages<M, Batch> + Send + Sync>>,
@@ -95,6 +98,20 @@ pub(crate) fn steady() -> Script {
     script(|pair, _, _| Ok(pair.slope(1.0).into()))
 }
 
+/// The same, with each epoch's `val_loss` taken from `scores`.
+pub(crate) fn scoring(scores: &[f64]) -> Script {
+    let scores = scores.to_vec();
+    steady().validated(move |_, _, step| {
+        step.log("val_loss", scores[step.progress().epoch() as usize]);
+        Ok(())
+    })
+}
+
+/// A step an epoch, and a validation after it.
+pub(crate) fn one_and_one() -> Data<Batch> {
+    (numbers(1), numbers(1)).into()
+}
+
 impl<M> Script<M> {
     pub(crate) fn new(
         model: impl Fn(&Device) -> M + Send + Sync + 'static,
@@ -102,7 +119,7 @@ impl<M> Script<M> {
     ) -> Self {
         Self {
             model: Arc::new(model),
-            optimization: Arc::new(|| Optimization::sgd(1.0)),
+            optimization: Arc::new(|_| Optimization::sgd(1.0)),
             train: Arc::new(train),
             validate: Arc::new(|_, _, _| Ok(())),
             stages: None,
@@ -115,6 +132,13 @@ impl<M> Script<M> {
     }
 
     pub(crate) fn optimized(self, optimization: impl Fn() -> Optimization + Send + Sync + 'static) -> Self {
+        self.planned(move |_| optimization())
+    }
+
+    pub(crate) fn planned(
+        self,
+        optimization: impl Fn(&Plan) -> Optimization + Send + Sync + 'static,
+    ) -> Self {
         Self { optimization: Arc::new(optimization), ..self }
     }
 
@@ -151,8 +175,8 @@ impl<M: Module + 'static> Task for Script<M> {
         self.stages.as_ref().map(|stages| stages())
     }
 
-    fn configure_optimizers(&self, _: &M, _: &Plan) -> Result<Optimization> {
-        Ok((self.optimization)())
+    fn configure_optimizers(&self, _: &M, plan: &Plan) -> Result<Optimization> {
+        Ok((self.optimization)(plan))
     }
 
     fn training_step(&self, model: &M, batch: Batch, step: &mut Step) -> Result<Loss> {
@@ -213,6 +237,14 @@ impl Accelerator for OnPaper {
     fn open(&self, _: Seat) -> Result<Box<dyn Processor>> {
         panic!("planning opened a device")
     }
+}
+
+pub(crate) fn summary(run_dir: &Path) -> serde_json::Value {
+    serde_json::from_slice(&std::fs::read(run_dir.join("summary.json")).unwrap()).unwrap()
+}
+
+pub(crate) fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/trainer/fixtures").join(name)
 }
 
 /// The number in an environment variable, for the tests that can run for longer.

@@ -1,0 +1,62 @@
+//! Whose hook is running, so that what it asks for can be credited to it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The key of the code that drives a [`Fit`](crate::Fit), which is there in every attempt.
+pub(crate) const CALLER: &str = "";
+
+/// The two hooks that every attempt at a run calls again, and all others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Hook {
+    Setup,
+    FitStart,
+    #[default]
+    Later,
+}
+
+#[derive(Default)]
+pub(crate) struct Calling {
+    /// Each listener's name, with `#2` and so on after a name that is taken.
+    pub(crate) keys: Vec<String>,
+    listener: Option<usize>,
+    pub(crate) hook: Hook,
+}
+
+impl Calling {
+    pub(crate) fn new(names: impl Iterator<Item = String>) -> Self {
+        Self { keys: keys_of(names), ..Self::default() }
+    }
+
+    pub(crate) fn enter(&mut self, listener: usize, hook: &str) {
+        self.listener = Some(listener);
+        self.hook = match hook {
+            "setup" => Hook::Setup,
+            "on_fit_start" => Hook::FitStart,
+            _ => Hook::Later,
+        };
+    }
+
+    pub(crate) fn leave(&mut self) {
+        (self.listener, self.hook) = (None, Hook::Later);
+    }
+
+    pub(crate) fn key(&self) -> &str {
+        self.listener.and_then(|listener| self.keys.get(listener)).map_or(CALLER, String::as_str)
+    }
+
+    pub(crate) fn has(&self, key: &str) -> bool {
+        key == CALLER || self.keys.iter().any(|own| own == key)
+    }
+}
+
+pub(crate) fn keys_of(names: impl Iterator<Item = String>) -> Vec<String> {
+    let mut uses = BTreeMap::new();
+    let key = |name: String| match *uses.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1) {
+        1 => name,
+        nth => format!("{name}#{nth}"),
+    };
+    names.map(key).collect()
+}

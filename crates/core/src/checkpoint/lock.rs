@@ -1,0 +1,57 @@
+//! The lock that keeps a second run out of a folder. It dies with the process, however that ends.
+
+use std::fs::{self, File, Metadata, TryLockError};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::error::{Error, Result, refuse};
+
+#[derive(Clone)]
+pub(crate) struct Lock {
+    dir: PathBuf,
+    file: Arc<File>,
+}
+
+impl Lock {
+    pub(crate) fn path(dir: &Path) -> PathBuf {
+        dir.join(".lock")
+    }
+
+    pub(crate) fn acquire(dir: &Path) -> Result<Self> {
+        let path = Self::path(dir);
+        let file =
+            File::options().create(true).append(true).open(&path).map_err(Error::io("write", &path))?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                refuse!("{} is in use by a live run; wait for it, or choose another run_dir", dir.display())
+            }
+            Err(TryLockError::Error(cause)) => {
+                tracing::warn!(
+                    "cannot lock {} ({cause}), so nothing keeps a second run out of it",
+                    dir.display()
+                );
+            }
+        }
+        Ok(Self { dir: dir.to_owned(), file: Arc::new(file) })
+    }
+
+    /// Fails once the folder's path no longer leads to this lock. Another run may have the path by then.
+    pub(crate) fn require_held(&self) -> Result<()> {
+        let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
+        match [self.file.metadata(), fs::metadata(Self::path(&self.dir))].map(|it| it.map(identity)) {
+            [Ok(own), Ok(found)] if own == found => Ok(()),
+            _ => {
+                let cause =
+                    "it was removed or moved while the run was live, so the run writes nothing more there";
+                Err(Error::io("write to", &self.dir)(std::io::Error::other(cause)))
+            }
+        }
+    }
+
+    /// Closing is not enough: another thread's child holds the descriptor between fork and exec.
+    pub(crate) fn release(&self) {
+        let _ = self.file.unlock();
+    }
+}

@@ -1,0 +1,226 @@
+//! Gives checkpoints their names, in steps that the next run can finish after a kill between any two.
+//!
+//! A save is written into `.staging`. One with several checkpoints has the others in numbered folders there. It
+//! counts as saved once `.staging` has its own manifest, and stays until all of its names are in place.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use super::manifest::{MANIFEST_FILE, may_list};
+use super::store::{Glance, PREVIOUS, STAGING};
+use super::{BEST, Checkpoint, LAST, RECORD_FILE, Store, check_name};
+use crate::error::{Error, Result};
+
+const SHARDS: &str = ".shards";
+const LINKING: &str = ".linking";
+const RETIRING: &str = ".retiring";
+const TRASH: &str = ".trash";
+const DISPLACED: &str = ".displaced";
+
+impl Store {
+    /// An empty folder for each of the `count` checkpoints of a save. Write the last one last.
+    pub(super) fn stage(&self, count: usize) -> Result<Vec<PathBuf>> {
+        let staging = self.fresh_folder(STAGING)?;
+        let others = (1..count).map(|number| self.fresh_folder(&format!("{STAGING}/{number}")));
+        others.chain([Ok(staging)]).collect()
+    }
+
+    /// An empty hidden folder for the ranks' shards. It is named for this process, so that a rank of a
+    /// killed run that is still writing cannot reach it.
+    pub(crate) fn stage_shards(&self) -> Result<PathBuf> {
+        self.delete(SHARDS)?;
+        self.fresh_folder(&format!("{SHARDS}/{}", std::process::id()))
+    }
+
+    /// Frees the space that a failed write took.
+    pub(super) fn abandon(&self) {
+        let _ = (self.delete(STAGING), self.delete(SHARDS));
+    }
+
+    /// Gives the staged checkpoints the names that they do not have yet.
+    pub(super) fn publish(&self) -> Result<()> {
+        let staging = self.path(STAGING);
+        let read = |dir: PathBuf| Glance::at(&dir).map(|glance| (dir, glance));
+        let own =
+            read(staging.clone()).ok_or_else(|| Error::checkpoint(&staging, "it cannot be read back"))?;
+        let mut all: Vec<_> = (1..).map_while(|number| read(staging.join(number.to_string()))).collect();
+        all.push(own);
+        for (dir, glance) in &all {
+            self.link_lacking(dir, &glance.names, glance.sequence)?;
+        }
+        if all.iter().any(|(_, glance)| glance.run.is_some()) {
+            self.delete(SHARDS)?;
+        }
+        if all.iter().any(|(_, glance)| glance.is_exact) {
+            File::create(&self.marker).map_err(Error::io("write", &self.marker))?;
+        }
+        for (_, glance) in &all {
+            self.remove_older(&glance.supersedes, glance.sequence)?;
+        }
+        // First, so that what a kill leaves of the rest is never published.
+        let manifest = staging.join(MANIFEST_FILE);
+        fs::remove_file(&manifest).map_err(Error::io("remove", &manifest))?;
+        self.delete(STAGING)
+    }
+
+    /// Publishes a save that was whole when its run was killed.
+    pub(crate) fn recover(&self) -> Result<()> {
+        let staging = self.path(STAGING);
+        let is_whole = staging.join(MANIFEST_FILE).exists() && Checkpoint::open(&staging).is_ok();
+        if is_whole { self.publish() } else { Ok(()) }
+    }
+
+    /// Gives a checkpoint back the names that it has lost, and says whether `last` is this very checkpoint.
+    pub(crate) fn repair(&self, checkpoint: &Checkpoint) -> Result<bool> {
+        let record = &checkpoint.record;
+        // Replacing `last` retires the old one to `previous`, which must not be the source.
+        if checkpoint.path.ends_with(PREVIOUS) {
+            return Ok(false);
+        }
+        let linked = self.link_lacking(&checkpoint.path, &record.names, record.sequence)?;
+        self.remove_older(&record.supersedes, record.sequence)?;
+        Ok(checkpoint.path == self.path(LAST) || linked.contains(&LAST))
+    }
+
+    /// Takes over the best checkpoints that another run had by `step`.
+    pub(crate) fn inherit_best(&self, other: &Self, step: u64) -> Result<()> {
+        let is_best =
+            |name: &str| name.strip_prefix(BEST).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
+        for (name, glance) in other.listing() {
+            let is_earlier = glance.is_some_and(|glance| glance.progress.global_step <= step);
+            if is_best(&name) && is_earlier && !self.path(&name).exists() {
+                self.link(&other.path(&name), &name)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove(&self, name: &str) -> Result<()> {
+        self.delete(TRASH)?;
+        self.displace_foreign(name)?;
+        self.rename_if_present(name, TRASH)?;
+        self.delete(TRASH)
+    }
+
+    /// Those of `names` that hold an earlier save than `sequence`, or none.
+    fn older<'a>(&self, names: &'a [String], sequence: u64) -> Result<Vec<&'a str>> {
+        names.iter().try_for_each(|name| check_name(name))?;
+        let is_older =
+            |name: &&str| Glance::at(&self.path(name)).is_none_or(|glance| glance.sequence < sequence);
+        Ok(names.iter().map(String::as_str).filter(is_older).collect())
+    }
+
+    fn link_lacking<'a>(&self, source: &Path, names: &'a [String], sequence: u64) -> Result<Vec<&'a str>> {
+        let lacking = self.older(names, sequence)?;
+        lacking.iter().try_for_each(|name| self.link(source, name))?;
+        Ok(lacking)
+    }
+
+    fn remove_older(&self, names: &[String], sequence: u64) -> Result<()> {
+        self.older(names, sequence)?.into_iter().try_for_each(|name| self.remove(name))
+    }
+
+    /// The files are written once, and shared by hard links.
+    fn link(&self, source: &Path, name: &str) -> Result<()> {
+        let linking = self.fresh_folder(LINKING)?;
+        for file in entries(source).map_err(Error::io("read", source))?.into_iter().filter(is_own_file) {
+            share_file(&source.join(&file), &linking.join(&file))?;
+        }
+        sync_folder(&linking)?;
+        // Nothing is removed until the new checkpoint has its name.
+        self.delete(RETIRING)?;
+        self.displace_foreign(name)?;
+        if exchange(&linking, &self.path(name)) {
+            self.rename_if_present(LINKING, RETIRING)?;
+        } else {
+            self.rename_if_present(name, RETIRING)?;
+            self.rename_if_present(LINKING, name)?;
+        }
+        sync_folder(self.dir())?;
+        if name == LAST && self.path(RETIRING).exists() {
+            self.remove(PREVIOUS)?;
+            self.rename_if_present(RETIRING, PREVIOUS)?;
+        }
+        self.delete(RETIRING)
+    }
+
+    /// Moves `name` out of the way if removing it would take files that are no checkpoint's.
+    fn displace_foreign(&self, name: &str) -> Result<()> {
+        let path = self.path(name);
+        let is_foreign = entries(&path).map_or(path.is_file(), |mut files| {
+            files.retain(|file| !file.as_encoded_bytes().starts_with(b"."));
+            let is_checkpoint = files.iter().any(|file| file == MANIFEST_FILE || file == RECORD_FILE);
+            files.iter().any(|file| !(is_checkpoint && is_own_file(file)))
+        });
+        if !is_foreign {
+            return Ok(());
+        }
+        let mut targets = (1..).map(|number| format!("{DISPLACED}/{name}-{number}"));
+        let target = targets.find(|target| !self.path(target).exists()).expect("some number is free");
+        fs::create_dir_all(self.path(DISPLACED)).map_err(Error::io("create", &self.path(DISPLACED)))?;
+        tracing::warn!(
+            "{} holds files that are no checkpoint's, so it is moved to {}",
+            path.display(),
+            self.path(&target).display()
+        );
+        self.rename_if_present(name, &target)
+    }
+
+    fn fresh_folder(&self, name: &str) -> Result<PathBuf> {
+        self.delete(name)?;
+        let path = self.path(name);
+        fs::create_dir_all(&path).map_err(Error::io("create", &path))?;
+        Ok(path)
+    }
+
+    fn delete(&self, name: &str) -> Result<()> {
+        self.require_lock()?;
+        let path = self.path(name);
+        unless_absent(fs::remove_dir_all(&path)).map_err(Error::io("remove", &path))
+    }
+
+    fn rename_if_present(&self, from: &str, to: &str) -> Result<()> {
+        let to = self.path(to);
+        unless_absent(fs::rename(self.path(from), &to)).map_err(Error::io("write", &to))
+    }
+}
+
+fn unless_absent(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) })
+}
+
+/// Swaps two folders in one step, where the file system can. NFS cannot, and there a name is absent
+/// for the moment between two renames.
+fn exchange(a: &Path, b: &Path) -> bool {
+    #[cfg(any(target_os = "linux", target_os = "macos"))]
+    {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE).is_ok()
+    }
+    #[cfg(not(any(target_os = "linux", target_os = "macos")))]
+    false
+}
+
+fn entries(dir: &Path) -> io::Result<Vec<OsString>> {
+    fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect()
+}
+
+fn is_own_file(file: &OsString) -> bool {
+    file.to_str().is_some_and(|file| file == MANIFEST_FILE || may_list(file))
+}
+
+/// A hard link, or a copy on a file system that has none.
+pub(super) fn share_file(from: &Path, to: &Path) -> Result<()> {
+    let copy = |_| fs::copy(from, to).and_then(|_| File::open(to)?.sync_all());
+    fs::hard_link(from, to).or_else(copy).map_err(Error::io("write", to))
+}
+
+fn sync_folder(dir: &Path) -> Result<()> {
+    match File::open(dir).and_then(|dir| dir.sync_all()) {
+        // CIFS and some FUSE file systems cannot sync a folder.
+        Err(cause) if matches!(cause.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
+        synced => synced.map_err(Error::io("sync", dir)),
+    }
+}

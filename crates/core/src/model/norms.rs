@@ -1,0 +1,187 @@
+//! Finds a model's batch-norm layers, and counts their calls.
+//!
+//! burn shows a visitor only tensors. So the momentum comes from the module's `Debug` text, and the calls
+//! are counted by a reparameterization of the bias, which a forward pass reads once.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+
+use burn::module::{
+    Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
+};
+use burn::tensor::{Device, Tensor};
+
+/// One of burn's `BatchNorm` layers.
+#[derive(Clone)]
+pub(crate) struct Norm {
+    /// What the paths of its fields begin with.
+    prefix: String,
+    pub(crate) momentum: f64,
+}
+
+impl Norm {
+    pub(super) fn path_of(&self, field: &str) -> String {
+        format!("{}{field}", self.prefix)
+    }
+
+    pub(crate) fn statistics(&self) -> [String; 2] {
+        ["running_mean", "running_var"].map(|field| self.path_of(field))
+    }
+}
+
+/// The layers whose calls can be counted.
+pub(super) fn find(module: &impl Module) -> Vec<Norm> {
+    let mut search = Search::default();
+    module.visit(&mut search);
+    let text = if search.variances.is_empty() { String::new() } else { format!("{module:?}") };
+    let momentum = |id: ParamId| {
+        let (_, rest) = text.split_once(&format!("running_var: RunningState {{ id: {id:?}"))?;
+        rest.split_once("momentum: ")?.1.split_once(',')?.0.parse().ok()
+    };
+    let describe = |(prefix, id): (String, ParamId)| {
+        let momentum = momentum(id).filter(|_| !search.reparameterized.contains(&format!("{prefix}beta")));
+        if momentum.is_none() {
+            tracing::warn!(
+                "`{prefix}running_var` and its mean are updated in 16 bits, which rounds small changes away; \
+                 derive `Debug` for the modules around the layer, and leave its `beta` a plain parameter"
+            );
+        }
+        Some(Norm { momentum: momentum?, prefix })
+    };
+    search.variances.into_iter().filter_map(describe).collect()
+}
+
+#[derive(Default)]
+struct Search {
+    path: Vec<String>,
+    is_at_variance: bool,
+    variances: Vec<(String, ParamId)>,
+    reparameterized: BTreeSet<String>,
+}
+
+impl ModuleVisitor for Search {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        if container == "Reparameterization" {
+            self.reparameterized.insert(self.path.join("."));
+        }
+        self.is_at_variance = (container, name) == ("Struct:BatchNorm", "running_var");
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _name: &str, _container: &str) {
+        self.is_at_variance = false;
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if let (true, Some((_, layer))) = (self.is_at_variance, self.path.split_last()) {
+            self.variances.push((layer.iter().map(|name| format!("{name}.")).collect(), param.id));
+        }
+    }
+}
+
+/// How one layer has been used.
+#[derive(Debug, Default)]
+pub(crate) struct Calls {
+    updates: AtomicI32,
+    has_evaluated: AtomicBool,
+}
+
+impl Calls {
+    /// The forward passes that have updated its statistics.
+    pub(crate) fn updates(&self) -> i32 {
+        self.updates.load(Ordering::Relaxed)
+    }
+
+    /// Whether a copy in evaluation mode has normalized with them.
+    pub(crate) fn has_evaluated(&self) -> bool {
+        self.has_evaluated.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn reset(&self) {
+        self.updates.store(0, Ordering::Relaxed);
+        self.has_evaluated.store(false, Ordering::Relaxed);
+    }
+}
+
+/// Attaches a counter to the parameter at each of these paths.
+pub(super) struct Counters(pub(super) BTreeMap<String, Arc<Calls>>);
+
+impl Reparameterizer for Counters {
+    type Reparam = Counter;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        path: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Counter>) {
+        (param, self.0.remove(path).map(|calls| Counter { calls, is_copy: false }))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Counter {
+    calls: Arc<Calls>,
+    /// `valid` gives a layer statistics of its own.
+    is_copy: bool,
+}
+
+impl Reparameterization for Counter {
+    const NAME: &'static str = "calls";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        if !base.is_autodiff() {
+            self.calls.has_evaluated.store(true, Ordering::Relaxed);
+        } else if !self.is_copy {
+            self.calls.updates.fetch_add(1, Ordering::Relaxed);
+        }
+        base
+    }
+}
+
+impl Module for Counter {
+    fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
+
+    fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
+        self
+    }
+
+    fn to_device(self, _: &Device) -> Self {
+        self
+    }
+
+    fn fork(self, _: &Device) -> Self {
+        self
+    }
+
+    fn collect_devices(&self, devices: Vec<Device>) -> Vec<Device> {
+        devices
+    }
+
+    fn materialize(self) -> Self {
+        self
+    }
+
+    fn valid(&self) -> Self {
+        Self { is_copy: true, ..self.clone() }
+    }
+
+    fn train(self) -> Self {
+        self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use burn::nn::BatchNormConfig;
+    use burn::tensor::Device;
+
+    #[test]
+    fn burn_tells_each_layers_momentum() {
+        let layers = [0.25, 1e-7].map(|it| BatchNormConfig::new(2).with_momentum(it).init(&Device::flex()));
+        let found: Vec<_> =
+            super::find(&layers).into_iter().map(|norm| (norm.prefix, norm.momentum)).collect();
+        assert_eq!(found, [("0.".to_owned(), 0.25), ("1.".to_owned(), 1e-7)]);
+    }
+}

@@ -1,0 +1,138 @@
+//! What hooks have changed about the task's own choices: what is frozen, and the learning rate.
+//!
+//! A resumed run starts from what its task says now, and makes these changes again. A change lapses when its
+//! callback is gone. One from `setup` or `on_fit_start` also gives way to what that hook says this time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Context;
+use crate::calling::{Calling, Hook};
+use crate::error::Result;
+use crate::model::Model;
+
+const MAIN_RATE: &str = "lr";
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Overrides {
+    /// By path.
+    frozen: Changes<bool>,
+    rates: Changes<Option<f64>>,
+    /// What was frozen before a checkpoint's changes were made again.
+    #[serde(skip)]
+    frozen_at_setup: BTreeSet<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Changes<T> {
+    at_start: BTreeMap<String, Change<T>>,
+    /// These take precedence.
+    later: BTreeMap<String, Change<T>>,
+    /// The hooks that have made a change in this attempt.
+    #[serde(skip)]
+    active: BTreeSet<Author>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Change<T> {
+    to: T,
+    by: Author,
+}
+
+/// A callback's key, and its hook.
+type Author = (String, Hook);
+
+fn author(calling: &Calling) -> Author {
+    (calling.key().to_owned(), calling.hook)
+}
+
+impl<T: Copy + PartialEq> Changes<T> {
+    /// Notes a change, and returns the value that now holds. A starting hook that only repeats itself on a
+    /// resume does not undo what was changed later.
+    fn note(&mut self, name: &str, change: Change<T>) -> T {
+        let to = change.to;
+        if change.by.1 == Hook::Later {
+            self.later.insert(name.to_owned(), change);
+        } else if self.at_start.get(name) != Some(&change) {
+            self.later.remove(name);
+            self.at_start.insert(name.to_owned(), change);
+        }
+        self.later.get(name).map_or(to, |later| later.to)
+    }
+
+    /// Takes in the `saved` changes that still hold, after `setup` has made its own.
+    fn inherit(&mut self, saved: Self, calling: &Calling) {
+        let holds = |(_, Change { by, .. }): &(String, Change<T>)| {
+            calling.has(&by.0) && (by.1 == Hook::Later || !self.active.contains(by))
+        };
+        self.at_start.extend(saved.at_start.into_iter().filter(holds));
+        self.later.extend(saved.later.into_iter().filter(holds));
+    }
+
+    fn values(&self) -> BTreeMap<&String, T> {
+        self.at_start.iter().chain(&self.later).map(|(name, change)| (name, change.to)).collect()
+    }
+}
+
+fn frozen_in(model: &Model) -> BTreeSet<String> {
+    model.layout().frozen_paths().into_iter().collect()
+}
+
+fn switch<'a>(model: &mut Model, changes: impl IntoIterator<Item = (&'a String, bool)>) {
+    let (before, mut frozen) = (frozen_in(model), frozen_in(model));
+    for (path, is_frozen) in changes {
+        _ = if is_frozen { frozen.insert(path.clone()) } else { frozen.remove(path) };
+    }
+    if frozen != before {
+        model.set_frozen(&Vec::from_iter(frozen));
+    }
+}
+
+impl Context {
+    /// Runs `change`, and notes what it freezes and unfreezes.
+    pub(crate) fn override_frozen(&mut self, change: impl FnOnce(&mut Model) -> Result<()>) -> Result<()> {
+        let (by, Overrides { frozen, frozen_at_setup, .. }) = (author(&self.calling), &mut self.overrides);
+        if frozen.active.insert(by.clone()) && by.1 == Hook::FitStart {
+            let is_outdated =
+                |path: &String, change: &mut Change<_>| change.by == by && !frozen.later.contains_key(path);
+            let outdated: Vec<_> = frozen.at_start.extract_if(.., is_outdated).collect();
+            switch(&mut self.model, outdated.iter().map(|(path, _)| (path, frozen_at_setup.contains(path))));
+        }
+        let before = frozen_in(&self.model);
+        change(&mut self.model)?;
+        let after = frozen_in(&self.model);
+        let note = |path| {
+            (path, frozen.note(String::as_str(path), Change { to: after.contains(path), by: by.clone() }))
+        };
+        switch(&mut self.model, before.symmetric_difference(&after).map(note));
+        Ok(())
+    }
+
+    pub(crate) fn override_rate(&mut self, rate: Option<f64>) -> Result<()> {
+        self.force_rate(rate)?;
+        let (by, rates) = (author(&self.calling), &mut self.overrides.rates);
+        rates.active.insert(by.clone());
+        let rate = rates.note(MAIN_RATE, Change { to: rate, by });
+        self.force_rate(rate)
+    }
+
+    /// The rate that a hook has fixed.
+    pub(crate) fn fixed_rate(&self) -> Option<f64> {
+        self.overrides.rates.values().into_values().next().flatten()
+    }
+
+    /// Makes a checkpoint's changes again, after `setup`.
+    pub(crate) fn inherit_overrides(&mut self, saved: Overrides) -> Result<()> {
+        let own = &mut self.overrides;
+        own.frozen_at_setup = frozen_in(&self.model);
+        own.frozen.inherit(saved.frozen, &self.calling);
+        own.rates.inherit(saved.rates, &self.calling);
+        switch(&mut self.model, own.frozen.values());
+        self.force_rate(self.fixed_rate())
+    }
+
+    fn force_rate(&mut self, rate: Option<f64>) -> Result<()> {
+        self.phases.iter_mut().try_for_each(|phase| phase.force_learning_rate(rate))
+    }
+}

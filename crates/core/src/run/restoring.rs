@@ -1,0 +1,212 @@
+//! Puts a checkpoint's state back. It supplies what happened in training, and the program supplies the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::ensure;
+
+use super::placing::home;
+use super::saving::state_prefix;
+use super::training::Training;
+use super::{Run, call_hook, listeners};
+use crate::Stage;
+use crate::checkpoint::{Archive, Checkpoint, LAST, RunState, SavedState, Store};
+use crate::error::{Error, Result, guard};
+use crate::metrics::Ledger;
+use crate::optim::SavedPhase;
+use crate::requests::{Requests, StopRequest};
+
+impl Training<'_> {
+    /// Makes the checkpoint this folder's `last`. The logs are about to be rewound to it, so a rerun after a
+    /// kill must find it, and not a later one.
+    pub(super) fn adopt(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        let (mut is_saved, mut source) = (false, None);
+        if let (Some(writer), Some(folder)) = (&mut self.writer, &self.run.folder) {
+            if folder.contains(&checkpoint.path) {
+                is_saved = writer.store.repair(checkpoint)?;
+            } else {
+                source = Store::run_around(&checkpoint.path).map(|dir| Store::of_run(&dir));
+                source.iter().for_each(|source| writer.follow(source));
+            }
+        }
+        self.flags.is_saved = self.run.ctx.ranks.broadcast(is_saved)?;
+        if !self.flags.is_saved {
+            self.save(Requests { checkpoints: [LAST.to_owned()].into(), ..Requests::default() })?;
+        }
+        self.wait_for_writer()?;
+        match (&self.writer, source) {
+            (Some(writer), Some(source)) => {
+                writer.store.inherit_best(&source, self.run.ctx.progress.global_step)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Restores everything but the weights and the progress, which the run started with.
+    pub(super) fn restore(&mut self, checkpoint: &mut Checkpoint) -> Result<()> {
+        let archive = checkpoint.take_archive()?;
+        let Some(state) = checkpoint.record.run.take() else {
+            let reason = "it holds only weights and cannot be resumed; \
+                          load it with `checkpoint::Load` in `configure_model`";
+            return Err(Error::checkpoint(&checkpoint.path, reason));
+        };
+        guard(|| self.restore_optimization(&state, &archive, checkpoint)).map_err(|cause| {
+            Error::unwrap_or(cause, |cause| Error::checkpoint(&checkpoint.path, format!("{cause:#}")))
+        })?;
+        self.warn_of_changes(state.settings.as_ref(), &checkpoint.path);
+        self.warn_of_constants(&state.constants);
+        self.warn_of_namesakes(&state);
+        self.stop_requests = self.standing_requests(&state);
+        self.run.ctx.metrics = state.metrics;
+        if self.run.ctx.ranks.is_first() {
+            self.run.ctx.metrics.note_resume();
+            self.epoch_ledger = Ledger::from_parts(state.epoch_sums);
+        }
+        self.flags.epoch_has_started = state.epoch_has_started;
+        self.flags.has_validated = state.has_validated;
+        (self.validated_at, self.unfinished) = (state.validated_at, state.unfinished);
+        self.elapsed_before = self.run.ctx.progress.elapsed;
+        self.run.restore_callbacks(state.callbacks, &archive)?;
+
+        // Callbacks may have withdrawn their requests, and the next save must not hold those any more.
+        self.run.ctx.requests = self.agree()?;
+        for StopRequest { owner, reason } in
+            self.stop_requests.iter().filter(|_| self.run.ctx.ranks.is_first())
+        {
+            let owner = owner
+                .as_deref()
+                .filter(|key| !key.is_empty())
+                .map_or("a hook".to_owned(), |key| format!("`{key}`"));
+            tracing::info!("{owner} has asked this run to stop ({reason}); change or remove it to train on");
+        }
+        Ok(())
+    }
+
+    /// The requests to stop whose callbacks the run still has.
+    fn standing_requests(&self, state: &RunState) -> Vec<StopRequest> {
+        let calling = &self.run.ctx.calling;
+        let ownerless = state.stop_request.clone().map(|reason| StopRequest { owner: None, reason });
+        let mut requests = state.stop_requests.clone().unwrap_or_else(|| ownerless.into_iter().collect());
+        let has_all_callbacks = state.callbacks.keys().all(|key| calling.has(key));
+        requests.retain(|request| request.owner.as_ref().map_or(has_all_callbacks, |key| calling.has(key)));
+        requests
+    }
+
+    /// Callbacks of one name are told apart by their order, which one more or one fewer may have shifted.
+    fn warn_of_namesakes(&self, state: &RunState) {
+        let Some(earlier) = &state.listeners else { return };
+        let name = |key: &String| key.split_once('#').map_or(key.clone(), |(name, _)| name.to_owned());
+        for wanted in state.callbacks.keys().map(name).collect::<BTreeSet<_>>() {
+            let [before, now] = [earlier, &self.run.ctx.calling.keys]
+                .map(|keys| keys.iter().filter(|key| name(key) == wanted).count());
+            if before != now && before.min(now) > 0 {
+                self.run.warn(format_args!(
+                    "the run had {before} callbacks named `{wanted}` and now has {now}, which get their states in order"
+                ));
+            }
+        }
+    }
+
+    /// A checkpoint of the first release does not tell a hook's changes from the task's choices, so all are kept.
+    fn restore_overrides(&mut self, state: &RunState) -> Result<()> {
+        let ctx = &mut self.run.ctx;
+        let saved_rate = state.phases[0].forced_factor.map(|factor| factor * ctx.phases[0].main_rate());
+        if let Some(overrides) = state.overrides.clone() {
+            ctx.inherit_overrides(overrides)?;
+            if let Some(rate) = ctx.fixed_rate().filter(|_| ctx.ranks.is_first()) {
+                tracing::info!("a hook keeps the learning rate at {rate}, whatever the optimizer's own is");
+            }
+            return Ok(());
+        }
+        let now = BTreeSet::from_iter(ctx.frozen());
+        ctx.set_frozen(&state.frozen)?;
+        if saved_rate.is_some() {
+            ctx.set_learning_rate(saved_rate)?;
+        }
+        if let Some(path) = now.symmetric_difference(&state.frozen.iter().cloned().collect()).next() {
+            self.run.warn(format_args!(
+                "the checkpoint decides what is frozen, and differs from this run in `{path}`; \
+                 use `freeze` or `unfreeze` in `on_fit_start` to change that"
+            ));
+        }
+        Ok(())
+    }
+
+    fn restore_optimization(
+        &mut self,
+        state: &RunState,
+        archive: &Archive,
+        checkpoint: &Checkpoint,
+    ) -> anyhow::Result<()> {
+        const FIX: &str = "change that back to resume, or start a new run from its weights";
+        let ctx = &mut self.run.ctx;
+        let (seed, data) = (ctx.options.seed, self.feed.loader.size());
+        ensure!(
+            state.seed == seed,
+            "it was saved with seed {}, and the seed is now {seed}; {FIX}",
+            state.seed
+        );
+        ensure!(
+            state.training_data == data,
+            "its training dataset had {}, and now has {data}; {FIX}",
+            state.training_data
+        );
+        let saved: Vec<_> = state.phases.iter().map(|phase| &phase.name).collect();
+        let present: Vec<_> = ctx.phases.iter().map(|phase| &phase.name).collect();
+        ensure!(
+            saved == present,
+            "it was saved with the phases {saved:?}, and they are now {present:?}; {FIX}"
+        );
+
+        self.restore_overrides(state)?;
+        self.run.shard_optimizers()?;
+        let ctx = &mut self.run.ctx;
+        let home = |path: &str| &home(&ctx.lanes, ctx.placement.as_ref(), path).device;
+        for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
+            for key in phase.load(saved, archive, ctx.model.layout())?.iter().filter(|_| ctx.ranks.is_first())
+            {
+                tracing::warn!(
+                    "the checkpoint has the state of a schedule `{key}`, which this run does not have"
+                );
+            }
+            phase.load_states(saved, (None, archive), ctx.model.layout(), home)?;
+        }
+        // One at a time, so that no rank holds the whole state.
+        for shard in state.phases.iter().flat_map(SavedPhase::shards).collect::<BTreeSet<_>>() {
+            let archive = archive.with_tensors(checkpoint.shard(shard, &ctx.ranks)?);
+            for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
+                phase.load_states(saved, (Some(shard), &archive), ctx.model.layout(), home)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn restore_callbacks(
+        &mut self,
+        mut saved: BTreeMap<String, SavedState>,
+        archive: &Archive,
+    ) -> Result<()> {
+        let (is_fit, own_hooks) = (self.ctx.stage == Stage::Fit, usize::from(self.task.hooks().is_some()));
+        let keys = self.state_keys();
+        let callbacks = listeners(self.task.hooks(), &mut self.trainer.callbacks);
+        for (index, (key, callback)) in keys.into_iter().zip(callbacks).enumerate() {
+            if let Some(state) =
+                saved.remove(&key).filter(|_| is_fit || index < own_hooks || callback.loads_for_evaluation())
+            {
+                let state = archive.state(&state_prefix(&key), &state);
+                self.ctx.calling.enter(index, "on_load_checkpoint");
+                call_hook(callback, "on_load_checkpoint", |callback| {
+                    callback.on_load_checkpoint(&mut self.ctx, &state)
+                })?;
+            }
+        }
+        self.ctx.calling.leave();
+        for key in saved.keys().filter(|_| is_fit) {
+            self.warn(format_args!(
+                "the checkpoint has the state of a callback `{key}`, which this run does not have"
+            ));
+        }
+        Ok(())
+    }
+}

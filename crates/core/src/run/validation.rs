@@ -1,0 +1,131 @@
+//! Validation inside a `fit`: which weights earned its scores, and what is left of a step that a signal cuts short.
+
+use std::collections::BTreeSet;
+
+use burn::tensor::Tensor;
+use serde::{Deserialize, Serialize};
+
+use super::evaluation::Evaluated;
+use super::training::Training;
+use super::{Media, hook};
+use crate::error::Result;
+use crate::model::Model;
+use crate::requests::Requests;
+use crate::{Progress, Stage, StepReport, StopReason};
+
+/// The validation of the running step.
+pub(super) struct Validated {
+    evaluated: Evaluated,
+    /// The names that training logged, and so are no scores of those weights.
+    of_training: BTreeSet<String>,
+}
+
+impl Validated {
+    /// The weights that earned the score in `metric`, or any score, unless `model` still has them.
+    pub(super) fn weights_behind(&self, metric: Option<&str>, model: &Model) -> Option<&Model> {
+        let differs = self.evaluated.revision != Some(model.revision());
+        (differs && metric.is_none_or(|name| !self.of_training.contains(name)))
+            .then_some(&self.evaluated.model)
+    }
+}
+
+/// A step that has trained, and has yet to validate and to be recorded.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Unfinished {
+    before: Progress,
+    loss: Option<f64>,
+    updated: bool,
+    ends_epoch: bool,
+    values: Vec<(String, f64)>,
+    media: Vec<(String, Media)>,
+    requests: Requests,
+}
+
+impl Unfinished {
+    /// Keeps the step's saves and removals for when it is finished.
+    pub(super) fn postpone(&mut self, requests: &mut Requests) {
+        let now = Requests { may_have_diverged: requests.may_have_diverged, ..Requests::default() };
+        let later = Requests { signal: None, ..std::mem::replace(requests, now) };
+        self.requests = std::mem::take(&mut self.requests).merge(later);
+    }
+}
+
+impl Training<'_> {
+    /// Returns `false` if a signal has cut the pass short. The step is then unfinished.
+    pub(super) fn validate_step(&mut self, report: &StepReport) -> Result<bool> {
+        let media = self.run.ctx.media.len();
+        let is_whole = self.validate()?;
+        if !is_whole {
+            let ctx = &mut self.run.ctx;
+            if report.ends_epoch {
+                self.epoch_ledger.compute_in_place(&ctx.ranks)?;
+            }
+            ctx.media.truncate(media);
+            self.unfinished = Some(Unfinished {
+                before: report.before.clone(),
+                loss: report.read_loss(),
+                updated: report.updated,
+                ends_epoch: report.ends_epoch,
+                values: ctx.metrics.fresh(),
+                media: std::mem::take(&mut ctx.media),
+                requests: Requests::default(),
+            });
+            ctx.metrics.age();
+        }
+        Ok(is_whole)
+    }
+
+    /// Puts the run back where it was before the step's validation.
+    pub(super) fn take_up(&mut self, unfinished: Unfinished) -> StepReport {
+        let Unfinished { before, loss, updated, ends_epoch, values, media, requests } = unfinished;
+        let ctx = &mut self.run.ctx;
+        ctx.metrics.refresh(&values);
+        ctx.media.extend(media);
+        ctx.requests = requests.merge(std::mem::take(&mut ctx.requests));
+        (ctx.is_log_step, ctx.phase) = (true, ctx.phases.len() - 1);
+        (self.flags.is_mid_update, self.flags.is_saved) = (true, false);
+        let losses =
+            loss.map(|loss| (Tensor::from_floats([loss as f32], ctx.device()), 1.0)).into_iter().collect();
+        StepReport { before, losses, updated, validates: !self.validation_feeds.is_empty(), ends_epoch }
+    }
+
+    pub(super) fn owes_last_validation(&self) -> bool {
+        let ctx = &self.run.ctx;
+        let step = ctx.progress.global_step;
+        ctx.options.validate_at_end
+            && matches!(ctx.stopped, Some(StopReason::Limit(_) | StopReason::Requested(_)))
+            && !self.validation_feeds.is_empty()
+            && step > 0
+            && self.validated_at != Some(step)
+    }
+
+    /// Schedules never see these scores, so a run that is later extended trains as an unbroken one would.
+    pub(super) fn validate_at_end(&mut self) -> Result<bool> {
+        if !self.validate()? {
+            return Ok(false);
+        }
+        self.flags.is_saved = false;
+        let at = self.stamp();
+        let before = Progress { epoch: at.epoch, ..self.run.ctx.progress.clone() };
+        let report = StepReport { before, validates: true, ..StepReport::default() };
+        hook!(self.run, on_step_end, &report)?;
+        self.run.record(at, &self.run.ctx.metrics.fresh())?;
+        Ok(true)
+    }
+
+    fn validate(&mut self) -> Result<bool> {
+        let before = self.run.ctx.metrics.clone();
+        let signals = self.signals.as_ref();
+        let Some(evaluated) =
+            self.run.evaluate(Stage::Validate, &mut self.validation_feeds, None, signals)?
+        else {
+            self.run.ctx.metrics = before;
+            return Ok(false);
+        };
+        let logged = before.fresh().into_iter().map(|(name, _)| name);
+        self.validated =
+            Some(Validated { evaluated, of_training: logged.chain(self.epoch_ledger.names()).collect() });
+        (self.flags.has_validated, self.validated_at) = (true, Some(self.run.ctx.progress.global_step));
+        Ok(true)
+    }
+}
