@@ -238,9 +238,16 @@ impl ModuleMapper for Rewrite<'_, '_> {
             return param;
         }
         param.map(|old| {
-            let (is_trainable, has_autodiff) = (old.is_require_grad(), old.is_autodiff());
+            let (is_trainable, checkpointing) =
+                (old.is_require_grad(), old.gradient_checkpointing_strategy());
             let new = Tensor::from_bridge((self.change)(slot, old.without_autodiff().into_bridge()));
-            if has_autodiff { new.autodiff().set_require_grad(is_trainable) } else { new }
+            match checkpointing {
+                Some(strategy) => new
+                    .autodiff()
+                    .with_gradient_checkpointing_strategy(strategy)
+                    .set_require_grad(is_trainable),
+                None => new,
+            }
         })
     }
 }

@@ -114,12 +114,16 @@ impl Loop<'_> {
                 }
                 own_share += share;
             }
-            STATISTICS.iter().for_each(|&path| add(path, own[path].clone() * own_share));
+            STATISTICS
+                .iter()
+                .for_each(|&path| add(path, (own[path].clone() - self.weights[path].clone()) * own_share));
         }
         if total == 0.0 {
             return false;
         }
-        self.weights.extend(STATISTICS.map(|path| sums.remove_entry(path).unwrap()));
+        for (path, change) in STATISTICS.map(|path| sums.remove_entry(path).unwrap()) {
+            self.weights.insert(path.clone(), self.weights[&path].clone() + change);
+        }
         let norm =
             sums.values().map(|sum| sum.clone().square().sum().into_scalar::<f64>()).sum::<f64>().sqrt();
         let rate = RATE * self.case.clip.map_or(1.0, |limit| (limit / (norm + 1e-6)).min(1.0));
