@@ -48,6 +48,12 @@ impl StagedUnfreezing {
         Ok(constants)
     }
 
+    fn start_over(&mut self, ctx: &mut Context) -> Result<()> {
+        self.unfrozen.clear();
+        self.stages.iter().try_for_each(|(_, pattern)| ctx.freeze(pattern))?;
+        self.catch_up(ctx)
+    }
+
     fn catch_up(&mut self, ctx: &mut Context) -> Result<()> {
         for (epoch, pattern) in &self.stages {
             if *epoch <= ctx.progress().epoch() && self.unfrozen.insert(pattern.clone()) {
@@ -72,30 +78,22 @@ impl StagedUnfreezing {
 impl Callback for StagedUnfreezing {
     fn setup(&mut self, ctx: &mut Context) -> Result<()> {
         if ctx.stage() == Stage::Fit {
-            self.unfrozen.clear();
             self.constants = self.find_constants(ctx)?;
-            self.stages.iter().try_for_each(|(_, pattern)| ctx.freeze(pattern))?;
-            self.catch_up(ctx)?;
+            self.start_over(ctx)?;
         }
         Ok(())
     }
 
-    fn on_load_checkpoint(&mut self, _: &mut Context, state: &State) -> Result<()> {
+    fn on_load_checkpoint(&mut self, ctx: &mut Context, state: &State) -> Result<()> {
         self.unfrozen = state.read(1)?;
-        Ok(())
-    }
-
-    fn on_fit_start(&mut self, ctx: &mut Context) -> Result<()> {
-        // A resumed run may have moved a stage to an epoch that is still to come.
         let epoch = ctx.progress().epoch();
         let is_due =
             |pattern: &String| self.stages.iter().any(|stage| stage.1 == *pattern && stage.0 <= epoch);
-        let patterns = self.stages.iter().map(|(_, pattern)| pattern);
-        let moved: Vec<_> = patterns.filter(|it| self.unfrozen.contains(*it) && !is_due(it)).collect();
-        moved.iter().try_for_each(|pattern| ctx.freeze(pattern))?;
-        if !moved.is_empty() {
-            self.unfrozen.clear();
-        }
+        let has_other_stages = !self.unfrozen.iter().all(is_due);
+        if has_other_stages { self.start_over(ctx) } else { Ok(()) }
+    }
+
+    fn on_fit_start(&mut self, ctx: &mut Context) -> Result<()> {
         self.catch_up(ctx)
     }
 

@@ -179,7 +179,7 @@ impl Context {
             None => Box::new(model),
         };
         let settled = self.seeded(|| Model::new(module.as_ref(), self.options.precision.weight_dtype()));
-        self.override_frozen(|model| model.replace(settled))
+        self.override_frozen(None, |model| model.replace(settled))
     }
 
     /// The model's weights and buffers, each once.
@@ -217,12 +217,12 @@ impl Context {
     /// Freezes the weights, dropout and batch norm under a [pattern](crate::optim). This is saved, and
     /// holds for as long as the run has this callback.
     pub fn freeze(&mut self, pattern: &str) -> Result<()> {
-        self.override_frozen(|model| model.set_trainable(pattern, false))
+        self.override_frozen(Some(pattern), |model| model.set_trainable(pattern, false))
     }
 
     /// Undoes [`freeze`](Self::freeze), or burn's, under a pattern.
     pub fn unfreeze(&mut self, pattern: &str) -> Result<()> {
-        self.override_frozen(|model| model.set_trainable(pattern, true))
+        self.override_frozen(Some(pattern), |model| model.set_trainable(pattern, true))
     }
 
     /// The paths of the frozen weights, and of the switches of frozen dropout and batch-norm layers.
@@ -233,7 +233,7 @@ impl Context {
     /// Freezes exactly these paths, as [`frozen`](Self::frozen) gives them, and unfreezes the rest.
     pub fn set_frozen(&mut self, paths: &[String]) -> Result<()> {
         self.model.require_switches(paths)?;
-        self.override_frozen(|model| {
+        self.override_frozen(None, |model| {
             model.set_frozen(paths);
             Ok(())
         })

@@ -32,6 +32,9 @@ struct Changes<T> {
     /// The hooks that have made a change in this attempt.
     #[serde(skip)]
     active: BTreeSet<Author>,
+    /// Each later change that a starting hook has set aside in this attempt, with the one that it had followed.
+    #[serde(skip)]
+    set_aside: BTreeMap<String, (Option<Change<T>>, Change<T>)>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -54,9 +57,13 @@ impl<T: Copy + PartialEq> Changes<T> {
         let to = change.to;
         if change.by.1 == Hook::Later {
             self.later.insert(name.to_owned(), change);
-        } else if self.at_start.get(name) != Some(&change) {
-            self.later.remove(name);
-            self.at_start.insert(name.to_owned(), change);
+        } else {
+            let earlier = self.at_start.insert(name.to_owned(), change.clone());
+            if let Some(later) = self.later.remove(name) {
+                self.set_aside.entry(name.to_owned()).or_insert((earlier, later));
+            }
+            let repeated = self.set_aside.get(name).filter(|(earlier, _)| earlier.as_ref() == Some(&change));
+            self.later.extend(repeated.map(|(_, later)| (name.to_owned(), later.clone())));
         }
         self.later.get(name).map_or(to, |later| later.to)
     }
@@ -68,6 +75,13 @@ impl<T: Copy + PartialEq> Changes<T> {
         };
         self.at_start.extend(saved.at_start.into_iter().filter(holds));
         self.later.extend(saved.later.into_iter().filter(holds));
+    }
+
+    /// The changes that hold though their starting hook has made none in this attempt.
+    fn unrepeated(&self) -> impl Iterator<Item = (&String, &Change<T>)> {
+        self.at_start
+            .iter()
+            .filter(|(name, change)| !self.active.contains(&change.by) && !self.later.contains_key(*name))
     }
 
     fn values(&self) -> BTreeMap<&String, T> {
@@ -90,8 +104,12 @@ fn switch<'a>(model: &mut Model, changes: impl IntoIterator<Item = (&'a String, 
 }
 
 impl Context {
-    /// Runs `change`, and notes what it freezes and unfreezes.
-    pub(crate) fn override_frozen(&mut self, change: impl FnOnce(&mut Model) -> Result<()>) -> Result<()> {
+    /// Runs `change`, and notes what it freezes and unfreezes. All that is under `pattern` counts, changed or not.
+    pub(crate) fn override_frozen(
+        &mut self,
+        pattern: Option<&str>,
+        change: impl FnOnce(&mut Model) -> Result<()>,
+    ) -> Result<()> {
         let (by, Overrides { frozen, frozen_at_setup, .. }) = (author(&self.calling), &mut self.overrides);
         if frozen.active.insert(by.clone()) && by.1 == Hook::FitStart {
             let is_outdated =
@@ -102,10 +120,12 @@ impl Context {
         let before = frozen_in(&self.model);
         change(&mut self.model)?;
         let after = frozen_in(&self.model);
+        let mut paths = &before ^ &after;
+        paths.extend(pattern.into_iter().flat_map(|pattern| self.model.layout().switches_under(pattern)));
         let note = |path| {
             (path, frozen.note(String::as_str(path), Change { to: after.contains(path), by: by.clone() }))
         };
-        switch(&mut self.model, before.symmetric_difference(&after).map(note));
+        switch(&mut self.model, paths.iter().map(note));
         Ok(())
     }
 
@@ -130,6 +150,21 @@ impl Context {
         own.rates.inherit(saved.rates, &self.calling);
         switch(&mut self.model, own.frozen.values());
         self.force_rate(self.fixed_rate())
+    }
+
+    /// Only a warning, because a hook may act just on a run's first start, and its change must then hold.
+    pub(crate) fn warn_of_unrepeated_overrides(&self) {
+        let Overrides { frozen, rates, frozen_at_setup } = &self.overrides;
+        let path = frozen.unrepeated().find(|(path, change)| change.to != frozen_at_setup.contains(*path));
+        let rate = rates.unrepeated().find(|(_, change)| change.to.is_some());
+        let path = path.map(|(path, change)| (format!("`{path}`"), &change.by.0));
+        let rate = rate.map(|(_, change)| ("the learning rate".to_owned(), &change.by.0));
+        for (what, key) in path.into_iter().chain(rate).filter(|_| self.is_global_zero()) {
+            tracing::warn!(
+                "`{key}` changed {what} when the run began, and has not this time; that still holds, \
+                 unless the hook undoes it"
+            );
+        }
     }
 
     fn force_rate(&mut self, rate: Option<f64>) -> Result<()> {

@@ -3,9 +3,10 @@
 //! A save is written into `.staging`. One with several checkpoints has the others in numbered folders there. It
 //! counts as saved once `.staging` has its own manifest, and stays until all of its names are in place.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::manifest::{MANIFEST_FILE, may_list};
@@ -18,6 +19,9 @@ const LINKING: &str = ".linking";
 const RETIRING: &str = ".retiring";
 const TRASH: &str = ".trash";
 const DISPLACED: &str = ".displaced";
+const SOURCE: &str = ".resumed-at";
+/// The beginnings of the names that file systems and file managers leave in a folder.
+const NOT_THE_USERS: [&str; 4] = [".nfs", ".fuse_hidden", ".DS_Store", "._"];
 
 impl Store {
     /// An empty folder for each of the `count` checkpoints of a save. Write the last one last.
@@ -39,8 +43,13 @@ impl Store {
         let _ = (self.delete(STAGING), self.delete(SHARDS));
     }
 
-    /// Gives the staged checkpoints the names that they do not have yet.
+    /// Gives the staged checkpoints their names.
     pub(super) fn publish(&self) -> Result<()> {
+        self.publish_as(|_| u64::MAX)
+    }
+
+    /// The same, but for the names that hold a save as late as `sequence` gives.
+    fn publish_as(&self, sequence: fn(&Glance) -> u64) -> Result<()> {
         let staging = self.path(STAGING);
         let read = |dir: PathBuf| Glance::at(&dir).map(|glance| (dir, glance));
         let own =
@@ -48,7 +57,7 @@ impl Store {
         let mut all: Vec<_> = (1..).map_while(|number| read(staging.join(number.to_string()))).collect();
         all.push(own);
         for (dir, glance) in &all {
-            self.link_lacking(dir, &glance.names, glance.sequence)?;
+            self.link_lacking(dir, &glance.names, sequence(glance))?;
         }
         if all.iter().any(|(_, glance)| glance.run.is_some()) {
             self.delete(SHARDS)?;
@@ -57,7 +66,7 @@ impl Store {
             File::create(&self.marker).map_err(Error::io("write", &self.marker))?;
         }
         for (_, glance) in &all {
-            self.remove_older(&glance.supersedes, glance.sequence)?;
+            self.remove_older(&glance.supersedes, sequence(glance))?;
         }
         // First, so that what a kill leaves of the rest is never published.
         let manifest = staging.join(MANIFEST_FILE);
@@ -69,14 +78,14 @@ impl Store {
     pub(crate) fn recover(&self) -> Result<()> {
         let staging = self.path(STAGING);
         let is_whole = staging.join(MANIFEST_FILE).exists() && Checkpoint::open(&staging).is_ok();
-        if is_whole { self.publish() } else { Ok(()) }
+        if is_whole { self.publish_as(|glance| glance.sequence) } else { Ok(()) }
     }
 
     /// Gives a checkpoint back the names that it has lost, and says whether `last` is this very checkpoint.
     pub(crate) fn repair(&self, checkpoint: &Checkpoint) -> Result<bool> {
         let record = &checkpoint.record;
-        // Replacing `last` retires the old one to `previous`, which must not be the source.
-        if checkpoint.path.ends_with(PREVIOUS) {
+        // Under another name it is a copy, or has been retired to `previous`.
+        if !record.names.iter().any(|name| checkpoint.path.ends_with(name)) {
             return Ok(false);
         }
         let linked = self.link_lacking(&checkpoint.path, &record.names, record.sequence)?;
@@ -84,8 +93,19 @@ impl Store {
         Ok(checkpoint.path == self.path(LAST) || linked.contains(&LAST))
     }
 
-    /// Takes over the best checkpoints that another run had by `step`.
-    pub(crate) fn inherit_best(&self, other: &Self, step: u64) -> Result<()> {
+    /// Notes that this run goes on from `step` of the one in `source`, so that a kill does not lose its `best`.
+    pub(crate) fn note_source(&self, source: &Path, step: u64) -> Result<()> {
+        let note = self.path(&format!("{SOURCE}-{step}"));
+        fs::create_dir_all(self.dir())
+            .and_then(|()| fs::write(&note, source.as_os_str().as_bytes()))
+            .map_err(Error::io("write", &note))
+    }
+
+    /// Takes over the best checkpoints that the noted run had by `step`, if there is one.
+    pub(crate) fn inherit_best(&self, step: u64) -> Result<()> {
+        let note = self.path(&format!("{SOURCE}-{step}"));
+        let Ok(source) = fs::read(&note) else { return Ok(()) };
+        let other = Self::of_run(OsStr::from_bytes(&source).as_ref());
         let is_best =
             |name: &str| name.strip_prefix(BEST).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
         for (name, glance) in other.listing() {
@@ -94,7 +114,7 @@ impl Store {
                 self.link(&other.path(&name), &name)?;
             }
         }
-        Ok(())
+        fs::remove_file(&note).map_err(Error::io("remove", &note))
     }
 
     pub(super) fn remove(&self, name: &str) -> Result<()> {
@@ -150,7 +170,9 @@ impl Store {
     fn displace_foreign(&self, name: &str) -> Result<()> {
         let path = self.path(name);
         let is_foreign = entries(&path).map_or(path.is_file(), |mut files| {
-            files.retain(|file| !file.as_encoded_bytes().starts_with(b"."));
+            files.retain(|file| {
+                !NOT_THE_USERS.iter().any(|start| file.as_bytes().starts_with(start.as_bytes()))
+            });
             let is_checkpoint = files.iter().any(|file| file == MANIFEST_FILE || file == RECORD_FILE);
             files.iter().any(|file| !(is_checkpoint && is_own_file(file)))
         });

@@ -99,6 +99,11 @@ impl Store {
         &self.dir
     }
 
+    pub(crate) fn holds(&self, checkpoint: &Path) -> bool {
+        let folders = checkpoint.canonicalize().ok().zip(self.dir.canonicalize().ok());
+        folders.is_some_and(|(checkpoint, own)| checkpoint.parent() == Some(&own))
+    }
+
     pub(crate) fn with_lock(self, lock: Option<Lock>) -> Self {
         Self { lock, ..self }
     }

@@ -3,7 +3,7 @@
 //! A *slot* is the index of a float tensor in visiting order. Tied weights have several.
 
 use std::any::Any;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 
 use super::borrow::borrowing;
 use super::layout::Survey;
-use super::norms::{self, Calls, Counters, Norm};
+use super::norms::{self, Calls, Counter, Counters, Norm};
 use super::spread::{Homes, Sketch, sketch, spread};
 use crate::checkpoint::{Fingerprints, Load, Translation, has_cloned_statistics};
 use crate::error::Result;
@@ -45,6 +45,8 @@ pub(crate) trait AnyModule: Any + Send {
     fn norms(&self) -> Vec<Norm>;
     /// Notes each use of the parameters at these paths.
     fn counting(self: Box<Self>, calls: BTreeMap<String, Arc<Calls>>) -> Box<dyn AnyModule>;
+    fn updated_variances(&self) -> BTreeSet<String>;
+    fn with_plain_variances(self: Box<Self>) -> Box<dyn AnyModule>;
     /// Offers each slot's value, flattened.
     fn read(&self, reader: Reader<'_>);
     fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Tensor<1>));
@@ -110,6 +112,14 @@ impl<M: Module + 'static> AnyModule for M {
         Box::new((*self).apply_reparameterization(Counters(calls)))
     }
 
+    fn updated_variances(&self) -> BTreeSet<String> {
+        norms::updated_variances(self)
+    }
+
+    fn with_plain_variances(self: Box<Self>) -> Box<dyn AnyModule> {
+        Box::new(norms::with_plain_variances(*self))
+    }
+
     fn read(&self, reader: Reader<'_>) {
         self.visit(&mut Read { slot: 0, reader });
     }
@@ -132,7 +142,7 @@ impl<M: Module + 'static> AnyModule for M {
     }
 
     fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule> {
-        Box::new((*self).map(&mut SetSwitches { slot: 0, flag: 0, setting }))
+        Box::new((*self).map(&mut SetSwitches { slot: 0, flag: 0, is_in_counter: false, setting }))
     }
 
     fn saved_tensors(&self) -> Vec<burn_pack::Tensor> {
@@ -274,10 +284,15 @@ pub(crate) fn evaluation_copy_in(module: &dyn AnyModule, dtype: FloatDType) -> B
 struct SetSwitches<'a> {
     slot: usize,
     flag: usize,
+    is_in_counter: bool,
     setting: &'a dyn Fn(Switch) -> Option<bool>,
 }
 
 impl ModuleMapper for SetSwitches<'_> {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.is_in_counter = Counter::is_entered(name, container);
+    }
+
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         match (self.setting)(Switch::Tensor(next(&mut self.slot))) {
             Some(on) if on != param.is_require_grad() => param.set_require_grad(on),
@@ -286,6 +301,9 @@ impl ModuleMapper for SetSwitches<'_> {
     }
 
     fn map_flag(&mut self, flag: Param<Flag>) -> Param<Flag> {
+        if self.is_in_counter {
+            return flag;
+        }
         match (self.setting)(Switch::Flag(next(&mut self.flag))) {
             Some(on) => flag.with_value(on),
             None => flag,

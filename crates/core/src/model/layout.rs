@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use burn::module::{Flag, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Tensor};
 
-use super::AnyModule;
+use super::{AnyModule, matches};
 
 /// One float tensor of a model: a weight, or a buffer such as a batch-norm statistic.
 #[derive(Clone, Debug)]
@@ -105,6 +105,15 @@ impl Layout {
         let weights = self.parameters.iter().filter(|weight| !weight.is_trainable && !weight.is_buffer);
         let flags = self.flags.iter().filter(|flag| !flag.is_on);
         weights.map(|weight| weight.paths[0].clone()).chain(flags.map(|flag| flag.path.clone())).collect()
+    }
+
+    /// What `pattern` freezes, by the names that [`frozen_paths`](Self::frozen_paths) uses.
+    pub(crate) fn switches_under(&self, pattern: &str) -> Vec<String> {
+        let is_under =
+            |weight: &&Parameter| !weight.is_buffer && weight.paths.iter().any(|path| matches(pattern, path));
+        let weights = self.parameters.iter().filter(is_under).map(|weight| &weight.paths[0]);
+        let flags = self.flags.iter().map(|flag| &flag.path).filter(|path| matches(pattern, path));
+        weights.chain(flags).cloned().collect()
     }
 
     pub(super) fn switch_paths(&self) -> impl Iterator<Item = &str> {

@@ -174,6 +174,26 @@ impl Model {
     pub(crate) fn reset_buffers(&mut self, buffers: &Tensors) {
         self.set_tensors(buffers);
         self.counted.iter().for_each(|(_, calls)| calls.reset());
+        if !self.counted.is_empty() {
+            self.module = Some(self.take().with_plain_variances());
+        }
+    }
+
+    /// Whether, since the buffers were reset, the counted layers have been used only to update them.
+    pub(crate) fn has_only_updated_norms(&self) -> bool {
+        if self.counted.is_empty() {
+            return true;
+        }
+        // A layer's last update is pending, so only an earlier one shows before they are settled.
+        let twice = self.module().updated_variances();
+        self.settle_buffers();
+        let once = self.module().updated_variances();
+        self.counted.iter().all(|(norm, calls)| match calls.updates() {
+            _ if calls.has_evaluated() => false,
+            0 => true,
+            1 => once.contains(&norm.prefix),
+            _ => twice.contains(&norm.prefix),
+        })
     }
 
     /// A view that shares this model's buffers, in which only the `owned` parameters get gradients.

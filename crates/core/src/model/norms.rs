@@ -1,7 +1,8 @@
 //! Finds a model's batch-norm layers, and counts their calls.
 //!
 //! burn shows a visitor only tensors. So the momentum comes from the module's `Debug` text, and the calls
-//! are counted by a reparameterization of the bias, which a forward pass reads once.
+//! are counted by a reparameterization of the bias, which a forward pass reads once. Other code may read it
+//! too, so the count is checked: the variance starts without autodiff, and an update gives it some.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use burn::tensor::{Device, Tensor};
 #[derive(Clone)]
 pub(crate) struct Norm {
     /// What the paths of its fields begin with.
-    prefix: String,
+    pub(super) prefix: String,
     pub(crate) momentum: f64,
 }
 
@@ -57,6 +58,7 @@ struct Search {
     path: Vec<String>,
     is_at_variance: bool,
     variances: Vec<(String, ParamId)>,
+    updated: BTreeSet<String>,
     reparameterized: BTreeSet<String>,
 }
 
@@ -65,7 +67,7 @@ impl ModuleVisitor for Search {
         if container == "Reparameterization" {
             self.reparameterized.insert(self.path.join("."));
         }
-        self.is_at_variance = (container, name) == ("Struct:BatchNorm", "running_var");
+        self.is_at_variance = is_variance(name, container);
         self.path.push(name.to_owned());
     }
 
@@ -76,8 +78,40 @@ impl ModuleVisitor for Search {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if let (true, Some((_, layer))) = (self.is_at_variance, self.path.split_last()) {
-            self.variances.push((layer.iter().map(|name| format!("{name}.")).collect(), param.id));
+            let prefix: String = layer.iter().map(|name| format!("{name}.")).collect();
+            self.updated.extend(param.val().is_autodiff().then(|| prefix.clone()));
+            self.variances.push((prefix, param.id));
         }
+    }
+}
+
+/// The prefixes of the layers whose variance has autodiff, not counting an update that is pending.
+pub(super) fn updated_variances(module: &impl Module) -> BTreeSet<String> {
+    let mut search = Search::default();
+    module.visit(&mut search);
+    search.updated
+}
+
+/// Takes the autodiff off every layer's variance.
+pub(super) fn with_plain_variances<M: Module>(module: M) -> M {
+    module.map(&mut PlainVariances { is_at_variance: false })
+}
+
+fn is_variance(name: &str, container: &str) -> bool {
+    (container, name) == ("Struct:BatchNorm", "running_var")
+}
+
+struct PlainVariances {
+    is_at_variance: bool,
+}
+
+impl ModuleMapper for PlainVariances {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.is_at_variance = is_variance(name, container);
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if self.is_at_variance { param.map(Tensor::without_autodiff) } else { param }
     }
 }
 
@@ -94,8 +128,8 @@ impl Calls {
         self.updates.load(Ordering::Relaxed)
     }
 
-    /// Whether a copy in evaluation mode has normalized with them.
-    pub(crate) fn has_evaluated(&self) -> bool {
+    /// Whether a copy that is frozen or in evaluation mode has normalized with them.
+    pub(super) fn has_evaluated(&self) -> bool {
         self.has_evaluated.load(Ordering::Relaxed)
     }
 
@@ -116,22 +150,30 @@ impl Reparameterizer for Counters {
         path: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Counter>) {
-        (param, self.0.remove(path).map(|calls| Counter { calls, is_copy: false }))
+        (param, self.0.remove(path).map(|calls| Counter { calls, is_frozen: false, is_copy: false }))
     }
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Counter {
     calls: Arc<Calls>,
+    is_frozen: bool,
     /// `valid` gives a layer statistics of its own.
     is_copy: bool,
+}
+
+impl Counter {
+    /// Whether a mapper is entering a counter, whose flag is none of the model's.
+    pub(super) fn is_entered(name: &str, container: &str) -> bool {
+        (container, name) == ("Reparameterization", Self::NAME)
+    }
 }
 
 impl Reparameterization for Counter {
     const NAME: &'static str = "calls";
 
     fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
-        if !base.is_autodiff() {
+        if !base.is_autodiff() || self.is_frozen {
             self.calls.has_evaluated.store(true, Ordering::Relaxed);
         } else if !self.is_copy {
             self.calls.updates.fetch_add(1, Ordering::Relaxed);
@@ -143,8 +185,9 @@ impl Reparameterization for Counter {
 impl Module for Counter {
     fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
 
-    fn map<M: ModuleMapper>(self, _: &mut M) -> Self {
-        self
+    /// A mapper that turns any flag off is `freeze`.
+    fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        Self { is_frozen: !mapper.map_flag(Param::from_bool(!self.is_frozen)).is_enabled(), ..self }
     }
 
     fn to_device(self, _: &Device) -> Self {

@@ -195,6 +195,7 @@ impl<'t> Training<'t> {
         self.write_summary("running".into(), None)?;
         self.run.ctx.timeline.lap(Activity::Logging);
         hook!(self.run, on_fit_start)?;
+        self.run.ctx.warn_of_unrepeated_overrides();
         self.divergence = Divergence::watch(&self.run.ctx)?;
         if let Some(unfinished) = self.unfinished.take() {
             let report = self.take_up(unfinished);

@@ -74,7 +74,7 @@ impl Replicas {
             forward(&mut replicas.models)
         };
         let outcome = from(self, Statistics::Zero);
-        if !self.models.iter().flat_map(Model::norm_calls).any(|(_, calls)| calls.has_evaluated()) {
+        if self.models.iter().all(Model::has_only_updated_norms) {
             return outcome;
         }
         drop(outcome);

@@ -19,13 +19,13 @@ impl Training<'_> {
     /// Makes the checkpoint this folder's `last`. The logs are about to be rewound to it, so a rerun after a
     /// kill must find it, and not a later one.
     pub(super) fn adopt(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        let (mut is_saved, mut source) = (false, None);
-        if let (Some(writer), Some(folder)) = (&mut self.writer, &self.run.folder) {
-            if folder.contains(&checkpoint.path) {
+        let (mut is_saved, step) = (false, self.run.ctx.progress.global_step);
+        if let (Some(writer), true) = (&mut self.writer, self.run.folder.is_some()) {
+            if writer.store.holds(&checkpoint.path) {
                 is_saved = writer.store.repair(checkpoint)?;
-            } else {
-                source = Store::run_around(&checkpoint.path).map(|dir| Store::of_run(&dir));
-                source.iter().for_each(|source| writer.follow(source));
+            } else if let Some(source) = Store::run_around(&checkpoint.path) {
+                writer.follow(&Store::of_run(&source));
+                writer.store.note_source(&source, step)?;
             }
         }
         self.flags.is_saved = self.run.ctx.ranks.broadcast(is_saved)?;
@@ -33,12 +33,8 @@ impl Training<'_> {
             self.save(Requests { checkpoints: [LAST.to_owned()].into(), ..Requests::default() })?;
         }
         self.wait_for_writer()?;
-        match (&self.writer, source) {
-            (Some(writer), Some(source)) => {
-                writer.store.inherit_best(&source, self.run.ctx.progress.global_step)
-            }
-            _ => Ok(()),
-        }
+        let first = self.writer.as_ref().filter(|_| self.run.folder.is_some());
+        first.map_or(Ok(()), |writer| writer.store.inherit_best(step))
     }
 
     /// Restores everything but the weights and the progress, which the run started with.

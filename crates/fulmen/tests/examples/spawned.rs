@@ -230,7 +230,9 @@ fn a_hangup_of_the_whole_job_saves_unless_it_runs_under_nohup() {
     for (wrapper, code) in [("env", 129), ("nohup", 143)] {
         let scratch = Scratch::new();
         let example = scratch.command("classify --devices 2 --run-dir a --max-steps unlimited");
-        let mut command = Command::new(wrapper);
+        // The tests themselves may run under `nohup`.
+        let mut command = Command::new("env");
+        command.args(["--default-signal=HUP", wrapper]);
         command.arg(example.get_program()).args(example.get_args()).args(["--log-every-n-steps", "1"]);
         let mut job = start(command.current_dir(scratch.path("")).process_group(0), "");
         let group = Pid::from_child(&job);

@@ -302,6 +302,25 @@ fn a_starting_hook_that_repeats_itself_undoes_no_later_change() {
     let thawing: Program =
         (|it| it.callback(at_step_1(at_start(|ctx| ctx.freeze("b")), |ctx| ctx.unfreeze("b"))), true);
     assert_eq!(two_and_two(thawing, thawing), [-4.0, -3.0]);
+    let already_frozen: Program = (thawing.0, false);
+    assert_eq!(two_and_two(already_frozen, already_frozen), [-4.0, -3.0]);
+    fn only_b() -> LambdaCallback {
+        at_start(|ctx| ctx.freeze("*").and_then(|()| ctx.unfreeze("b")))
+    }
+    let swapping: Program =
+        (|it| it.callback(at_step_1(only_b(), |ctx| ctx.freeze("b").and_then(|()| ctx.unfreeze("a")))), true);
+    assert_eq!(two_and_two(swapping, swapping), [-3.0, -1.0]);
+}
+
+#[test]
+fn a_starting_hook_that_says_nothing_this_time_is_pointed_out() {
+    let freezing: Program = (|it| it.callback(at_start(|ctx| ctx.freeze("b"))), true);
+    let slowing: Program = (|it| it.callback(at_start(|ctx| ctx.set_learning_rate(Some(0.5)))), true);
+    for (first, what) in [(freezing, "`b`"), (slowing, "the learning rate")] {
+        let said = diagnostics(|| two_and_two(first, (|it| it.callback(at_start(|_| Ok(()))), true))).1;
+        assert!(said.contains(&format!("changed {what} when the run began")), "{said}");
+        assert!(!diagnostics(|| two_and_two(first, first)).1.contains("WARN"));
+    }
 }
 
 #[test]
@@ -310,6 +329,8 @@ fn staged_unfreezing_may_come_go_or_move() {
     let at_3: Program = (|it| it.callback(StagedUnfreezing::new([(3, "b")])), true);
     assert_eq!(two_and_two(at_1, at_3), [-4.0, -2.0]);
     assert_eq!(two_and_two(at_3, at_1), [-4.0, -2.0]);
+    let renamed: Program = (|it| it.callback(StagedUnfreezing::new([(3, "b*")])), true);
+    assert_eq!(two_and_two(at_1, renamed), [-4.0, -2.0]);
     assert_eq!(two_and_two((|it| it, true), at_3), [-4.0, -3.0]);
     assert_eq!(two_and_two(at_3, (|it| it, true)), [-4.0, -2.0]);
 }

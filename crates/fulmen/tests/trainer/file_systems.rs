@@ -96,6 +96,28 @@ fn last_alone_is_never_lost_between_two_renames() -> Result<()> {
 }
 
 #[test]
+fn a_kill_while_a_run_moves_to_another_folder_does_not_lose_best() -> Result<()> {
+    let task = || scoring(&[1.0, 3.0, 2.0]);
+    if let Some((_, dir)) = part() {
+        let last = dir.with_file_name("old").join("checkpoints/last");
+        let builder = silent().run_dir(dir).max_epochs(3).resume(last);
+        return Ok(builder.build()?.fit(task(), one_and_one()).map(drop)?);
+    }
+    let root = tempfile::tempdir()?;
+    let library = build_library(root.path());
+    continuing(&root.path().join("old")).max_epochs(2).build()?.fit(task(), one_and_one())?;
+    for rename in 1..=8 {
+        let run = root.path().join(rename.to_string());
+        assert!(!train_under(wrapper(&library, "", Some(rename)), &run).status.success());
+        let fitted = continuing(&run).max_epochs(3).build()?.fit(task(), one_and_one())?;
+        assert_eq!(fitted.task.seen().len(), 1, "after a kill before rename {rename}");
+        let best = Checkpoint::open(run.join("checkpoints/best"))?;
+        assert_eq!(best.progress().global_step(), 1, "after a kill before rename {rename}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_reader_waits_out_the_moment_in_which_a_name_is_absent() -> Result<()> {
     let run = |dir: &Path, steps| {
         continuing(dir)

@@ -63,12 +63,33 @@ fn another_programs_summary_is_not_replaced() -> Result<()> {
 
 #[test]
 fn files_that_the_user_put_into_a_checkpoint_outlive_it() -> Result<()> {
-    let dir = tempfile::tempdir()?;
-    let run =
-        |epochs| continuing(dir.path()).max_epochs(epochs).build()?.fit(scoring(&[2.0, 1.0]), one_and_one());
-    fs::write(run(1)?.best_checkpoint.unwrap().join("notes.txt"), "mine")?;
-    assert_eq!(Checkpoint::open(run(2)?.best_checkpoint.unwrap())?.progress().global_step(), 2);
-    assert_eq!(fs::read_to_string(dir.path().join("checkpoints/.displaced/best-1/notes.txt"))?, "mine");
+    for name in ["notes.txt", ".notes"] {
+        let dir = tempfile::tempdir()?;
+        let run = |epochs| {
+            continuing(dir.path()).max_epochs(epochs).build()?.fit(scoring(&[2.0, 1.0]), one_and_one())
+        };
+        fs::write(run(1)?.best_checkpoint.unwrap().join(name), "mine")?;
+        assert_eq!(Checkpoint::open(run(2)?.best_checkpoint.unwrap())?.progress().global_step(), 2);
+        assert_eq!(fs::read_to_string(dir.path().join("checkpoints/.displaced/best-1").join(name))?, "mine");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_run_saves_on_from_a_checkpoint_that_was_brought_into_its_folder() -> Result<()> {
+    const SCORES: [f64; 6] = [6.0, 5.0, 4.0, 3.0, 2.0, 1.0];
+    for place in ["start", "checkpoints/start"] {
+        let (old, new) = (tempfile::tempdir()?, tempfile::tempdir()?);
+        let fitted = continuing(old.path()).max_epochs(4).build()?.fit(scoring(&SCORES), one_and_one())?;
+        let start = new.path().join(place);
+        fs::create_dir_all(&start)?;
+        fs::rename(fitted.last_checkpoint.unwrap(), &start)?;
+        let mut trainer = silent().run_dir(new.path()).resume(start).max_epochs(6).build()?;
+        let fitted = trainer.fit(scoring(&SCORES), one_and_one())?;
+        for saved in [fitted.last_checkpoint, fitted.best_checkpoint] {
+            assert_eq!(Checkpoint::open(saved.unwrap())?.progress().global_step(), 6, "{place}");
+        }
+    }
     Ok(())
 }
 

@@ -100,6 +100,35 @@ fn a_step_that_also_evaluates_sees_the_true_statistics() -> Result<()> {
 }
 
 #[test]
+fn no_other_use_of_a_batch_norm_passes_for_an_update() -> Result<()> {
+    type Use = fn(&BatchNorm, Tensor<2>) -> Tensor<1>;
+    let uses: [(&str, usize, Use); _] = [
+        ("a frozen copy", 1, |norm, x| norm.clone().freeze().forward(x).mean()),
+        ("a frozen copy beside two calls", 2, |norm, x| norm.clone().freeze().forward(x).mean()),
+        ("an input without autodiff", 1, |norm, x| norm.forward(x.without_autodiff()).mean()),
+        ("its bias", 1, |norm, _| norm.beta.val()),
+    ];
+    for (name, calls, other_use) in uses {
+        let task = Script::new(norm(0.5), move |norm, _, step| {
+            let input = column([2.0, 4.0], step.device(), step.dtype());
+            step.log("seen", other_use(norm, input.clone()).cast(FloatDType::F32));
+            Ok(loss(Tensor::cat((0..calls).map(|_| norm.forward(input.clone())).collect(), 0)))
+        });
+        let run = |builder: TrainerBuilder| -> Result<[f64; 2]> {
+            let task = task.clone().optimized(|| Optimization::sgd(0.0));
+            let fitted = builder.max_epochs(1).build()?.fit(task, numbers(3))?;
+            Ok([fitted.metrics["seen"], fitted.model.running_mean.value().into_scalar()])
+        };
+        let (mixed, exact) = (run(quiet().precision(MixedBf16))?, run(quiet())?);
+        assert!(
+            mixed.iter().zip(exact).all(|(a, b)| (a - b).abs() < 0.02),
+            "{name}: {mixed:?}, not {exact:?}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn the_loss_scale_does_not_depend_on_the_cut() -> Result<()> {
     let slopes = [0.5, 3.0, 1.0, 20.0, 20.0, 20.0, 20.0, 2.0];
     for tokens in [1, 1024] {
