@@ -154,48 +154,6 @@ impl Model {
         }
     }
 
-    /// Starts to count the calls of the batch-norm layers that are not frozen. Only for a replica.
-    pub(crate) fn count_norm_calls(&mut self) {
-        let is_training = |norm: &&Norm| {
-            let path = norm.path_of("training");
-            self.layout.flags.iter().any(|flag| flag.is_on && flag.path == path)
-        };
-        let norms = self.norms.get_or_init(|| self.module().norms()).iter().filter(is_training);
-        self.counted = norms.map(|norm| (norm.clone(), Arc::default())).collect();
-        let biases = self.counted.iter().map(|(norm, calls)| (norm.path_of("beta"), calls.clone())).collect();
-        self.module = Some(self.take().counting(biases));
-    }
-
-    pub(crate) fn norm_calls(&self) -> impl Iterator<Item = (&Norm, &Calls)> {
-        self.counted.iter().map(|(norm, calls)| (norm, calls.as_ref()))
-    }
-
-    /// Sets the buffers for another forward pass, which is counted from 0.
-    pub(crate) fn reset_buffers(&mut self, buffers: &Tensors) {
-        self.set_tensors(buffers);
-        self.counted.iter().for_each(|(_, calls)| calls.reset());
-        if !self.counted.is_empty() {
-            self.module = Some(self.take().with_plain_variances());
-        }
-    }
-
-    /// Whether, since the buffers were reset, the counted layers have been used only to update them.
-    pub(crate) fn has_only_updated_norms(&self) -> bool {
-        if self.counted.is_empty() {
-            return true;
-        }
-        // A layer's last update is pending, so only an earlier one shows before they are settled.
-        let twice = self.module().updated_variances();
-        self.settle_buffers();
-        let once = self.module().updated_variances();
-        self.counted.iter().all(|(norm, calls)| match calls.updates() {
-            _ if calls.has_evaluated() => false,
-            0 => true,
-            1 => once.contains(&norm.prefix),
-            _ => twice.contains(&norm.prefix),
-        })
-    }
-
     /// A view that shares this model's buffers, in which only the `owned` parameters get gradients.
     pub(crate) fn restricted_to(&self, owned: impl Fn(usize) -> bool) -> Self {
         self.with(self.module().shared_copy().switched(&|switch| match switch {

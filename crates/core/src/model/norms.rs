@@ -13,21 +13,67 @@ use burn::module::{
 };
 use burn::tensor::{Device, Tensor};
 
+use super::{Model, Tensors};
+
 /// One of burn's `BatchNorm` layers.
 #[derive(Clone)]
 pub(crate) struct Norm {
     /// What the paths of its fields begin with.
-    pub(super) prefix: String,
+    prefix: String,
     pub(crate) momentum: f64,
 }
 
 impl Norm {
-    pub(super) fn path_of(&self, field: &str) -> String {
+    fn path_of(&self, field: &str) -> String {
         format!("{}{field}", self.prefix)
     }
 
     pub(crate) fn statistics(&self) -> [String; 2] {
         ["running_mean", "running_var"].map(|field| self.path_of(field))
+    }
+}
+
+impl Model {
+    /// Starts to count the calls of the batch-norm layers that are not frozen. Only for a replica.
+    pub(crate) fn count_norm_calls(&mut self) {
+        let is_training = |norm: &&Norm| {
+            let path = norm.path_of("training");
+            self.layout.flags.iter().any(|flag| flag.is_on && flag.path == path)
+        };
+        let norms = self.norms.get_or_init(|| self.module().norms()).iter().filter(is_training);
+        self.counted = norms.map(|norm| (norm.clone(), Arc::default())).collect();
+        let biases = self.counted.iter().map(|(norm, calls)| (norm.path_of("beta"), calls.clone())).collect();
+        self.module = Some(self.take().counting(biases));
+    }
+
+    pub(crate) fn norm_calls(&self) -> impl Iterator<Item = (&Norm, &Calls)> {
+        self.counted.iter().map(|(norm, calls)| (norm, calls.as_ref()))
+    }
+
+    /// Sets the buffers for another forward pass, which is counted from 0.
+    pub(crate) fn reset_buffers(&mut self, buffers: &Tensors) {
+        self.set_tensors(buffers);
+        self.counted.iter().for_each(|(_, calls)| calls.reset());
+        if !self.counted.is_empty() {
+            self.module = Some(self.take().with_plain_variances());
+        }
+    }
+
+    /// Whether, since the buffers were reset, the counted layers have been used only to update them.
+    pub(crate) fn has_only_updated_norms(&self) -> bool {
+        if self.counted.is_empty() {
+            return true;
+        }
+        // A layer's last update is pending, so only an earlier one shows before they are settled.
+        let twice = self.module().updated_variances();
+        self.settle_buffers();
+        let once = self.module().updated_variances();
+        self.counted.iter().all(|(norm, calls)| match calls.updates() {
+            _ if calls.has_evaluated() => false,
+            0 => true,
+            1 => once.contains(&norm.prefix),
+            _ => twice.contains(&norm.prefix),
+        })
     }
 }
 
@@ -129,11 +175,11 @@ impl Calls {
     }
 
     /// Whether a copy that is frozen or in evaluation mode has normalized with them.
-    pub(super) fn has_evaluated(&self) -> bool {
+    fn has_evaluated(&self) -> bool {
         self.has_evaluated.load(Ordering::Relaxed)
     }
 
-    pub(super) fn reset(&self) {
+    fn reset(&self) {
         self.updates.store(0, Ordering::Relaxed);
         self.has_evaluated.store(false, Ordering::Relaxed);
     }

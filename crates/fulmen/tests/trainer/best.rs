@@ -117,9 +117,10 @@ fn a_worse_score_never_replaces_best_after_a_resume() -> Result<()> {
     for (name, configure) in resumes {
         let dir = tempfile::tempdir()?;
         let early = each_step(|ctx, _| {
-            Ok(if ctx.progress().global_step() == 1 {
-                ctx.save_checkpoint("early")?
-            })
+            if ctx.progress().global_step() == 1 {
+                ctx.save_checkpoint("early")?;
+            }
+            Ok(())
         });
         continuing(dir.path())
             .max_epochs(3)
