@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 
 use super::classes::CHOOSE;
 use super::features::{self, Features, Labels};
