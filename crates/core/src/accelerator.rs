@@ -7,7 +7,10 @@ use burn::optim::DynOptimizer;
 use burn::tensor::Device;
 
 use crate::optim::AdamSettings;
-use crate::{Error, Interconnect, Peers, Work};
+use crate::{Error, Interconnect, Peers, Seat};
+
+/// A piece of work that may be moved to another thread for the length of a call.
+pub type Work<'a> = &'a mut (dyn FnMut() + Send);
 
 /// A kind of hardware. Planning only asks for its inventory; devices open when a run starts.
 pub trait Accelerator: Send + Sync {
@@ -35,18 +38,6 @@ pub enum Inventory {
     Devices(usize),
     /// Cores that any number of devices share. `devices = "auto"` is one device with all of them.
     Cores(usize),
-}
-
-/// Which device to open.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Seat {
-    /// The device's index in the inventory.
-    pub index: usize,
-    /// How many devices the job uses on this machine, over all of its processes.
-    pub among: usize,
-    /// How many of those are this process's.
-    pub in_process: usize,
 }
 
 /// An open device.

@@ -6,8 +6,7 @@ use anyhow::Result;
 use burn::tensor::Tensor;
 
 use crate::error::short_type_name;
-use crate::task::Rows;
-use crate::{Context, Error, Planner, Progress, Span, Stage, State, Tensors};
+use crate::{Context, Error, Planner, Predictions, Progress, Span, Stage, State, Tensors};
 
 /// Code that runs at fixed points of a run. Hooks run on every rank: first the task's own, then the
 /// callbacks in the order that they were added. An error ends the run.
@@ -241,19 +240,4 @@ pub struct Pass {
     pub batches_done: u64,
     /// Batches in all loaders, unless one is a stream with no limit.
     pub batches: Option<u64>,
-}
-
-/// The rows predicted for one batch.
-pub struct Predictions(pub(crate) Rows);
-
-impl Predictions {
-    /// The rows, if `T` is the task's [`Output`](crate::Predict::Output), and otherwise none.
-    pub fn rows<T: 'static>(&self) -> impl Iterator<Item = &T> {
-        self.0.iter().filter_map(|row| (row.as_ref() as &dyn Any).downcast_ref())
-    }
-
-    /// Each row as one line of JSON.
-    pub fn json_rows(&self) -> impl Iterator<Item = Result<String>> {
-        self.0.iter().map(|row| row.as_ref().to_json())
-    }
 }

@@ -11,21 +11,21 @@ use burn::tensor::{Device, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::calling::Calling;
+use crate::checkpoint::store::check_weights_name;
 use crate::checkpoint::{Store, check_name};
+use crate::comm::{Group, Mesh};
+use crate::current_hook::CurrentHook;
 use crate::error::{Result, refuse};
-use crate::interconnect::attempt;
-use crate::internal::check_weights_name;
 use crate::logger::Image;
 use crate::metrics::Metrics;
 use crate::model::{AnyModule, Model};
 use crate::optim::Phase;
 use crate::options::Options;
 use crate::overrides::Overrides;
-use crate::pipeline::{Chain, Placement};
+use crate::pipeline::{AnyStages, Placement};
 use crate::precision::LossScale;
 use crate::requests::Requests;
-use crate::run::{Lane, Media, Ranks, spread};
+use crate::run::{Lane, Media, spread};
 use crate::seed::{self, Purpose};
 use crate::timeline::Timeline;
 use crate::{Parameter, Plan, Progress, Stage, StopReason, Tensors, Timing};
@@ -37,12 +37,13 @@ pub struct Context {
     pub(crate) stage: Stage,
     pub(crate) plan: Option<Plan>,
     pub(crate) run_dir: Option<PathBuf>,
-    pub(crate) ranks: Ranks,
+    pub(crate) mesh: Mesh,
     pub(crate) lanes: Vec<Lane>,
-    pub(crate) interconnect: Option<Box<dyn crate::Interconnect>>,
+    pub(crate) group: Group,
+    pub(crate) strategy: Arc<dyn crate::Strategy>,
     pub(crate) model: Model,
     /// The task's stages, if it has any.
-    pub(crate) chain: Option<Chain>,
+    pub(crate) chain: Option<AnyStages>,
     /// Where they are, in a pipeline.
     pub(crate) placement: Option<Placement>,
     /// The time in each, while that is being measured.
@@ -55,7 +56,7 @@ pub struct Context {
     pub(crate) metrics: Metrics,
     pub(crate) is_log_step: bool,
     pub(crate) media: Vec<(String, Media)>,
-    pub(crate) calling: Calling,
+    pub(crate) current_hook: CurrentHook,
     pub(crate) requests: Requests,
     pub(crate) overrides: Overrides,
     pub(crate) claims: BTreeMap<String, usize>,
@@ -93,13 +94,13 @@ impl Context {
     ///
     /// The request is this callback's. It is saved, and a resumed run heeds it for as long as it has the callback.
     pub fn request_stop(&mut self, reason: impl Into<String>) {
-        self.requests.stops.push((self.calling.key().to_owned(), Some(reason.into())));
+        self.requests.stops.push((self.current_hook.key().to_owned(), Some(reason.into())));
     }
 
     /// Takes back this callback's request to stop. Call it when the reason no longer holds, as in
     /// `on_load_checkpoint` if the callback's settings have changed.
     pub fn withdraw_stop(&mut self) {
-        self.requests.stops.push((self.calling.key().to_owned(), None));
+        self.requests.stops.push((self.current_hook.key().to_owned(), None));
     }
 
     /// Why `fit` has stopped, from its last `on_save_checkpoint` on.
@@ -197,8 +198,8 @@ impl Context {
     pub fn norm(&self, tensors: &Tensors) -> Result<Option<Tensor<1>>> {
         let lane = &self.lanes[0];
         let mut squares: Vec<_> = lane.run(|| tensors.squares(&lane.device)).into_iter().collect();
-        if tensors.elsewhere.is_some() {
-            self.all_reduce(&mut squares)?;
+        if tensors.is_remote.is_some() {
+            self.group.all_reduce_list(&mut squares)?;
         }
         Ok(squares.pop().map(|squares| squares.sum().sqrt()))
     }
@@ -338,53 +339,43 @@ impl Context {
     /// Runs `draw` with the device's generator seeded from the seed and the step, so that a hook
     /// that samples is as repeatable as training. Calls must not nest.
     pub fn seeded<T>(&self, draw: impl FnOnce() -> T) -> T {
-        let _turn = seed::take_turn();
+        let _turn = seed::lock_generator();
         self.device().seed(seed::derive(self.options.seed, Purpose::Hook, &[self.progress.global_step]));
         draw()
     }
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.ranks.place.rank
+        self.mesh.place.rank
     }
 
     /// Its rank on its node.
     pub fn local_rank(&self) -> usize {
-        self.ranks.place.local_rank
+        self.mesh.place.local_rank
     }
 
     /// Processes in the job.
     pub fn world_size(&self) -> usize {
-        self.ranks.size
+        self.mesh.size()
     }
 
     /// Whether this is rank 0, which alone should print and write.
     pub fn is_global_zero(&self) -> bool {
-        self.ranks.is_first()
+        self.mesh.is_first()
     }
 
     /// Waits for every rank.
     pub fn barrier(&self) -> Result<()> {
-        self.ranks.barrier()
+        self.mesh.barrier()
     }
 
     /// Rank 0's `value`.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
-        self.ranks.broadcast(value)
+        self.mesh.broadcast(value)
     }
 
     /// Every rank's `value`, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        self.ranks.gather(value)
-    }
-
-    /// Sums over the ranks of a job with one device in each.
-    pub(crate) fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
-        match &self.interconnect {
-            Some(devices) => {
-                attempt("sum over the devices", || devices.all_reduce(std::slice::from_mut(tensors)))
-            }
-            None => self.ranks.all_reduce(tensors),
-        }
+        self.mesh.gather(value)
     }
 }

@@ -3,7 +3,15 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
-pub(crate) use crate::internal::refuse;
+/// Returns an [`Error::Config`](crate::Error::Config) with a formatted message.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __refuse {
+    ($($message:tt)*) => {
+        return Err($crate::Error::Config(format!($($message)*)).into())
+    };
+}
+pub(crate) use __refuse as refuse;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Context;
-use crate::calling::{Calling, Hook};
+use crate::current_hook::{CurrentHook, Hook};
 use crate::error::Result;
 use crate::model::Model;
 
@@ -46,8 +46,8 @@ struct Change<T> {
 /// A callback's key, and its hook.
 type Author = (String, Hook);
 
-fn author(calling: &Calling) -> Author {
-    (calling.key().to_owned(), calling.hook)
+fn author(current_hook: &CurrentHook) -> Author {
+    (current_hook.key().to_owned(), current_hook.hook)
 }
 
 impl<T: Copy + PartialEq> Changes<T> {
@@ -69,9 +69,9 @@ impl<T: Copy + PartialEq> Changes<T> {
     }
 
     /// Takes in the `saved` changes that still hold, after `setup` has made its own.
-    fn inherit(&mut self, saved: Self, calling: &Calling) {
+    fn inherit(&mut self, saved: Self, current_hook: &CurrentHook) {
         let holds = |(_, Change { by, .. }): &(String, Change<T>)| {
-            calling.has(&by.0) && (by.1 == Hook::Later || !self.active.contains(by))
+            current_hook.has(&by.0) && (by.1 == Hook::Later || !self.active.contains(by))
         };
         self.at_start.extend(saved.at_start.into_iter().filter(holds));
         self.later.extend(saved.later.into_iter().filter(holds));
@@ -110,7 +110,8 @@ impl Context {
         pattern: Option<&str>,
         change: impl FnOnce(&mut Model) -> Result<()>,
     ) -> Result<()> {
-        let (by, Overrides { frozen, frozen_at_setup, .. }) = (author(&self.calling), &mut self.overrides);
+        let (by, Overrides { frozen, frozen_at_setup, .. }) =
+            (author(&self.current_hook), &mut self.overrides);
         if frozen.active.insert(by.clone()) && by.1 == Hook::FitStart {
             let is_outdated =
                 |path: &String, change: &mut Change<_>| change.by == by && !frozen.later.contains_key(path);
@@ -131,7 +132,7 @@ impl Context {
 
     pub(crate) fn override_rate(&mut self, rate: Option<f64>) -> Result<()> {
         self.force_rate(rate)?;
-        let (by, rates) = (author(&self.calling), &mut self.overrides.rates);
+        let (by, rates) = (author(&self.current_hook), &mut self.overrides.rates);
         rates.active.insert(by.clone());
         let rate = rates.note(MAIN_RATE, Change { to: rate, by });
         self.force_rate(rate)
@@ -146,8 +147,8 @@ impl Context {
     pub(crate) fn inherit_overrides(&mut self, saved: Overrides) -> Result<()> {
         let own = &mut self.overrides;
         own.frozen_at_setup = frozen_in(&self.model);
-        own.frozen.inherit(saved.frozen, &self.calling);
-        own.rates.inherit(saved.rates, &self.calling);
+        own.frozen.inherit(saved.frozen, &self.current_hook);
+        own.rates.inherit(saved.rates, &self.current_hook);
         switch(&mut self.model, own.frozen.values());
         self.force_rate(self.fixed_rate())
     }

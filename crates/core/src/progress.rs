@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Span;
-use crate::error::Result;
-use crate::internal::{refuse, suggest};
+use crate::error::{Result, refuse};
+use crate::suggest::suggest;
 
 /// How far training has come. It is the same on every rank, and it is saved whole.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

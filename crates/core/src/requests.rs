@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::internal::Label;
+use crate::metrics::Monitor;
 
 /// What has been asked for since the last step ended.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -48,4 +48,15 @@ pub(crate) struct StopRequest {
     /// The key of its callback, which a checkpoint of the first release does not tell.
     pub(crate) owner: Option<String>,
     pub(crate) reason: String,
+}
+
+/// Why a checkpoint is kept under one of its names.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Label {
+    /// The key of the callback that ranks it among others. A best checkpoint has none.
+    pub owner: Option<String>,
+    /// The epoch of its step.
+    pub epoch: u64,
+    /// Its score, and in what. The checkpoint then holds the weights that earned it.
+    pub score: Option<(Monitor, f64)>,
 }

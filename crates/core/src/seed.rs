@@ -54,7 +54,7 @@ pub(crate) fn shuffle<T>(items: &mut [T], rng: &mut HostRng) {
 }
 
 /// burn has one generator per process. Whoever seeds it holds this until they have finished drawing.
-pub(crate) fn take_turn() -> MutexGuard<'static, ()> {
+pub(crate) fn lock_generator() -> MutexGuard<'static, ()> {
     static GENERATOR: Mutex<()> = Mutex::new(());
     GENERATOR.lock().unwrap_or_else(PoisonError::into_inner)
 }

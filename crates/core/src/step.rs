@@ -6,12 +6,12 @@ use anyhow::{Context, Result};
 use burn::module::Module;
 use burn::tensor::{Device, FloatDType, Tensor};
 
-use crate::internal::suggest;
 use crate::metrics::{Entry, Metric, Reading};
 use crate::model::AnyModule;
-use crate::pipeline::{Carry, Chain, Parcel};
-use crate::run::Turn;
+use crate::pipeline::{Activations, AnyStages, Carry};
+use crate::rng::RngGuard;
 use crate::seed::{self, HostRng, Purpose};
+use crate::suggest::suggest;
 use crate::{Companions, Progress, Stage};
 
 /// A slice's mean loss, and how much it counts.
@@ -91,7 +91,7 @@ impl Logged<'_> {
 
 /// What all slices of one global batch have in common.
 #[derive(Clone, Copy)]
-pub(crate) struct Setting<'a> {
+pub(crate) struct StepInfo<'a> {
     pub(crate) stage: Stage,
     pub(crate) dtype: FloatDType,
     pub(crate) progress: &'a Progress,
@@ -103,30 +103,30 @@ pub(crate) struct Setting<'a> {
 
 /// What a step leaves behind.
 #[derive(Default)]
-pub(crate) struct Notes {
+pub(crate) struct StepLogs {
     pub(crate) entries: Vec<Entry>,
     pub(crate) counts: Vec<(String, u64)>,
 }
 
 /// The stages that a step has yet to run: all of them, or in a pipeline the last.
 pub(crate) struct StagesLeft<'a> {
-    pub(crate) chain: &'a Chain,
+    pub(crate) chain: &'a AnyStages,
     pub(crate) model: &'a dyn AnyModule,
     pub(crate) first: usize,
-    pub(crate) input: Parcel,
+    pub(crate) input: Activations,
 }
 
 /// The surroundings of one call of a task's step.
 pub struct Step<'a> {
-    pub(crate) setting: Setting<'a>,
+    pub(crate) setting: StepInfo<'a>,
     pub(crate) device: &'a Device,
     pub(crate) companions: &'a Companions,
     pub(crate) items: usize,
     pub(crate) seed: u64,
     pub(crate) rng: Option<HostRng>,
-    pub(crate) turn: Turn<'a>,
+    pub(crate) turn: RngGuard<'a>,
     pub(crate) stages: Option<StagesLeft<'a>>,
-    pub(crate) notes: Notes,
+    pub(crate) notes: StepLogs,
 }
 
 impl<'a> Step<'a> {

@@ -1,12 +1,14 @@
 //! The contract that decides where slices run and how their sums meet.
 
+use std::ops::Deref;
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use burn::tensor::Tensor;
 
+use crate::comm::{Backend, Mesh, TensorCollectives, distributed, with_interconnect};
 use crate::options::Options;
-
-/// A piece of work that may be moved to another thread for the length of a call.
-pub type Work<'a> = &'a mut (dyn FnMut() + Send);
+use crate::{Error, Place, Topology, Work};
 
 /// The operations of one way to spread training over devices. A strategy never has a loop of its own.
 ///
@@ -15,6 +17,9 @@ pub type Work<'a> = &'a mut (dyn FnMut() + Send);
 /// A collective that is needed and missing fails the run.
 ///
 /// To change a part of another strategy, return that from [`inner`](Self::inner), to which every default defers.
+///
+/// Where the accelerator has an [`Interconnect`](crate::Interconnect), tensors travel through that, and a strategy
+/// that wraps no other carries only host values. A wrapper gets the same calls with and without an interconnect.
 pub trait Strategy: Send + Sync {
     /// The name that the `strategy` option uses.
     fn name(&self) -> &str;
@@ -49,19 +54,19 @@ pub trait Strategy: Send + Sync {
     /// Replaces each tensor by its sum over the processes, with the same bits on all of them. The tensors are
     /// flat. The gradients come in one call for each update, and buffers and norms in calls of their own.
     fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
-        inner_for(self, "all_reduce")?.all_reduce(tensors)
+        defer(self, "all_reduce", |route| route.all_reduce(tensors))
     }
 
     /// Replaces `parts[r]` on rank `r` by its sum over the processes. The other parts may be emptied.
-    /// Only [`Division::Shards`] needs it.
+    /// Only [`Division::Shards`](crate::Division::Shards) needs it.
     fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        inner_for(self, "reduce_scatter")?.reduce_scatter(parts)
+        defer(self, "reduce_scatter", |route| route.reduce_scatter(parts))
     }
 
-    /// Replaces `parts[r]` by rank `r`'s. Only [`Division::Shards`] needs it.
+    /// Replaces `parts[r]` by rank `r`'s. Only [`Division::Shards`](crate::Division::Shards) needs it.
     /// They are the model's only weights, so leave them in `parts` after an error too.
     fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        inner_for(self, "all_gather_parts")?.all_gather_parts(parts)
+        defer(self, "all_gather_parts", |route| route.all_gather_parts(parts))
     }
 
     /// Every process's bytes, in rank order.
@@ -91,92 +96,64 @@ fn inner_for<'s>(strategy: &'s (impl Strategy + ?Sized), method: &str) -> Result
     strategy.inner().with_context(missing)
 }
 
-/// How a job's devices are grouped into processes. `batch_size` counts per process, unless it says otherwise.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Topology {
-    /// Nodes in the job.
-    pub nodes: usize,
-    /// Processes on each node.
-    pub processes_per_node: usize,
-    /// Devices that each process drives.
-    pub devices_per_process: usize,
-    /// What each device holds.
-    pub division: Division,
-    /// Whether each device takes a whole `batch_size`, and not a share of its process's.
-    pub has_a_batch_per_device: bool,
-}
-
-/// How the model and its optimizer state are divided among the devices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Division {
-    /// Each device has a replica of the model, and each process all of the optimizer state.
-    Replicas,
-    /// The same, but each process has only its share of the optimizer state and of the summed gradients.
-    /// A process has one device.
-    Shards,
-    /// Each process has one replica, whose [stages](crate::pipeline) are spread over its devices.
-    Stages,
-}
-
-impl Topology {
-    /// A topology of `nodes × processes_per_node × devices_per_process` replicas.
-    pub fn new(nodes: usize, processes_per_node: usize, devices_per_process: usize) -> Self {
-        Self {
-            nodes,
-            processes_per_node,
-            devices_per_process,
-            division: Division::Replicas,
-            has_a_batch_per_device: false,
-        }
-    }
-
-    /// The same devices, divided another way.
-    #[must_use]
-    pub fn divided_into(self, division: Division) -> Self {
-        Self { division, ..self }
-    }
-
-    /// The same devices, each of which takes a whole `batch_size`.
-    #[must_use]
-    pub fn with_a_batch_per_device(self) -> Self {
-        Self { has_a_batch_per_device: true, ..self }
-    }
-
-    /// How many times `batch_size` the job takes at once.
-    pub(crate) fn batches(&self) -> usize {
-        self.world_size() * if self.has_a_batch_per_device { self.devices_per_process } else { 1 }
-    }
-
-    /// Processes in the job.
-    pub fn world_size(&self) -> usize {
-        self.nodes * self.processes_per_node
+/// Passes a tensor collective on to the inner strategy. One that has none may still be given an interconnect.
+fn defer(
+    strategy: &(impl Strategy + ?Sized),
+    method: &str,
+    mut collective: impl FnMut(&dyn TensorCollectives) -> Result<()>,
+) -> Result<()> {
+    match inner_for(strategy, method) {
+        Ok(inner) => collective(&AsBackend(inner)),
+        Err(missing) => with_interconnect(&mut collective).unwrap_or(Err(missing)),
     }
 }
 
-/// One process's place in its job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Place {
-    /// Its rank in the job.
-    pub rank: usize,
-    /// Its rank on its node.
-    pub local_rank: usize,
-    /// The job's processes that share this one's cores, itself included.
-    pub processes_on_host: usize,
+/// Starts or joins the job.
+pub(crate) fn connect(
+    strategy: &Arc<dyn Strategy>,
+    topology: Topology,
+    options: &Options,
+) -> Result<Mesh, Error> {
+    let place = distributed(|| strategy.connect(&topology, options))?;
+    Ok(Mesh::new(Arc::new(AsBackend(strategy.clone())), topology, place))
 }
 
-impl Place {
-    /// The place of `rank`.
-    pub fn new(rank: usize, local_rank: usize, processes_on_host: usize) -> Self {
-        Self { rank, local_rank, processes_on_host }
+/// A pointer to a strategy, as the layers below see it.
+struct AsBackend<P>(P);
+
+impl<'s, P: Deref<Target = dyn Strategy + 's>> TensorCollectives for AsBackend<P> {
+    fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
+        self.0.all_reduce(tensors)
+    }
+
+    fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        self.0.reduce_scatter(parts)
+    }
+
+    fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        self.0.all_gather_parts(parts)
     }
 }
 
-impl Default for Place {
-    fn default() -> Self {
-        Self::new(0, 0, 1)
+impl Backend for AsBackend<Arc<dyn Strategy>> {
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        self.0.all_gather(bytes)
+    }
+
+    fn broadcast(&self, bytes: &mut Vec<u8>) -> Result<()> {
+        self.0.broadcast(bytes)
+    }
+
+    fn abort(&self, cause: &str) {
+        self.0.abort(cause);
+    }
+
+    fn disconnect(&self) -> Result<()> {
+        self.0.disconnect()
+    }
+
+    fn is_wrapper(&self) -> bool {
+        self.0.inner().is_some()
     }
 }
 

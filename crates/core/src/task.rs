@@ -1,18 +1,18 @@
 //! What a user writes: how to build the model, and what one step computes.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use burn::module::Module;
-use burn::tensor::{Device, FloatDType};
+use burn::tensor::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::data::AnyBatch;
-use crate::model::{AnyModule, evaluation_copy_in};
-use crate::pipeline::{Chain, Stages};
-use crate::{Callback, Loss, Optimization, Plan, Stage, Step, codec};
+use crate::model::AnyModule;
+use crate::pipeline::{AnyStages, Stages};
+use crate::predictions::{Row, Rows};
+use crate::{Callback, Companions, Loss, Optimization, Plan, Stage, Step, codec};
 
 /// A training recipe. The model stays a plain burn module that knows nothing of Fulmen.
 ///
@@ -87,48 +87,12 @@ pub trait Predict: Task {
     ) -> Result<Vec<Self::Output>>;
 }
 
-/// The frozen modules on one device. Steps reach them with [`Step::companion`].
-pub struct Companions {
-    pub(crate) modules: BTreeMap<String, Box<dyn Any + Send + Sync>>,
-    dtype: FloatDType,
-}
-
-impl Companions {
-    pub(crate) fn new(dtype: FloatDType) -> Self {
-        Self { modules: BTreeMap::new(), dtype }
-    }
-
-    /// Adds `module`, in evaluation mode and in the type that the model computes in.
-    pub fn insert<M: Module + Sync + 'static>(&mut self, name: &str, module: M) {
-        let module: Box<dyn Any> = evaluation_copy_in(&module, self.dtype);
-        self.modules.insert(name.to_owned(), module.downcast::<M>().expect("a copy has the same type"));
-    }
-}
-
-/// A predicted row of any type.
-pub(crate) trait Row: Any + Send {
-    fn to_json(&self) -> Result<String>;
-    fn to_bytes(&self) -> Result<Vec<u8>>;
-}
-
-impl<T: Serialize + Send + 'static> Row for T {
-    fn to_json(&self) -> Result<String> {
-        Ok(serde_json::to_string(self)?)
-    }
-
-    fn to_bytes(&self) -> Result<Vec<u8>> {
-        codec::to_bytes(self)
-    }
-}
-
-pub(crate) type Rows = Vec<Box<dyn Row>>;
-
 /// A task without its types, so that the loop is compiled once and not for every user's model.
 pub(crate) trait AnyTask: Any + Send + Sync {
     fn model(&self, device: &Device) -> Result<Box<dyn AnyModule>>;
     fn architecture(&self, device: &Device) -> Result<Box<dyn AnyModule>>;
     fn companions(&self, device: &Device, companions: &mut Companions) -> Result<()>;
-    fn stages(&self, model: &dyn AnyModule) -> Option<Chain>;
+    fn stages(&self, model: &dyn AnyModule) -> Option<AnyStages>;
     fn optimization(&self, model: &dyn AnyModule, plan: &Plan) -> Result<Optimization>;
     fn train(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Loss>;
     fn evaluate(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Rows>;
@@ -188,8 +152,8 @@ impl<T: Task> AnyTask for Erased<T> {
         self.task.configure_companions(device, companions)
     }
 
-    fn stages(&self, model: &dyn AnyModule) -> Option<Chain> {
-        self.task.configure_stages(Self::typed(model)).map(|stages| stages.chain)
+    fn stages(&self, model: &dyn AnyModule) -> Option<AnyStages> {
+        self.task.configure_stages(Self::typed(model)).map(|stages| stages.erased)
     }
 
     fn optimization(&self, model: &dyn AnyModule, plan: &Plan) -> Result<Optimization> {

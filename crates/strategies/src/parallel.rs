@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use burn::tensor::Tensor;
 use fulmen_collectives::Group;
 use fulmen_collectives::internal::work_alone;
-use fulmen_core::internal::{refuse, suggest};
+use fulmen_core::internal::{refuse, suggest, with_interconnect};
 use fulmen_core::options::Options;
 use fulmen_core::{Division, Error, Place, Strategy, Topology, Work};
 
@@ -125,15 +125,18 @@ impl Strategy for Parallel {
     }
 
     fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
-        self.collective(|| (), |group, buckets| buckets.all_reduce(group, tensors))
+        with_interconnect(|devices| devices.all_reduce(tensors))
+            .unwrap_or_else(|| self.collective(|| (), |group, buckets| buckets.all_reduce(group, tensors)))
     }
 
     fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        self.collective(|| (), |group, _| buckets::reduce_scatter(group, parts))
+        with_interconnect(|devices| devices.reduce_scatter(parts))
+            .unwrap_or_else(|| self.collective(|| (), |group, _| buckets::reduce_scatter(group, parts)))
     }
 
     fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        self.collective(|| (), |group, _| buckets::all_gather(group, parts))
+        with_interconnect(|devices| devices.all_gather_parts(parts))
+            .unwrap_or_else(|| self.collective(|| (), |group, _| buckets::all_gather(group, parts)))
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {

@@ -14,6 +14,7 @@ use sha2::{Digest, Sha256};
 use super::store::STAGING;
 use super::{MODEL_FILE, RECORD_FILE, Store, TENSORS_FILE, TRAINING_FILE, shard};
 use crate::error::{Error, Result};
+use crate::fs::file_size;
 
 pub(super) const MANIFEST_FILE: &str = "manifest.json";
 const FORMAT: &str = "fulmen-checkpoint";
@@ -212,12 +213,6 @@ impl Listed {
             Error::checkpoint(&self.path, "its checksum differs from the manifest's; one was altered")
         })
     }
-}
-
-/// Only a regular file has a size: opening a pipe could block for good.
-pub(super) fn file_size(path: &Path) -> Result<u64, String> {
-    let metadata = fs::metadata(path).map_err(|cause| cause.to_string())?;
-    metadata.is_file().then_some(metadata.len()).ok_or_else(|| "it is not a regular file".to_owned())
 }
 
 struct Hashing<W> {

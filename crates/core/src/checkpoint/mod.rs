@@ -5,9 +5,9 @@
 
 mod lock;
 mod manifest;
+mod names;
 mod publish;
 mod record;
-mod safetensors;
 mod shard;
 pub(crate) mod store;
 mod weights;
@@ -16,30 +16,30 @@ mod writer;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::safetensors::{decode, encode};
+pub(crate) use crate::state::{SavedState, TensorSink, TensorSource};
+pub(crate) use crate::weights::safetensors::{decode, encode};
+pub use crate::weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
+pub(crate) use crate::weights::{Fingerprints, Translation, fingerprint, require_same_base};
 use burn::module::Module;
 use burn::store::burn_pack;
 pub(crate) use lock::Lock;
 use manifest::{Listed, Verified};
-pub(crate) use record::{Archive, Record, RunState, SavedState, Stash};
+pub(crate) use record::{Record, RunState};
 pub(crate) use shard::Shard;
 pub use store::{BEST, LAST};
-pub(crate) use store::{Glance, Store, check_name};
-pub use weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
-pub(crate) use weights::{Fingerprints, Translation, fingerprint, has_cloned_statistics, require_same_base};
+pub(crate) use store::{RecordHeader, Store, check_name};
 pub(crate) use writer::{Save, Snapshot, Writer};
 
 use crate::Progress;
+use crate::comm::Mesh;
 use crate::error::{Error, Result};
-use crate::internal::Label;
 use crate::metrics::Metrics;
-use crate::run::Ranks;
+use crate::requests::Label;
 
-const MODEL_FILE: &str = "model.safetensors";
+use names::{MODEL_FILE, RECORD_FILE};
 /// The weights that training goes on with, if they are not those that earned the checkpoint's score.
 const TRAINING_FILE: &str = "training.safetensors";
 const TENSORS_FILE: &str = "state.safetensors";
-const RECORD_FILE: &str = "state.json";
 
 /// A checkpoint that has been read into memory and has passed its checksums.
 pub struct Checkpoint {
@@ -122,19 +122,19 @@ impl Checkpoint {
         self.take_tensors(MODEL_FILE)
     }
 
-    pub(crate) fn take_archive(&mut self) -> Result<Archive> {
-        Ok(Archive::new(self.take_tensors(TENSORS_FILE)?, std::mem::take(&mut self.record.scalars)))
+    pub(crate) fn take_tensor_source(&mut self) -> Result<TensorSource> {
+        Ok(TensorSource::new(self.take_tensors(TENSORS_FILE)?, std::mem::take(&mut self.record.scalars)))
     }
 
     /// The optimizer state that `rank` of a sharded run saved, which rank 0 reads for all. A collective.
-    pub(crate) fn shard(&self, rank: usize, ranks: &Ranks) -> Result<Vec<burn_pack::Tensor>> {
+    pub(crate) fn shard(&self, rank: usize, mesh: &Mesh) -> Result<Vec<burn_pack::Tensor>> {
         let name = shard::file_name(rank);
         let (path, mut bytes) = (self.path.join(&name), Vec::new());
-        if ranks.is_first() {
+        if mesh.is_first() {
             let unlisted = || Error::checkpoint(&path, "the manifest does not list it; one was altered");
             bytes = self.shards.get(&name).ok_or_else(unlisted)?.read()?;
         }
-        ranks.broadcast_bytes(&mut bytes)?;
+        mesh.broadcast_bytes(&mut bytes)?;
         decode(bytes).map_err(|cause| Error::checkpoint(&path, cause))
     }
 
@@ -144,15 +144,15 @@ impl Checkpoint {
     }
 
     /// Sends rank 0's checkpoint to the other ranks, which need not see its file system.
-    pub(crate) fn share(own: Option<Self>, ranks: &Ranks) -> Result<Option<Self>> {
+    pub(crate) fn share(own: Option<Self>, mesh: &Mesh) -> Result<Option<Self>> {
         let listing =
             own.as_ref().map(|own| (own.path.clone(), own.files.keys().cloned().collect::<Vec<_>>()));
-        let Some((path, names)) = ranks.broadcast(listing)? else { return Ok(None) };
+        let Some((path, names)) = mesh.broadcast(listing)? else { return Ok(None) };
         let mut all = own
             .map(|own| Verified { files: own.files, shards: own.shards, ..Default::default() })
             .unwrap_or_default();
         for name in names {
-            ranks.broadcast_bytes(all.files.entry(name).or_default())?;
+            mesh.broadcast_bytes(all.files.entry(name).or_default())?;
         }
         Self::from_files(&path, all).map(Some)
     }

@@ -10,7 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::manifest::{MANIFEST_FILE, may_list};
-use super::store::{Glance, PREVIOUS, STAGING};
+use super::store::{PREVIOUS, RecordHeader, STAGING};
 use super::{BEST, Checkpoint, LAST, RECORD_FILE, Store, check_name};
 use crate::error::{Error, Result};
 
@@ -49,24 +49,24 @@ impl Store {
     }
 
     /// The same, but for the names that hold a save as late as `sequence` gives.
-    fn publish_as(&self, sequence: fn(&Glance) -> u64) -> Result<()> {
+    fn publish_as(&self, sequence: fn(&RecordHeader) -> u64) -> Result<()> {
         let staging = self.path(STAGING);
-        let read = |dir: PathBuf| Glance::at(&dir).map(|glance| (dir, glance));
+        let read = |dir: PathBuf| RecordHeader::at(&dir).map(|header| (dir, header));
         let own =
             read(staging.clone()).ok_or_else(|| Error::checkpoint(&staging, "it cannot be read back"))?;
         let mut all: Vec<_> = (1..).map_while(|number| read(staging.join(number.to_string()))).collect();
         all.push(own);
-        for (dir, glance) in &all {
-            self.link_lacking(dir, &glance.names, sequence(glance))?;
+        for (dir, header) in &all {
+            self.link_lacking(dir, &header.names, sequence(header))?;
         }
-        if all.iter().any(|(_, glance)| glance.run.is_some()) {
+        if all.iter().any(|(_, header)| header.run.is_some()) {
             self.delete(SHARDS)?;
         }
-        if all.iter().any(|(_, glance)| glance.is_exact) {
+        if all.iter().any(|(_, header)| header.is_exact) {
             File::create(&self.marker).map_err(Error::io("write", &self.marker))?;
         }
-        for (_, glance) in &all {
-            self.remove_older(&glance.supersedes, sequence(glance))?;
+        for (_, header) in &all {
+            self.remove_older(&header.supersedes, sequence(header))?;
         }
         // First, so that what a kill leaves of the rest is never published.
         let manifest = staging.join(MANIFEST_FILE);
@@ -78,7 +78,7 @@ impl Store {
     pub(crate) fn recover(&self) -> Result<()> {
         let staging = self.path(STAGING);
         let is_whole = staging.join(MANIFEST_FILE).exists() && Checkpoint::open(&staging).is_ok();
-        if is_whole { self.publish_as(|glance| glance.sequence) } else { Ok(()) }
+        if is_whole { self.publish_as(|header| header.sequence) } else { Ok(()) }
     }
 
     /// Gives a checkpoint back the names that it has lost, and says whether `last` is this very checkpoint.
@@ -108,8 +108,8 @@ impl Store {
         let other = Self::of_run(OsStr::from_bytes(&source).as_ref());
         let is_best =
             |name: &str| name.strip_prefix(BEST).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
-        for (name, glance) in other.listing() {
-            let is_earlier = glance.is_some_and(|glance| glance.progress.global_step <= step);
+        for (name, header) in other.listing() {
+            let is_earlier = header.is_some_and(|header| header.progress.global_step <= step);
             if is_best(&name) && is_earlier && !self.path(&name).exists() {
                 self.link(&other.path(&name), &name)?;
             }
@@ -128,7 +128,7 @@ impl Store {
     fn older<'a>(&self, names: &'a [String], sequence: u64) -> Result<Vec<&'a str>> {
         names.iter().try_for_each(|name| check_name(name))?;
         let is_older =
-            |name: &&str| Glance::at(&self.path(name)).is_none_or(|glance| glance.sequence < sequence);
+            |name: &&str| RecordHeader::at(&self.path(name)).is_none_or(|header| header.sequence < sequence);
         Ok(names.iter().map(String::as_str).filter(is_older).collect())
     }
 

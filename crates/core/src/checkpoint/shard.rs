@@ -14,10 +14,10 @@ use burn::store::burn_pack::Scalar;
 use serde::{Deserialize, Serialize};
 
 use super::manifest::{Listing, write_file};
-use super::{Stash, encode};
+use super::{TensorSink, encode};
 use crate::codec;
 use crate::error::{Error, Result};
-use crate::internal::WholeFile;
+use crate::fs::WholeFile;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(2);
 
@@ -27,7 +27,7 @@ pub(crate) struct Shard {
     pub(crate) folder: PathBuf,
     pub(crate) rank: usize,
     pub(crate) ranks: usize,
-    pub(crate) stash: Stash,
+    pub(crate) tensor_sink: TensorSink,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,27 +51,27 @@ fn receipt_path(folder: &Path, rank: usize) -> PathBuf {
 
 impl Shard {
     pub(super) fn write(&mut self) -> Result<()> {
-        let (tensors, scalars) = std::mem::take(&mut self.stash).unpack();
+        let (tensors, scalars) = std::mem::take(&mut self.tensor_sink).unpack();
         let listing = write_file(&self.folder.join(file_name(self.rank)), |out| encode(tensors, out))?;
         let receipt = codec::to_bytes(&Receipt { listing, scalars }).map_err(Error::Internal)?;
         WholeFile::replace(&receipt_path(&self.folder, self.rank), &receipt)
     }
 
     /// Moves every rank's file into `dir`, adds it to `files`, and returns the numbers in their state. It waits
-    /// for as long as it takes, until `patience` is set.
+    /// for as long as it takes, until `timeout` is set.
     pub(super) fn collect(
         &self,
         dir: &Path,
         files: &mut Vec<(String, Listing)>,
-        patience: &OnceLock<Duration>,
+        timeout: &OnceLock<Duration>,
     ) -> Result<BTreeMap<String, Scalar>> {
         let (mut all_scalars, mut waited) = (BTreeMap::new(), Duration::ZERO);
         for rank in 0..self.ranks {
             let (name, path) = (file_name(rank), receipt_path(&self.folder, rank));
             while !path.exists() {
                 // Pauses are counted and no clock is read, because the whole job may be suspended.
-                waited += patience.get().map_or(Duration::ZERO, |_| BETWEEN_LOOKS);
-                if patience.get().is_some_and(|patience| waited > *patience) {
+                waited += timeout.get().map_or(Duration::ZERO, |_| BETWEEN_LOOKS);
+                if timeout.get().is_some_and(|timeout| waited > *timeout) {
                     let reason =
                         format!("rank {rank}'s shard never arrived, so this checkpoint was not saved");
                     return Err(Error::checkpoint(&self.folder, reason));

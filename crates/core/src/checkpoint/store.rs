@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::manifest::{MANIFEST_FILE, file_size};
+use super::manifest::MANIFEST_FILE;
 use super::{Checkpoint, Label, Lock, RECORD_FILE};
 use crate::error::{Error, Result, refuse};
+use crate::fs::file_size;
 use crate::{Progress, codec};
 
 /// The name of the checkpoint that a run leaves when it stops.
@@ -33,23 +34,23 @@ pub(crate) struct Store {
 
 /// As much of a record as choosing and naming a checkpoint need. No checksum has covered it.
 #[derive(Deserialize)]
-pub(crate) struct Glance {
+pub(crate) struct RecordHeader {
     pub(crate) sequence: u64,
     pub(super) names: Vec<String>,
     pub(super) supersedes: Vec<String>,
     pub(super) is_exact: bool,
     pub(crate) progress: Progress,
-    pub(super) run: Option<RunGlance>,
+    pub(super) run: Option<RunHeader>,
     #[serde(default, with = "codec::exact")]
     labels: BTreeMap<String, Label>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct RunGlance {
+pub(super) struct RunHeader {
     planned_steps: Option<u64>,
 }
 
-impl Glance {
+impl RecordHeader {
     pub(crate) fn at(checkpoint: &Path) -> Option<Self> {
         let path = checkpoint.join(RECORD_FILE);
         file_size(&path).ok()?;
@@ -125,29 +126,29 @@ impl Store {
             || self.path(STAGING).join(MANIFEST_FILE).exists()
     }
 
-    pub(super) fn listing(&self) -> Vec<(String, Option<Glance>)> {
+    pub(super) fn listing(&self) -> Vec<(String, Option<RecordHeader>)> {
         let folders = self.names().filter(|name| self.path(name).is_dir());
-        folders.map(|name| (name.clone(), Glance::at(&self.path(&name)))).collect()
+        folders.map(|name| (name.clone(), RecordHeader::at(&self.path(&name)))).collect()
     }
 
     pub(crate) fn next_sequence(&self) -> u64 {
-        let glances = self.listing().into_iter().filter_map(|(_, glance)| glance);
-        glances.map(|glance| glance.sequence.saturating_add(1)).max().unwrap_or(0)
+        let headers = self.listing().into_iter().filter_map(|(_, header)| header);
+        headers.map(|header| header.sequence.saturating_add(1)).max().unwrap_or(0)
     }
 
     /// What [`newest`](Self::newest) finds, unless that is damaged.
-    pub(crate) fn glance_at_newest(&self) -> Option<Glance> {
-        let glances = self.listing().into_iter().filter_map(|(_, glance)| glance);
-        glances.filter(|glance| glance.is_exact).max_by_key(|glance| glance.sequence)
+    pub(crate) fn newest_header(&self) -> Option<RecordHeader> {
+        let headers = self.listing().into_iter().filter_map(|(_, header)| header);
+        headers.filter(|header| header.is_exact).max_by_key(|header| header.sequence)
     }
 
     /// The newest whole checkpoint that resumes exactly, or `None` if there never was one.
     pub(crate) fn newest(&self) -> Result<Option<Checkpoint>> {
         let mut candidates = self.listing();
-        candidates.retain(|(_, glance)| glance.as_ref().is_none_or(|glance| glance.is_exact));
+        candidates.retain(|(_, header)| header.as_ref().is_none_or(|header| header.is_exact));
         // One that cannot even be glanced at may have been the newest, so its refusal is reported.
-        candidates.sort_by_key(|(name, glance)| {
-            (Reverse(glance.as_ref().map_or(u64::MAX, |glance| glance.sequence)), name != LAST, name.clone())
+        candidates.sort_by_key(|(name, header)| {
+            (Reverse(header.as_ref().map_or(u64::MAX, |header| header.sequence)), name != LAST, name.clone())
         });
         let mut refusals = Vec::new();
         for (name, _) in candidates {
@@ -173,8 +174,8 @@ impl Store {
 
     /// The label of each checkpoint that has one, with its name and its step.
     pub(crate) fn labels(&self) -> Vec<(String, u64, Label)> {
-        let labelled = |(name, glance): (String, Option<Glance>)| {
-            let Glance { progress, mut labels, .. } = glance?;
+        let labelled = |(name, header): (String, Option<RecordHeader>)| {
+            let RecordHeader { progress, mut labels, .. } = header?;
             labels.remove(&name).map(|label| (name, progress.global_step, label))
         };
         self.listing().into_iter().filter_map(labelled).collect()

@@ -12,7 +12,8 @@ use burn::tensor::DType;
 use super::manifest::{Listing, Manifest, NEWEST_VERSION, write_file};
 use super::publish::share_file;
 use super::{
-    MODEL_FILE, RECORD_FILE, Record, Shard, Stash, Store, TENSORS_FILE, TRAINING_FILE, Translation, encode,
+    MODEL_FILE, RECORD_FILE, Record, Shard, Store, TENSORS_FILE, TRAINING_FILE, TensorSink, Translation,
+    encode,
 };
 use crate::error::{Error, Result, guard_own};
 
@@ -21,8 +22,8 @@ pub(crate) struct Save {
     /// One for each set of names that have the same content.
     pub(crate) snapshots: Vec<Snapshot>,
     /// The state that the resumable ones share.
-    pub(crate) stash: Stash,
-    /// In a sharded run, this rank's optimizer state, which is then not in the stash.
+    pub(crate) tensor_sink: TensorSink,
+    /// In a sharded run, this rank's optimizer state, which is then not in `tensor_sink`.
     pub(crate) shard: Option<Shard>,
     /// The checkpoints to remove afterwards.
     pub(crate) removals: Vec<String>,
@@ -41,7 +42,7 @@ pub(crate) struct Writer {
     pytorch: Translation,
     in_flight: Option<JoinHandle<Result<()>>>,
     /// How much longer the write in flight may wait for other ranks' shards.
-    patience: Arc<OnceLock<Duration>>,
+    timeout: Arc<OnceLock<Duration>>,
     /// More handles to the tensors in flight, for a device that queues its work. burn gives up a handle before it
     /// queues the handle's use, so another thread that gave up the last one could free the tensor first.
     pinned: Option<Vec<Box<dyn Send>>>,
@@ -55,7 +56,7 @@ impl Writer {
             store,
             pytorch,
             in_flight: None,
-            patience: Arc::default(),
+            timeout: Arc::default(),
             pinned,
         }
     }
@@ -72,16 +73,16 @@ impl Writer {
             snapshot.record.pytorch = self.pytorch.clone();
             self.pin(|| (snapshot.weights.clone(), snapshot.training_weights.clone()));
         }
-        self.pin(|| (save.stash.clone(), save.shard.clone()));
+        self.pin(|| (save.tensor_sink.clone(), save.shard.clone()));
         self.sequence = self.sequence.saturating_add(1);
-        self.patience = Arc::default();
-        let (store, patience) = (self.store.clone(), self.patience.clone());
+        self.timeout = Arc::default();
+        let (store, timeout) = (self.store.clone(), self.timeout.clone());
         self.spawn(move || {
             let Some(last) = save.snapshots.last_mut() else {
                 return save.removals.iter().try_for_each(|name| store.remove(name));
             };
             last.record.supersedes = std::mem::take(&mut save.removals);
-            guard_own(|| write(&store, save, &patience)).inspect_err(|_| store.abandon())?;
+            guard_own(|| write(&store, save, &timeout)).inspect_err(|_| store.abandon())?;
             store.publish()
         })
     }
@@ -113,9 +114,9 @@ impl Writer {
         }
     }
 
-    /// Waits for this rank's files however long they take, and then up to `patience` for other ranks'.
-    pub(crate) fn wait(&mut self, patience: Duration) -> Result<()> {
-        self.patience.get_or_init(|| patience);
+    /// Waits for this rank's files however long they take, and then up to `timeout` for other ranks'.
+    pub(crate) fn wait(&mut self, timeout: Duration) -> Result<()> {
+        self.timeout.get_or_init(|| timeout);
         let died = |_| Err(Error::checkpoint(self.store.dir(), "the thread that writes checkpoints died"));
         let written = self.in_flight.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(died));
         self.pinned.iter_mut().for_each(Vec::clear);
@@ -123,9 +124,9 @@ impl Writer {
     }
 }
 
-fn write(store: &Store, save: Save, patience: &OnceLock<Duration>) -> Result<()> {
-    let Save { snapshots, stash, shard, .. } = save;
-    let (mut unwritten, mut state) = (Some((stash, shard)), None);
+fn write(store: &Store, save: Save, timeout: &OnceLock<Duration>) -> Result<()> {
+    let Save { snapshots, tensor_sink, shard, .. } = save;
+    let (mut unwritten, mut state) = (Some((tensor_sink, shard)), None);
     for (dir, snapshot) in store.stage(snapshots.len())?.into_iter().zip(snapshots) {
         let mut manifest = Manifest::new(snapshot.version());
         let Snapshot { mut record, weights, training_weights } = snapshot;
@@ -138,8 +139,8 @@ fn write(store: &Store, save: Save, patience: &OnceLock<Duration>) -> Result<()>
             tensors.map_or(Ok(()), |tensors| manifest.add(&dir, file, |out| encode(tensors, out)))?;
         }
         if record.run.is_some() {
-            if let Some((stash, shard)) = unwritten.take() {
-                state = Some(WrittenState::write(&dir, stash, shard, patience)?);
+            if let Some((tensor_sink, shard)) = unwritten.take() {
+                state = Some(WrittenState::write(&dir, tensor_sink, shard, timeout)?);
             }
             record.scalars = state.as_ref().expect("it is written").share_with(&dir, &mut manifest)?;
         }
@@ -171,13 +172,18 @@ struct WrittenState {
 }
 
 impl WrittenState {
-    fn write(dir: &Path, stash: Stash, shard: Option<Shard>, patience: &OnceLock<Duration>) -> Result<Self> {
-        let (tensors, mut scalars) = stash.unpack();
+    fn write(
+        dir: &Path,
+        tensor_sink: TensorSink,
+        shard: Option<Shard>,
+        timeout: &OnceLock<Duration>,
+    ) -> Result<Self> {
+        let (tensors, mut scalars) = tensor_sink.unpack();
         let listing = write_file(&dir.join(TENSORS_FILE), |out| encode(tensors, out))?;
         let mut files = vec![(TENSORS_FILE.to_owned(), listing)];
         if let Some(mut shard) = shard {
             shard.write()?;
-            scalars.extend(shard.collect(dir, &mut files, patience)?);
+            scalars.extend(shard.collect(dir, &mut files, timeout)?);
         }
         Ok(Self { dir: dir.to_owned(), files, scalars })
     }

@@ -7,8 +7,8 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use anyhow::anyhow;
 use burn::tensor::Device;
 
-use super::cut::{Cutter, Cutting, Window};
-use super::loader::{Extent, Load, Ticket};
+use super::loader::{Extent, ItemRef, Load};
+use super::sampler::{Sampler, SamplerConfig, StepItems};
 use super::workers::Workers;
 use super::{AnyBatch, Batching, Loader};
 use crate::error::{Error, Result};
@@ -17,9 +17,9 @@ use crate::seed::{self, Purpose};
 use crate::{Stage, Topology};
 
 /// This process's part of one step.
-pub(crate) struct Draw {
-    /// Rounds run in turn. Slice `i` of a round runs on this process's device `i`.
-    pub(crate) rounds: Vec<Vec<Slice>>,
+pub(crate) struct LocalBatch {
+    /// Rounds run in turn. MicroBatch `i` of a round runs on this process's device `i`.
+    pub(crate) rounds: Vec<Vec<MicroBatch>>,
     /// The positions that the step covers, over all processes.
     pub(crate) positions: Range<u64>,
     /// Whether this process has, or may have, items after this step.
@@ -27,31 +27,31 @@ pub(crate) struct Draw {
 }
 
 /// The items of one call of a step; never none.
-pub(crate) struct Slice {
-    tickets: Vec<Ticket>,
+pub(crate) struct MicroBatch {
+    items: Vec<ItemRef>,
     prefetched: Option<Receiver<anyhow::Result<AnyBatch>>>,
 }
 
-impl Slice {
+impl MicroBatch {
     pub(crate) fn items(&self) -> usize {
-        self.tickets.len()
+        self.items.len()
     }
 
     pub(crate) fn positions(&self) -> impl Iterator<Item = u64> {
-        self.tickets.iter().map(|ticket| ticket.position)
+        self.items.iter().map(|item| item.position)
     }
 
     pub(crate) fn first_position(&self) -> u64 {
-        self.tickets[0].position
+        self.items[0].position
     }
 
     /// The same items, to be loaded once more.
     pub(crate) fn again(&self) -> Self {
-        Self { tickets: self.tickets.clone(), prefetched: None }
+        Self { items: self.items.clone(), prefetched: None }
     }
 }
 
-impl Draw {
+impl LocalBatch {
     pub(crate) fn items(&self) -> u64 {
         self.rounds.iter().flatten().map(|slice| slice.items() as u64).sum()
     }
@@ -64,7 +64,7 @@ pub(crate) struct Feed {
     /// Every epoch repeats the first.
     is_fixed: bool,
     devices: Arc<[Device]>,
-    cutting: Cutting,
+    config: SamplerConfig,
     threads: Option<Threads>,
     epoch: Option<Epoch>,
 }
@@ -75,8 +75,8 @@ struct Threads {
 }
 
 enum Epoch {
-    OnTheSpot(Box<Cutter>),
-    Ahead(Receiver<anyhow::Result<Draw>>),
+    Inline(Box<Sampler>),
+    Prefetched(Receiver<anyhow::Result<LocalBatch>>),
 }
 
 impl Feed {
@@ -96,7 +96,7 @@ impl Feed {
             tracing::warn!("the {stage} stream's {partitions} partitions load {processes} ranks unevenly");
         }
         let batching = Batching::new(&loader, options, stage, topology.batches())?;
-        let cutting = Cutting {
+        let config = SamplerConfig {
             batching,
             batches_per_step: 1,
             rank,
@@ -113,14 +113,14 @@ impl Feed {
             seed: options.seed,
             is_fixed,
             devices: devices.into(),
-            cutting,
+            config,
             threads: None,
             epoch: None,
         })
     }
 
     pub(crate) fn batching(&self) -> Batching {
-        self.cutting.batching
+        self.config.batching
     }
 
     /// Starts an epoch at `position`, ending it after `at_most` batches.
@@ -133,22 +133,22 @@ impl Feed {
     ) -> Result<()> {
         let epoch = if self.is_fixed { 0 } else { epoch };
         let epoch_seed = seed::derive(self.seed, Purpose::Order, &[epoch]);
-        self.cutting = Cutting { epoch, epoch_seed, position, batches_per_step, ..self.cutting };
+        self.config = SamplerConfig { epoch, epoch_seed, position, batches_per_step, ..self.config };
         let batching = at_most.map_or(self.batching(), |batches| self.batching().first(batches));
         let batching = batching.starting_at(position);
-        let cutter = Cutter::new(&self.loader, Cutting { batching, ..self.cutting });
-        let cutter = cutter.map_err(|cause| self.failed(cause))?;
+        let sampler = Sampler::new(&self.loader, SamplerConfig { batching, ..self.config });
+        let sampler = sampler.map_err(|cause| self.failed(cause))?;
         self.epoch = Some(match self.loader.workers {
-            0 => Epoch::OnTheSpot(Box::new(cutter)),
-            _ => Epoch::Ahead(self.prefetch(cutter).map_err(|cause| self.failed(cause))?),
+            0 => Epoch::Inline(Box::new(sampler)),
+            _ => Epoch::Prefetched(self.prefetch(sampler).map_err(|cause| self.failed(cause))?),
         });
         Ok(())
     }
 
-    pub(crate) fn next(&mut self) -> Result<Draw> {
+    pub(crate) fn next(&mut self) -> Result<LocalBatch> {
         let draw = match self.epoch.as_mut().expect("an epoch is open") {
-            Epoch::OnTheSpot(cutter) => cutter.next().map(|window| draw(window, |_, _| None)),
-            Epoch::Ahead(draws) => {
+            Epoch::Inline(sampler) => sampler.next().map(|window| draw(window, |_, _| None)),
+            Epoch::Prefetched(draws) => {
                 draws.recv().unwrap_or_else(|_| Err(anyhow!("the reader thread has ended")))
             }
         };
@@ -156,16 +156,16 @@ impl Feed {
     }
 
     /// The batches of one round. Batches need not be `Clone`, so a second call loads them again.
-    pub(crate) fn collate(&self, round: &mut [Slice]) -> Result<Vec<AnyBatch>> {
-        let load = |(slice, device): (&mut Slice, &Device)| match slice.prefetched.take() {
+    pub(crate) fn collate(&self, round: &mut [MicroBatch]) -> Result<Vec<AnyBatch>> {
+        let load = |(slice, device): (&mut MicroBatch, &Device)| match slice.prefetched.take() {
             Some(batch) => batch.recv().unwrap_or_else(|_| Err(anyhow!("the worker threads have ended"))),
-            None => (self.loader.load)(&slice.tickets, self.cutting.epoch_seed, device),
+            None => (self.loader.load)(&slice.items, self.config.epoch_seed, device),
         };
         let batches = round.iter_mut().zip(self.devices.iter()).map(load);
         batches.collect::<anyhow::Result<_>>().map_err(|cause| self.failed(cause))
     }
 
-    fn prefetch(&mut self, mut cutter: Cutter) -> anyhow::Result<Receiver<anyhow::Result<Draw>>> {
+    fn prefetch(&mut self, mut sampler: Sampler) -> anyhow::Result<Receiver<anyhow::Result<LocalBatch>>> {
         let workers = self.loader.workers;
         let threads = match &mut self.threads {
             Some(threads) => threads,
@@ -175,23 +175,23 @@ impl Feed {
             }),
         };
         // About two slices in flight for each worker, as in PyTorch.
-        let Cutting { batching, batches_per_step, devices, epoch_seed, .. } = self.cutting;
+        let SamplerConfig { batching, batches_per_step, devices, epoch_seed, .. } = self.config;
         let (sender, draws) =
             sync_channel((2 * workers).div_ceil(batches_per_step * batching.cuts * devices));
         let (collators, load, devices) =
             (threads.collators.clone(), self.loader.load.clone(), self.devices.clone());
         threads.reader.submit(move || {
-            let start = |tickets: &[Ticket], device: usize| {
+            let start = |items: &[ItemRef], device: usize| {
                 Some(start_loading(
                     &collators,
                     load.clone(),
-                    tickets.to_vec(),
+                    items.to_vec(),
                     epoch_seed,
                     devices[device].clone(),
                 ))
             };
             loop {
-                let next = cutter.next().map(|window| draw(window, start));
+                let next = sampler.next().map(|window| draw(window, start));
                 let has_failed = next.is_err();
                 if sender.send(next).is_err() || has_failed {
                     return;
@@ -203,7 +203,7 @@ impl Feed {
 
     fn failed(&self, cause: anyhow::Error) -> Error {
         let at = match self.stage {
-            Stage::Fit => format!("training data, epoch {}", self.cutting.epoch),
+            Stage::Fit => format!("training data, epoch {}", self.config.epoch),
             stage => format!("{stage} loader `{}`", self.loader.name),
         };
         Error::Data { at, cause }
@@ -215,18 +215,18 @@ type Pending = Receiver<anyhow::Result<AnyBatch>>;
 fn start_loading(
     workers: &Workers,
     load: Load,
-    tickets: Vec<Ticket>,
+    items: Vec<ItemRef>,
     epoch_seed: u64,
     device: Device,
 ) -> Pending {
     let (sender, pending) = sync_channel(1);
-    workers.submit(move || drop(sender.send(load(&tickets, epoch_seed, &device))));
+    workers.submit(move || drop(sender.send(load(&items, epoch_seed, &device))));
     pending
 }
 
-fn draw(window: Window, start: impl Fn(&[Ticket], usize) -> Option<Pending>) -> Draw {
+fn draw(window: StepItems, start: impl Fn(&[ItemRef], usize) -> Option<Pending>) -> LocalBatch {
     let slice =
-        |(device, tickets): (usize, Vec<Ticket>)| Slice { prefetched: start(&tickets, device), tickets };
+        |(device, items): (usize, Vec<ItemRef>)| MicroBatch { prefetched: start(&items, device), items };
     let rounds = window.rounds.into_iter().map(|round| round.into_iter().enumerate().map(slice).collect());
-    Draw { rounds: rounds.collect(), positions: window.positions, has_more: window.has_more }
+    LocalBatch { rounds: rounds.collect(), positions: window.positions, has_more: window.has_more }
 }

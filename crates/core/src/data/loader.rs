@@ -6,13 +6,11 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use anyhow::Result;
-use burn::data::dataloader::batcher::Batcher;
-use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
 use super::order::Shuffled;
-use super::{Cursor, Items, Order, Source};
+use super::{Cursor, Items, Order};
 use crate::Stage;
 use crate::options::Options;
 
@@ -20,19 +18,6 @@ use crate::options::Options;
 pub struct DataLoader<B> {
     pub(crate) erased: Loader,
     batch: PhantomData<fn() -> B>,
-}
-
-impl<B: Send + 'static> DataLoader<B> {
-    /// A loader for a burn dataset and batcher. [`Source`] makes the other kinds.
-    pub fn new<I: 'static, E>(
-        dataset: impl Dataset<I, E> + 'static,
-        batcher: impl Batcher<I, B> + 'static,
-    ) -> Self
-    where
-        E: std::error::Error + Send + Sync + 'static,
-    {
-        Source::dataset(dataset).batcher(batcher)
-    }
 }
 
 impl<B> DataLoader<B> {
@@ -87,7 +72,7 @@ impl<B> Clone for DataLoader<B> {
 pub(crate) type AnyBatch = Box<dyn Any + Send>;
 pub(super) type Opener = Arc<dyn Fn(Cursor) -> Result<Items<Key>> + Send + Sync>;
 /// Loads and collates some items, given the epoch's seed.
-pub(super) type Load = Arc<dyn Fn(&[Ticket], u64, &Device) -> Result<AnyBatch> + Send + Sync>;
+pub(super) type Load = Arc<dyn Fn(&[ItemRef], u64, &Device) -> Result<AnyBatch> + Send + Sync>;
 
 /// A [`DataLoader`] without its types.
 #[derive(Clone)]
@@ -172,7 +157,7 @@ impl fmt::Display for DataSize {
 
 /// The claim to one item of an epoch.
 #[derive(Clone)]
-pub(super) struct Ticket {
+pub(super) struct ItemRef {
     pub(super) position: u64,
     pub(super) key: Key,
 }
@@ -184,7 +169,7 @@ pub(super) enum Key {
     Read(Arc<dyn Any + Send + Sync>),
 }
 
-impl fmt::Display for Ticket {
+impl fmt::Display for ItemRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.key {
             Key::Index(index) => write!(f, "item {index} (position {} of the epoch)", self.position),

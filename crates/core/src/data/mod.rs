@@ -21,17 +21,18 @@
 //! ```
 
 mod batching;
-mod cut;
 mod feed;
 mod loader;
 mod module;
 mod order;
+mod sampler;
 mod source;
 mod stream;
+mod stream_reader;
 mod workers;
 
 pub(crate) use batching::Batching;
-pub(crate) use feed::{Draw, Feed, Slice};
+pub(crate) use feed::{Feed, LocalBatch, MicroBatch};
 pub use loader::DataLoader;
 pub(crate) use loader::{AnyBatch, DataSize, Loader};
 pub(crate) use module::AnyData;

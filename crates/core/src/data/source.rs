@@ -7,7 +7,7 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 
-use super::loader::{Extent, Key, Loader, Opener, Ticket};
+use super::loader::{Extent, ItemRef, Key, Loader, Opener};
 use super::{DataLoader, Stream};
 use crate::error::guard;
 use crate::seed::{self, HostRng, Purpose};
@@ -42,7 +42,7 @@ impl<I: 'static> Source<I> {
     pub fn from_fn(len: usize, load: impl Fn(usize) -> Result<I> + Send + Sync + 'static) -> Self {
         let fetch = move |key: &Key, _| match key {
             Key::Index(index) => load(*index),
-            Key::Read(_) => unreachable!("a dataset's tickets hold indices"),
+            Key::Read(_) => unreachable!("a dataset's keys are indices"),
         };
         Self { extent: Extent::Indexed { len }, fetch: Box::new(fetch) }
     }
@@ -58,7 +58,7 @@ impl<I: 'static> Source<I> {
         });
         let fetch = |key: &Key, _| match key {
             Key::Read(item) => Ok(item.downcast_ref::<I>().expect("a stream has one type of item").clone()),
-            Key::Index(_) => unreachable!("a stream's tickets hold items"),
+            Key::Index(_) => unreachable!("a stream's keys are items"),
         };
         Self { extent: Extent::Stream { partitions, open }, fetch: Box::new(fetch) }
     }
@@ -89,17 +89,29 @@ impl<I: 'static> Source<I> {
         collate: impl Fn(Vec<I>, &Device) -> B + Send + Sync + 'static,
     ) -> DataLoader<B> {
         let Self { extent, fetch } = self;
-        let load = move |tickets: &[Ticket], epoch_seed: u64, device: &Device| {
-            let mut items = Vec::with_capacity(tickets.len());
-            for ticket in tickets {
-                let seed = seed::derive(epoch_seed, Purpose::Item, &[ticket.position]);
-                items.push(guard(|| fetch(&ticket.key, seed)).with_context(|| ticket.to_string())?);
+        let load = move |items: &[ItemRef], epoch_seed: u64, device: &Device| {
+            let mut loaded = Vec::with_capacity(items.len());
+            for item in items {
+                let seed = seed::derive(epoch_seed, Purpose::Item, &[item.position]);
+                loaded.push(guard(|| fetch(&item.key, seed)).with_context(|| item.to_string())?);
             }
-            let batch = guard(|| Ok(collate(items, device)));
-            Ok(Box::new(
-                batch.with_context(|| format!("collating the slice that starts with {}", tickets[0]))?,
-            ) as _)
+            let batch = guard(|| Ok(collate(loaded, device)));
+            Ok(Box::new(batch.with_context(|| format!("collating the slice that starts with {}", items[0]))?)
+                as _)
         };
         DataLoader::from_erased(Loader::new(extent, Arc::new(load)))
+    }
+}
+
+impl<B: Send + 'static> DataLoader<B> {
+    /// A loader for a burn dataset and batcher. [`Source`] makes the other kinds.
+    pub fn new<I: 'static, E>(
+        dataset: impl Dataset<I, E> + 'static,
+        batcher: impl Batcher<I, B> + 'static,
+    ) -> Self
+    where
+        E: std::error::Error + Send + Sync + 'static,
+    {
+        Source::dataset(dataset).batcher(batcher)
     }
 }

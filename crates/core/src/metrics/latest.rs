@@ -5,8 +5,8 @@ use std::ops::Index;
 
 use serde::{Deserialize, Serialize};
 
+use crate::comm::Mesh;
 use crate::error::{Result, refuse};
-use crate::run::Ranks;
 
 /// The latest value of each name that was logged or tracked, over all ranks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -74,9 +74,9 @@ impl Metrics {
     }
 
     /// Rank 0's metrics. What hooks log stays on their rank, and every rank must judge the same scores.
-    pub(crate) fn of_first_rank(&self, ranks: &Ranks) -> Result<Self> {
+    pub(crate) fn of_first_rank(&self, mesh: &Mesh) -> Result<Self> {
         let (values, fresh, awaited) =
-            ranks.broadcast((self.values.clone(), self.fresh.clone(), self.awaited.clone()))?;
+            mesh.broadcast((self.values.clone(), self.fresh.clone(), self.awaited.clone()))?;
         Ok(Self { values, fresh, awaited, overdue: self.overdue.clone(), ..Self::default() })
     }
 

@@ -15,17 +15,17 @@
 //! }
 //! ```
 
+mod aggregator;
 mod auroc;
 mod classification;
 mod latest;
-mod ledger;
 mod means;
 
+pub(crate) use aggregator::{Aggregator, Entry, Parts, Reading};
 use anyhow::Result;
 pub use auroc::Auroc;
 pub use classification::{Accuracy, Classes, F1, Precision, Recall};
 pub use latest::{Metrics, Mode, Monitor};
-pub(crate) use ledger::{Entry, Ledger, Parts, Reading};
 pub use means::{Mean, Perplexity, Rmse};
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -23,7 +23,7 @@ impl ModuleMapper for Borrow<'_> {
         let (id, tensor, _) = param.consume();
         let (is_trained, shape) = (tensor.is_require_grad(), tensor.shape());
         let copy = move |device: &Device, wants_gradient| {
-            let copy = crate::pipeline::arrive(tensor, device);
+            let copy = super::detach_to(tensor, device);
             if wants_gradient { copy.require_grad() } else { copy }
         };
         Param::uninitialized(id, copy, self.device.clone(), is_trained, shape)

@@ -4,7 +4,7 @@ use burn::module::{Module, ModuleVisitor, Param};
 use burn::store::bridge;
 use burn::tensor::Tensor;
 
-use crate::checkpoint::{Fingerprints, fingerprint};
+use crate::weights::{Fingerprints, fingerprint};
 
 /// A larger one is a pretrained weight, and not worth reading twice.
 const MOST_ELEMENTS: usize = 1 << 16;

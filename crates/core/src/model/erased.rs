@@ -13,12 +13,12 @@ use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 
 use super::borrow::borrowing;
-use super::layout::Survey;
+use super::layout::Layout;
 use super::norms::{self, Calls, Counter, Counters, Norm};
-use super::spread::{Homes, Sketch, sketch, spread};
-use crate::checkpoint::{Fingerprints, Load, Translation, has_cloned_statistics};
+use super::place::{DeviceOf, ParamInfo, param_infos, place};
 use crate::error::Result;
 use crate::precision::{recast, widen};
+use crate::weights::{Fingerprints, Load, Translation, has_cloned_statistics};
 
 /// Something in a module that can be frozen.
 #[derive(Clone, Copy)]
@@ -37,10 +37,10 @@ pub(crate) trait AnyModule: Any + Send {
     fn evaluation_copy(&self) -> Box<dyn AnyModule>;
     fn training_copy(&self) -> Box<dyn AnyModule>;
     fn moved_to(self: Box<Self>, device: &Device) -> Box<dyn AnyModule>;
-    fn spread(self: Box<Self>, homes: Homes<'_>) -> Box<dyn AnyModule>;
+    fn place(self: Box<Self>, device_of: DeviceOf<'_>) -> Box<dyn AnyModule>;
     fn borrowing(self: Box<Self>, device: &Device, foreign: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule>;
-    fn sketch(&self) -> Vec<Sketch>;
-    fn survey(&self, survey: &mut Survey);
+    fn param_infos(&self) -> Vec<ParamInfo>;
+    fn layout(&self) -> Layout;
     fn constants(&self) -> Fingerprints;
     fn norms(&self) -> Vec<Norm>;
     /// Notes each use of the parameters at these paths.
@@ -84,20 +84,20 @@ impl<M: Module + 'static> AnyModule for M {
         Box::new((*self).fork(device))
     }
 
-    fn spread(self: Box<Self>, homes: Homes<'_>) -> Box<dyn AnyModule> {
-        Box::new(spread(*self, homes))
+    fn place(self: Box<Self>, device_of: DeviceOf<'_>) -> Box<dyn AnyModule> {
+        Box::new(place(*self, device_of))
     }
 
     fn borrowing(self: Box<Self>, device: &Device, foreign: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule> {
         Box::new(borrowing(*self, device, foreign))
     }
 
-    fn sketch(&self) -> Vec<Sketch> {
-        sketch(self)
+    fn param_infos(&self) -> Vec<ParamInfo> {
+        param_infos(self)
     }
 
-    fn survey(&self, survey: &mut Survey) {
-        self.visit(survey);
+    fn layout(&self) -> Layout {
+        Layout::of(self)
     }
 
     fn constants(&self) -> Fingerprints {

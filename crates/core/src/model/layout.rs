@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use burn::module::{Flag, ModuleVisitor, Param, ParamId};
+use burn::module::{Flag, Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Tensor};
 
-use super::{AnyModule, matches};
+use crate::pattern::matches;
 
 /// One float tensor of a model: a weight, or a buffer such as a batch-norm statistic.
 #[derive(Clone, Debug)]
@@ -71,21 +71,18 @@ pub(super) struct TrainingFlag {
 }
 
 impl Layout {
-    /// Surveys a module that is in training mode.
-    pub(super) fn of(module: &dyn AnyModule) -> Self {
-        let mut layout = Self::survey(module);
-        // burn shows running state as a frozen parameter, but it refuses to be unfrozen.
-        let thawed = Self::survey(module.training_copy().switched(&|_| Some(true)).as_ref());
-        for (parameter, thawed) in layout.parameters.iter_mut().zip(thawed.parameters) {
-            parameter.is_buffer = !thawed.is_trainable && parameter.dtype.is_float();
-        }
-        layout
+    pub(super) fn of(module: &impl Module) -> Self {
+        let mut builder = LayoutBuilder::default();
+        module.visit(&mut builder);
+        builder.layout
     }
 
-    fn survey(module: &dyn AnyModule) -> Self {
-        let mut survey = Survey::default();
-        module.survey(&mut survey);
-        survey.layout
+    /// burn shows a buffer as a frozen parameter. It is one that stays frozen in an `unfrozen` copy of the module.
+    pub(super) fn with_buffers_marked(mut self, unfrozen: Self) -> Self {
+        for (parameter, unfrozen) in self.parameters.iter_mut().zip(unfrozen.parameters) {
+            parameter.is_buffer = !unfrozen.is_trainable && parameter.dtype.is_float();
+        }
+        self
     }
 
     pub(crate) fn index_of(&self, path: &str) -> Option<usize> {
@@ -132,14 +129,14 @@ impl Layout {
 }
 
 #[derive(Default)]
-pub(crate) struct Survey {
+struct LayoutBuilder {
     layout: Layout,
     path: Vec<String>,
     containers: Vec<String>,
     by_id: HashMap<ParamId, usize>,
 }
 
-impl ModuleVisitor for Survey {
+impl ModuleVisitor for LayoutBuilder {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.path.push(name.to_owned());
         self.containers.push(container.rsplit(':').next().unwrap_or(container).to_owned());

@@ -5,8 +5,7 @@ mod constants;
 mod erased;
 mod layout;
 mod norms;
-mod pattern;
-mod spread;
+mod place;
 mod tensors;
 
 use std::any::Any;
@@ -20,14 +19,14 @@ pub(crate) use erased::{AnyModule, Switch, evaluation_copy_in, flatten_any, unfl
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
 use norms::{Calls, Norm};
-pub(crate) use pattern::matches;
-use spread::Homes;
-pub(crate) use spread::Sketch;
+use place::DeviceOf;
+pub(crate) use place::{ParamInfo, detach_to};
 pub use tensors::Tensors;
 
-use crate::checkpoint::Fingerprints;
 use crate::error::{Result, refuse};
-use crate::internal::suggest;
+use crate::pattern::matches;
+use crate::suggest::suggest;
+use crate::weights::Fingerprints;
 
 pub(crate) struct Model {
     /// burn maps a module by value, so this is empty during a map, and after a panic in one.
@@ -48,7 +47,7 @@ impl Model {
     pub(crate) fn new(module: &dyn AnyModule, dtype: FloatDType) -> Self {
         let module = evaluation_copy_in(module, dtype).training_copy();
         Self {
-            layout: Arc::new(Layout::of(module.as_ref())),
+            layout: Arc::new(layout_of(module.as_ref())),
             module: Some(module),
             base: Arc::default(),
             revision: 0,
@@ -128,9 +127,9 @@ impl Model {
         self
     }
 
-    pub(crate) fn spread(&mut self, homes: Homes<'_>) {
-        self.settle_buffers();
-        self.module = Some(self.take().spread(homes));
+    pub(crate) fn place(&mut self, device_of: DeviceOf<'_>) {
+        self.flush_buffers();
+        self.module = Some(self.take().place(device_of));
     }
 
     /// A view for one `device` of a pipeline, which copies a `foreign` weight there if it is used.
@@ -148,7 +147,7 @@ impl Model {
     }
 
     /// Applies pending batch-norm updates. burn keeps one for each thread, and would average two.
-    fn settle_buffers(&self) {
+    fn flush_buffers(&self) {
         if self.layout.has_buffers() {
             drop(self.module().evaluation_copy());
         }
@@ -204,7 +203,7 @@ impl Model {
 
     pub(crate) fn set_tensors(&mut self, tensors: &Tensors) {
         // Or a pending batch-norm update would overwrite the new statistics.
-        self.settle_buffers();
+        self.flush_buffers();
         let (layout, unchanged) = (self.layout.clone(), self.omitted_and_equal_to(tensors));
         let wanted = |index: usize| tensors.values[index].is_some() && !unchanged.contains(&index);
         self.rewrite(&wanted, &mut |index, old| {
@@ -232,7 +231,7 @@ impl Model {
 
     /// Leaves the `wanted` parameters' storage to whoever else holds it, who can then write to it with no copy.
     /// They are NaN until they are set again.
-    pub(crate) fn let_go_of(&mut self, wanted: &dyn Fn(usize) -> bool) {
+    pub(crate) fn release(&mut self, wanted: &dyn Fn(usize) -> bool) {
         let layout = self.layout.clone();
         self.rewrite(wanted, &mut |index, old| {
             let (old, parameter) = (Tensor::<1>::from_bridge(old), &layout.parameters[index]);
@@ -297,7 +296,7 @@ impl Model {
             Switch::Tensor(slot) => setting(&self.layout.parameters[self.layout.slots[slot]].paths),
             Switch::Flag(index) => setting(std::slice::from_ref(&self.layout.flags[index].path)),
         });
-        self.layout = Arc::new(Layout::of(module.as_ref()));
+        self.layout = Arc::new(layout_of(module.as_ref()));
         self.module = Some(module);
     }
 
@@ -316,4 +315,9 @@ impl Model {
         let parameter = || self.layout.index_of(path).map(|index| &self.layout.parameters[index]);
         self.base.contains_key(path) && parameter().is_some_and(|it| !it.is_trainable() && !it.is_buffer())
     }
+}
+
+/// The layout of a module that is in training mode.
+fn layout_of(module: &dyn AnyModule) -> Layout {
+    module.layout().with_buffers_marked(module.training_copy().switched(&|_| Some(true)).layout())
 }

@@ -66,7 +66,7 @@ impl Model {
         }
         // A layer's last update is pending, so only an earlier one shows before they are settled.
         let twice = self.module().updated_variances();
-        self.settle_buffers();
+        self.flush_buffers();
         let once = self.module().updated_variances();
         self.counted.iter().all(|(norm, calls)| match calls.updates() {
             _ if calls.has_evaluated() => false,

@@ -6,7 +6,8 @@ use burn::tensor::{Device, Tensor};
 
 use super::{Layout, Parameter};
 use crate::error::{Result, refuse};
-use crate::internal::suggest;
+use crate::precision::widen;
+use crate::suggest::suggest;
 
 /// One flattened tensor for some or all of a model's [`Parameter`]s, on the device and without
 /// autodiff. 16-bit values are widened to f32. Cloning shares the storage.
@@ -14,13 +15,13 @@ use crate::internal::suggest;
 pub struct Tensors {
     pub(crate) layout: Arc<Layout>,
     pub(crate) values: Vec<Option<Tensor<1>>>,
-    /// For a rank's share of some gradients, the parameters that are other ranks'.
-    pub(crate) elsewhere: Option<Arc<[bool]>>,
+    /// If these are one rank's shard of the gradients: for each parameter, whether another rank has it.
+    pub(crate) is_remote: Option<Arc<[bool]>>,
 }
 
 impl Tensors {
     pub(crate) fn empty(layout: Arc<Layout>) -> Self {
-        Self { values: vec![None; layout.parameters.len()], layout, elsewhere: None }
+        Self { values: vec![None; layout.parameters.len()], layout, is_remote: None }
     }
 
     /// The tensors that are present, in the model's order.
@@ -47,7 +48,7 @@ impl Tensors {
         if given != expected {
             refuse!("`{path}` has {expected} elements, but a tensor of {given} was given for it");
         }
-        if self.elsewhere.as_ref().is_none_or(|elsewhere| !elsewhere[index]) {
+        if self.is_remote.as_ref().is_none_or(|is_remote| !is_remote[index]) {
             let device = self.values[index].as_ref().unwrap_or(&tensor).device();
             self.values[index] = Some(tensor.without_autodiff().to_device(&device));
         }
@@ -73,7 +74,7 @@ impl Tensors {
                     let chunks = tensor.clone().split(LONGEST_ORDERED_SUM, 0).into_iter();
                     sums.extend(chunks.map(|chunk| chunk.square().sum().to_device(device)));
                 }
-                None if self.elsewhere.is_some() => {
+                None if self.is_remote.is_some() => {
                     sums.push(Tensor::zeros([parameter.elements().div_ceil(LONGEST_ORDERED_SUM)], device));
                 }
                 None => {}
@@ -99,7 +100,7 @@ impl Tensors {
         indices.iter().zip(tensors).for_each(|(&index, tensor)| self.values[index] = Some(tensor));
     }
 
-    /// Lends the tensors at `indices`, if there are any, to a collective.
+    /// Replaces the tensors at `indices` through `collective`, which is not called if there are none.
     pub(crate) fn exchange(
         &mut self,
         indices: &[usize],
@@ -111,6 +112,26 @@ impl Tensors {
         }
         self.put(indices, tensors);
         Ok(())
+    }
+
+    /// Adds up the sums of a process's devices, in device order. The first is already where the parameters live.
+    pub(crate) fn sum<'a>(mut sums: Vec<Self>, device_of: impl Fn(&str) -> &'a Device) -> Self {
+        let mut total = sums.remove(0);
+        for mut sum in sums {
+            sum.update(|parameter, tensor| tensor.to_device(device_of(parameter.path())));
+            total.add_all(sum);
+        }
+        total
+    }
+
+    /// Gives zeros to those of `indices` that have no tensor.
+    pub(crate) fn fill_with_zeros<'a>(&mut self, indices: &[usize], device_of: impl Fn(&str) -> &'a Device) {
+        for &index in indices {
+            let parameter = &self.layout.parameters[index];
+            let zeros =
+                || Tensor::zeros([parameter.elements()], (device_of(parameter.path()), parameter.dtype));
+            self.values[index].get_or_insert_with(|| widen(zeros()));
+        }
     }
 
     pub(crate) fn add_all(&mut self, others: Self) {

@@ -6,7 +6,6 @@ use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, AdamWConfig, DynOptimizer, Optimizer, SgdConfig};
 
-use crate::Processor;
 use crate::error::short_type_name;
 
 /// The settings of Adam or AdamW, for an accelerator with a fused update. The defaults are PyTorch's Adam.
@@ -28,6 +27,9 @@ impl Default for AdamSettings {
         Self { betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.0, is_decoupled: false }
     }
 }
+
+/// Asks the accelerator for its fused Adam.
+pub(crate) type FusedAdam<'a> = &'a dyn Fn(&AdamSettings) -> Option<Arc<dyn DynOptimizer>>;
 
 #[derive(Clone)]
 pub(super) enum Rule {
@@ -110,9 +112,9 @@ impl Rule {
         }
     }
 
-    pub(super) fn build(&self, fuser: Option<&dyn Processor>) -> Arc<dyn DynOptimizer> {
-        if let (Self::Adam(settings), Some(processor)) = (self, fuser)
-            && let Some(fused) = processor.fused_adam(settings)
+    pub(super) fn build(&self, fused_adam: FusedAdam) -> Arc<dyn DynOptimizer> {
+        if let Self::Adam(settings) = self
+            && let Some(fused) = fused_adam(settings)
         {
             return fused;
         }

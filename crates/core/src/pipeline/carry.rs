@@ -2,8 +2,9 @@
 
 use std::any::Any;
 
-use burn::tensor::kind::Autodiff;
 use burn::tensor::{Bool, Device, Int, Tensor};
+
+use crate::model::detach_to;
 
 /// Tensors of any kind, and tuples, `Vec`s and `Option`s of them. Gradients flow back through every
 /// float tensor. For a struct of your own, call `cross` on each of its tensors.
@@ -23,21 +24,12 @@ pub struct Border<'a> {
     floats: Vec<Tensor<1>>,
 }
 
-/// `tensor` on `device`, with no history.
-pub(crate) fn arrive<const D: usize, K: Autodiff>(tensor: Tensor<D, K>, device: &Device) -> Tensor<D, K> {
-    let tensor = tensor.without_autodiff().to_device(device);
-    match device.gradient_checkpointing_strategy() {
-        Some(strategy) => tensor.autodiff().with_gradient_checkpointing_strategy(strategy),
-        None => tensor,
-    }
-}
-
 impl<const D: usize> Carry for Tensor<D> {
     fn cross(self, border: &mut Border) -> Self {
         let shape = self.shape();
         // An empty tensor has no gradient, and burn cannot reshape one.
         if shape.num_elements() == 0 {
-            return border.destination.into_iter().fold(self, arrive);
+            return border.destination.into_iter().fold(self, detach_to);
         }
         let Some(device) = border.destination else {
             border.floats.push(self.clone().reshape([shape.num_elements()]));
@@ -46,7 +38,7 @@ impl<const D: usize> Carry for Tensor<D> {
         if border.keeps_history && self.device() == *device && self.is_autodiff() == device.is_autodiff() {
             return self;
         }
-        let flat = arrive(self.without_autodiff().reshape([shape.num_elements()]), device);
+        let flat = detach_to(self.without_autodiff().reshape([shape.num_elements()]), device);
         if !border.wants_gradients {
             return flat.reshape(shape);
         }
@@ -58,7 +50,7 @@ macro_rules! without_gradients {
     ($($kind:ty)*) => {$(
         impl<const D: usize> Carry for Tensor<D, $kind> {
             fn cross(self, border: &mut Border) -> Self {
-                border.destination.into_iter().fold(self, arrive)
+                border.destination.into_iter().fold(self, detach_to)
             }
         }
     )*};
@@ -89,19 +81,19 @@ macro_rules! tuples {
 tuples!((A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) (A 0, B 1, C 2, D 3, E 4));
 
 /// A [`Carry`] without its type.
-pub(crate) struct Parcel(Box<dyn AnyCarry>);
+pub(crate) struct Activations(Box<dyn AnyCarry>);
 
 trait AnyCarry: Any + Send {
-    fn crossed(&self, border: &mut Border) -> Parcel;
+    fn crossed(&self, border: &mut Border) -> Activations;
 }
 
 impl<T: Carry> AnyCarry for T {
-    fn crossed(&self, border: &mut Border) -> Parcel {
-        Parcel::new(self.clone().cross(border))
+    fn crossed(&self, border: &mut Border) -> Activations {
+        Activations::new(self.clone().cross(border))
     }
 }
 
-impl Parcel {
+impl Activations {
     pub(super) fn new(value: impl Carry) -> Self {
         Self(Box::new(value))
     }

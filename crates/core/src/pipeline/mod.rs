@@ -32,9 +32,9 @@ mod placement;
 mod schedule;
 mod stages;
 
+pub(crate) use carry::Activations;
 pub use carry::{Border, Carry};
-pub(crate) use carry::{Parcel, arrive};
 pub(crate) use placement::Placement;
-pub(crate) use schedule::{Move, one_forward_one_backward};
-pub(crate) use stages::Chain;
+pub(crate) use schedule::{Action, one_forward_one_backward};
+pub(crate) use stages::AnyStages;
 pub use stages::{Stages, StagesBuilder};

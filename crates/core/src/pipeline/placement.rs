@@ -4,17 +4,19 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{Chain, balance};
+use super::{AnyStages, balance};
 use crate::error::{Result, refuse};
-use crate::internal::suggest;
-use crate::model::{Parameter, Sketch, matches};
+use crate::model::{ParamInfo, Parameter};
 use crate::options::{Balance, Options};
+use crate::pattern::matches;
+use crate::suggest::suggest;
 
+#[derive(Default)]
 pub(crate) struct Placement {
     /// The device of each stage.
     devices: Vec<usize>,
     /// The stages that use each path. It lives with the first.
-    stages: HashMap<String, BTreeSet<usize>>,
+    users: HashMap<String, BTreeSet<usize>>,
     /// The weights of each stage.
     bytes: Vec<f64>,
     /// The memory of each device, where it is known.
@@ -23,51 +25,52 @@ pub(crate) struct Placement {
 
 impl Placement {
     pub(crate) fn new(
-        chain: Option<&Chain>,
-        tensors: &[Sketch],
+        stages: Option<&AnyStages>,
+        tensors: &[ParamInfo],
         options: &Options,
         capacities: &[Option<u64>],
     ) -> Result<Self> {
-        let Some(chain) = chain.filter(|chain| chain.len() > 0) else {
+        let Some(stages) = stages.filter(|stages| stages.len() > 0) else {
             refuse!(
                 "strategy = `{}` needs the model in stages; implement `Task::configure_stages`, or choose \
                  `ddp` or `sharded`",
                 options.strategy
             );
         };
-        let stages = assign(chain, tensors)?;
-        let mut bytes = vec![0.0; chain.len()];
+        let users = assign(stages, tensors)?;
+        let mut bytes = vec![0.0; stages.len()];
         let mut seen = HashSet::new();
         for tensor in tensors.iter().filter(|tensor| seen.insert(tensor.id)) {
             let size = options.precision.weight_bytes(tensor.elements) as f64;
-            stages[&tensor.path].iter().for_each(|&stage| bytes[stage] += size);
+            users[&tensor.path].iter().for_each(|&stage| bytes[stage] += size);
         }
-        let names = || (0..chain.len()).map(|stage| chain.name(stage)).collect::<Vec<_>>().join("`, `");
+        let names = || (0..stages.len()).map(|stage| stages.name(stage)).collect::<Vec<_>>().join("`, `");
         let balance = match &options.pipeline_balance {
-            Some(Balance::Stages(counts)) if counts.iter().sum::<usize>() == chain.len() => counts.clone(),
+            Some(Balance::Stages(counts)) if counts.iter().sum::<usize>() == stages.len() => counts.clone(),
             Some(Balance::Stages(counts)) => refuse!(
                 "pipeline_balance = {counts:?} places {} stages; make it add up to the model's {}: `{}`",
                 counts.iter().sum::<usize>(),
-                chain.len(),
+                stages.len(),
                 names()
             ),
-            _ if capacities.len() > chain.len() => refuse!(
+            _ if capacities.len() > stages.len() => refuse!(
                 "a pipeline of {} devices needs as many stages, and the model has {1}: `{2}`; cut it finer, \
                  or give at most {1} as devices or pipeline_devices",
                 capacities.len(),
-                chain.len(),
+                stages.len(),
                 names()
             ),
             _ => balance::even(&bytes, capacities.len()),
         };
-        let placement = Self { devices: spell_out(&balance), stages, bytes, capacities: capacities.to_vec() };
-        if let Some((device, needed, capacity)) = placement.overfull(&balance) {
+        let placement =
+            Self { devices: device_of_each_stage(&balance), users, bytes, capacities: capacities.to_vec() };
+        if let Some((device, needed, capacity)) = placement.over_capacity(&balance) {
             let own = placement.stages_on(device);
             refuse!(
                 "the stages `{}` to `{}` have {needed} bytes of weights, and device {device} holds {capacity}; \
                  add devices, or change pipeline_balance from {balance:?}",
-                chain.name(own.start),
-                chain.name(own.end - 1)
+                stages.name(own.start),
+                stages.name(own.end - 1)
             );
         }
         Ok(placement)
@@ -75,7 +78,7 @@ impl Placement {
 
     /// Running statistics are updated in place, so a copy on another device would go its own way.
     pub(crate) fn require_unshared_buffers(&self, parameters: &[Parameter]) -> Result<()> {
-        let is_shared = |path: &&str| self.stages.get(*path).is_some_and(|users| users.len() > 1);
+        let is_shared = |path: &&str| self.users.get(*path).is_some_and(|users| users.len() > 1);
         match parameters.iter().filter(|it| it.is_buffer()).map(Parameter::path).find(is_shared) {
             Some(path) => refuse!(
                 "several stages share the running statistic `{path}`; give each its own layer, or choose `ddp` or \
@@ -86,7 +89,7 @@ impl Placement {
     }
 
     /// The first device that cannot hold its stages' weights, with the bytes that it needs and has.
-    fn overfull(&self, balance: &[usize]) -> Option<(usize, u64, u64)> {
+    fn over_capacity(&self, balance: &[usize]) -> Option<(usize, u64, u64)> {
         let mut bytes = self.bytes.iter();
         balance.iter().zip(&self.capacities).enumerate().find_map(|(device, (&stages, capacity))| {
             let needed = bytes.by_ref().take(stages).sum::<f64>() as u64;
@@ -98,8 +101,8 @@ impl Placement {
     pub(crate) fn balance_by(&mut self, times: &[Duration]) {
         let costs: Vec<_> = times.iter().map(Duration::as_secs_f64).collect();
         let balance = balance::even(&costs, self.capacities.len());
-        if self.overfull(&balance).is_none() {
-            self.devices = spell_out(&balance);
+        if self.over_capacity(&balance).is_none() {
+            self.devices = device_of_each_stage(&balance);
         }
     }
 
@@ -115,11 +118,11 @@ impl Placement {
 
     /// A path that the model did not have at the start counts as the first stage's.
     pub(crate) fn stage_of(&self, path: &str) -> usize {
-        self.stages.get(path).and_then(BTreeSet::first).copied().unwrap_or(0)
+        self.users.get(path).and_then(BTreeSet::first).copied().unwrap_or(0)
     }
 
     pub(crate) fn is_used_by(&self, path: &str, stage: usize) -> bool {
-        self.stages.get(path).map_or(stage == 0, |users| users.contains(&stage))
+        self.users.get(path).map_or(stage == 0, |users| users.contains(&stage))
     }
 
     pub(crate) fn device_of(&self, path: &str) -> usize {
@@ -127,31 +130,31 @@ impl Placement {
     }
 }
 
-fn spell_out(balance: &[usize]) -> Vec<usize> {
+fn device_of_each_stage(balance: &[usize]) -> Vec<usize> {
     balance.iter().enumerate().flat_map(|(device, &stages)| vec![device; stages]).collect()
 }
 
 /// Each path must have exactly one owner. A tied weight is used by the owners of all its paths.
-fn assign(chain: &Chain, tensors: &[Sketch]) -> Result<HashMap<String, BTreeSet<usize>>> {
+fn assign(stages: &AnyStages, tensors: &[ParamInfo]) -> Result<HashMap<String, BTreeSet<usize>>> {
     let paths = || tensors.iter().map(|tensor| tensor.path.as_str());
-    if let Some(unused) = chain.patterns().find(|pattern| !paths().any(|path| matches(pattern, path))) {
+    if let Some(unused) = stages.patterns().find(|pattern| !paths().any(|path| matches(pattern, path))) {
         let mut modules: Vec<_> =
             paths().map(|path| path.rsplit_once('.').map_or(path, |cut| cut.0)).collect();
         modules.dedup();
         refuse!("the stage pattern `{unused}` matches no parameter; {}", suggest(unused, modules));
     }
     let mut users: HashMap<_, BTreeSet<_>> = HashMap::new();
-    for Sketch { path, id, .. } in tensors {
-        let stage = match chain.owners(path).collect::<Vec<_>>()[..] {
+    for ParamInfo { path, id, .. } in tensors {
+        let stage = match stages.owners(path).collect::<Vec<_>>()[..] {
             [] => refuse!("`{path}` belongs to no stage; give it to one with `owning`"),
             [stage] => stage,
             [one, other, ..] => refuse!(
                 "`{path}` belongs to both the stages `{}` and `{}`; narrow their patterns, or let one use it with `sharing`",
-                chain.name(one),
-                chain.name(other)
+                stages.name(one),
+                stages.name(other)
             ),
         };
-        users.entry(id).or_default().extend(chain.sharers(path).chain([stage]));
+        users.entry(id).or_default().extend(stages.sharers(path).chain([stage]));
     }
     Ok(tensors.iter().map(|tensor| (tensor.path.clone(), users[&tensor.id].clone())).collect())
 }

@@ -2,24 +2,24 @@
 
 /// One pass over the chunk with this index.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Move {
+pub(crate) enum Action {
     Forward(usize),
     Backward(usize),
 }
 
 /// A device runs just far enough ahead to keep the later ones busy, and then alternates. So it holds
 /// the activations of one chunk for each device from itself on, however many chunks there are.
-pub(crate) fn one_forward_one_backward(later_devices: usize, chunks: usize) -> impl Iterator<Item = Move> {
+pub(crate) fn one_forward_one_backward(later_devices: usize, chunks: usize) -> impl Iterator<Item = Action> {
     let lead = later_devices.min(chunks);
     let tick = move |tick: usize| {
-        [(tick < chunks).then_some(Move::Forward(tick)), tick.checked_sub(lead).map(Move::Backward)]
+        [(tick < chunks).then_some(Action::Forward(tick)), tick.checked_sub(lead).map(Action::Backward)]
     };
     (0..chunks + lead).flat_map(tick).flatten()
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Move::{Backward as B, Forward as F};
+    use super::Action::{Backward as B, Forward as F};
     use super::*;
 
     #[test]

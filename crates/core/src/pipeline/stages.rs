@@ -6,20 +6,21 @@ use std::marker::PhantomData;
 use anyhow::{Context, Result};
 use burn::tensor::FloatDType;
 
-use super::{Carry, Parcel};
+use super::{Activations, Carry};
 use crate::error::guard;
-use crate::model::{AnyModule, matches};
+use crate::model::AnyModule;
+use crate::pattern::matches;
 
 /// The forward pass of a model `M` on a batch `B`, in stages.
 pub struct Stages<M, B> {
-    pub(crate) chain: Chain,
+    pub(crate) erased: AnyStages,
     types: PhantomData<fn(&M, &B)>,
 }
 
 /// [`Stages`] under construction, the latest of which gives an `X`.
 #[must_use]
 pub struct StagesBuilder<M, B, X> {
-    chain: Chain,
+    erased: AnyStages,
     types: PhantomData<fn(&M, &B) -> X>,
 }
 
@@ -30,23 +31,23 @@ impl<M: 'static, B: 'static> Stages<M, B> {
         input: impl Fn(&B, FloatDType) -> X + Send + Sync + 'static,
     ) -> StagesBuilder<M, B, X> {
         let input = move |batch: &dyn Any, dtype| {
-            Parcel::new(input(batch.downcast_ref().expect("the batch has the task's type"), dtype))
+            Activations::new(input(batch.downcast_ref().expect("the batch has the task's type"), dtype))
         };
-        let chain = Chain { input: Box::new(input), links: Vec::new(), output: type_name::<X>() };
-        StagesBuilder { chain, types: PhantomData }
+        let erased = AnyStages { input: Box::new(input), stages: Vec::new(), output: type_name::<X>() };
+        StagesBuilder { erased, types: PhantomData }
     }
 
     /// The same stages for a larger model `N`, which holds this one at `path`.
     pub fn within<N: 'static>(self, path: &str, part: fn(&N) -> &M) -> Stages<N, B> {
         let prefixed = |patterns: Vec<String>| patterns.iter().map(|own| format!("{path}.{own}")).collect();
-        let wrap = |Link { patterns, shared, forward }| {
+        let wrap = |AnyStage { patterns, shared, forward }| {
             let forward = move |model: &dyn Any, input| {
                 forward(part(model.downcast_ref().expect("the model has the task's type")), input)
             };
-            Link { patterns: prefixed(patterns), shared: prefixed(shared), forward: Box::new(forward) }
+            AnyStage { patterns: prefixed(patterns), shared: prefixed(shared), forward: Box::new(forward) }
         };
-        let links = self.chain.links.into_iter().map(wrap).collect();
-        Stages { chain: Chain { links, ..self.chain }, types: PhantomData }
+        let stages = self.erased.stages.into_iter().map(wrap).collect();
+        Stages { erased: AnyStages { stages, ..self.erased }, types: PhantomData }
     }
 }
 
@@ -60,17 +61,18 @@ impl<M: 'static, B: 'static, X: Carry> StagesBuilder<M, B, X> {
         name: impl Into<String>,
         forward: impl Fn(&M, X) -> Result<Y> + Send + Sync + 'static,
     ) -> StagesBuilder<M, B, Y> {
-        let forward = move |model: &dyn Any, input: Parcel| {
+        let forward = move |model: &dyn Any, input: Activations| {
             let model = model.downcast_ref().expect("the model has the task's type");
-            forward(model, input.open().expect("a stage takes what the one before gives")).map(Parcel::new)
+            forward(model, input.open().expect("a stage takes what the one before gives"))
+                .map(Activations::new)
         };
-        let mut chain = Chain { output: type_name::<Y>(), ..self.chain };
-        chain.links.push(Link {
+        let mut erased = AnyStages { output: type_name::<Y>(), ..self.erased };
+        erased.stages.push(AnyStage {
             patterns: vec![name.into()],
             shared: Vec::new(),
             forward: Box::new(forward),
         });
-        StagesBuilder { chain, types: PhantomData }
+        StagesBuilder { erased, types: PhantomData }
     }
 
     /// Gives the latest stage the parameters under `pattern` too.
@@ -79,7 +81,7 @@ impl<M: 'static, B: 'static, X: Carry> StagesBuilder<M, B, X> {
     ///
     /// If there is no stage yet.
     pub fn owning(mut self, pattern: impl Into<String>) -> Self {
-        self.chain.links.last_mut().expect("`owning` follows a `stage`").patterns.push(pattern.into());
+        self.erased.stages.last_mut().expect("`owning` follows a `stage`").patterns.push(pattern.into());
         self
     }
 
@@ -90,62 +92,67 @@ impl<M: 'static, B: 'static, X: Carry> StagesBuilder<M, B, X> {
     ///
     /// If there is no stage yet.
     pub fn sharing(mut self, pattern: impl Into<String>) -> Self {
-        self.chain.links.last_mut().expect("`sharing` follows a `stage`").shared.push(pattern.into());
+        self.erased.stages.last_mut().expect("`sharing` follows a `stage`").shared.push(pattern.into());
         self
     }
 
     /// The stages, whose result is an `X`.
     pub fn build(self) -> Stages<M, B> {
-        Stages { chain: self.chain, types: PhantomData }
+        Stages { erased: self.erased, types: PhantomData }
     }
 }
 
-type Input = Box<dyn Fn(&dyn Any, FloatDType) -> Parcel + Send + Sync>;
-type Forward = Box<dyn Fn(&dyn Any, Parcel) -> Result<Parcel> + Send + Sync>;
+type Input = Box<dyn Fn(&dyn Any, FloatDType) -> Activations + Send + Sync>;
+type Forward = Box<dyn Fn(&dyn Any, Activations) -> Result<Activations> + Send + Sync>;
 
 /// [`Stages`] without their types.
-pub(crate) struct Chain {
+pub(crate) struct AnyStages {
     input: Input,
-    links: Vec<Link>,
+    stages: Vec<AnyStage>,
     /// The name of the result's type.
     pub(crate) output: &'static str,
 }
 
-struct Link {
+struct AnyStage {
     patterns: Vec<String>,
     shared: Vec<String>,
     forward: Forward,
 }
 
-impl Chain {
+impl AnyStages {
     pub(crate) fn len(&self) -> usize {
-        self.links.len()
+        self.stages.len()
     }
 
     pub(crate) fn name(&self, stage: usize) -> &str {
-        &self.links[stage].patterns[0]
+        &self.stages[stage].patterns[0]
     }
 
     pub(super) fn patterns(&self) -> impl Iterator<Item = &str> {
-        self.links.iter().flat_map(|link| link.patterns.iter().chain(&link.shared)).map(String::as_str)
+        self.stages.iter().flat_map(|stage| stage.patterns.iter().chain(&stage.shared)).map(String::as_str)
     }
 
     /// The stages whose patterns match `path`.
     pub(super) fn owners(&self, path: &str) -> impl Iterator<Item = usize> {
-        (0..self.len()).filter(move |&stage| self.links[stage].patterns.iter().any(|own| matches(own, path)))
+        (0..self.len()).filter(move |&stage| self.stages[stage].patterns.iter().any(|own| matches(own, path)))
     }
 
     /// The stages that use `path` without owning it.
     pub(super) fn sharers(&self, path: &str) -> impl Iterator<Item = usize> {
-        (0..self.len()).filter(move |&stage| self.links[stage].shared.iter().any(|it| matches(it, path)))
+        (0..self.len()).filter(move |&stage| self.stages[stage].shared.iter().any(|it| matches(it, path)))
     }
 
-    pub(crate) fn input(&self, batch: &dyn Any, dtype: FloatDType) -> Result<Parcel> {
+    pub(crate) fn input(&self, batch: &dyn Any, dtype: FloatDType) -> Result<Activations> {
         guard(|| Ok((self.input)(batch, dtype))).context("taking the first stage's input from the batch")
     }
 
-    pub(crate) fn forward(&self, stage: usize, model: &dyn AnyModule, input: Parcel) -> Result<Parcel> {
-        guard(|| (self.links[stage].forward)(model, input))
+    pub(crate) fn forward(
+        &self,
+        stage: usize,
+        model: &dyn AnyModule,
+        input: Activations,
+    ) -> Result<Activations> {
+        guard(|| (self.stages[stage].forward)(model, input))
             .with_context(|| format!("in the stage `{}`", self.name(stage)))
     }
 }

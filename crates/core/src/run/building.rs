@@ -2,19 +2,19 @@
 
 use sha2::{Digest, Sha256};
 
-use super::{Lane, Origin, Ranks, spread};
+use super::{Lane, Mesh, Origin, spread};
 use crate::checkpoint::{self, Checkpoint, Fingerprints, fingerprint, require_same_base};
 use crate::error::{Error, Result, guard_hook};
 use crate::model::{AnyModule, Model};
 use crate::options::Options;
-use crate::pipeline::{Chain, Placement};
+use crate::pipeline::{AnyStages, Placement};
 use crate::seed::{self, Purpose};
 use crate::task::AnyTask;
 use crate::{Division, Trainer};
 
 pub(super) struct Built {
     pub(super) model: Model,
-    pub(super) chain: Option<Chain>,
+    pub(super) chain: Option<AnyStages>,
     pub(super) placement: Option<Placement>,
     /// As the task built them, before a checkpoint replaced them.
     pub(super) constants: Fingerprints,
@@ -46,7 +46,7 @@ pub(super) fn build_model(
         let chain = guard_hook(|| "configure_stages".to_owned(), || Ok(task.stages(module.as_ref())))?;
         let capacities: Vec<_> = lanes.iter().map(|lane| lane.processor.capacity()).collect();
         let placement = is_pipeline
-            .then(|| Placement::new(chain.as_ref(), &module.sketch(), options, &capacities))
+            .then(|| Placement::new(chain.as_ref(), &module.param_infos(), options, &capacities))
             .transpose()?;
         let place = |module| placement.iter().fold(module, |module, at| spread(module, lanes, at));
 
@@ -105,10 +105,10 @@ fn restore(
 pub(super) fn agree_on_weights(
     model: Model,
     is_restored: bool,
-    ranks: &Ranks,
+    mesh: &Mesh,
     options: &Options,
 ) -> Result<Model> {
-    ranks.require_agreement(|| {
+    mesh.require_agreement(|| {
         let outline = model.layout().outline().into_iter().enumerate();
         outline
             .map(|(index, (path, shape))| {
@@ -116,18 +116,18 @@ pub(super) fn agree_on_weights(
             })
             .collect()
     })?;
-    if is_restored || ranks.size == 1 || have_equal_weights(&model, ranks)? {
+    if is_restored || mesh.size() == 1 || have_equal_weights(&model, mesh)? {
         return Ok(model);
     }
     let mut bytes = Vec::new();
-    if ranks.is_first() {
+    if mesh.is_first() {
         checkpoint::encode(model.saved_tensors(), &mut bytes)
             .map_err(|cause| Error::Internal(cause.into()))?;
         if options.omits_frozen_weights() {
             tracing::warn!("the ranks built different weights, so checkpoints will hold the frozen ones too");
         }
     }
-    ranks.broadcast_bytes(&mut bytes)?;
+    mesh.broadcast_bytes(&mut bytes)?;
     let tensors = checkpoint::decode(bytes).map_err(Error::Internal)?;
     let module = model.module().training_copy();
     let module = module.loaded("the weights of rank 0".as_ref(), tensors, &Fingerprints::new())?;
@@ -135,9 +135,9 @@ pub(super) fn agree_on_weights(
 }
 
 /// One seed usually gives them, and then no rank need hold a second copy.
-fn have_equal_weights(model: &Model, ranks: &Ranks) -> Result<bool> {
+fn have_equal_weights(model: &Model, mesh: &Mesh) -> Result<bool> {
     let mut hash = Sha256::new();
     checkpoint::encode(model.saved_tensors(), &mut hash).map_err(|cause| Error::Internal(cause.into()))?;
-    let hashes = ranks.gather(hash.finalize().to_vec())?;
+    let hashes = mesh.gather(hash.finalize().to_vec())?;
     Ok(hashes.iter().all(|hash| *hash == hashes[0]))
 }

@@ -27,7 +27,7 @@ impl Divergence {
             found = non_finite(ctx)?.difference(&self.exempt).next().cloned();
             self.checked = now.filter(|_| found.is_none());
         }
-        ctx.ranks.merge(found, Option::or)
+        ctx.mesh.merge(found, Option::or)
     }
 }
 

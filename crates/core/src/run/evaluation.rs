@@ -3,14 +3,15 @@
 use super::folder::Summary;
 use super::round::Round;
 use super::signals::Signals;
-use super::{Origin, Ranks, Run, hook};
+use super::{Origin, Run, hook};
 use crate::checkpoint::Checkpoint;
-use crate::data::{AnyData, Batching, Draw, Feed};
+use crate::data::{AnyData, Batching, Feed, LocalBatch};
 use crate::error::{Error, Result, guard_hook, guard_own, refuse};
 use crate::logger::{Stamp, Status};
-use crate::metrics::{Ledger, Metrics};
+use crate::metrics::{Aggregator, Metrics};
 use crate::model::Model;
-use crate::task::{AnyTask, Row, Rows};
+use crate::predictions::{Row, Rows};
+use crate::task::AnyTask;
 use crate::{Activity, Pass, Predictions, Stage, Trainer};
 
 /// A pass with no more batches left than this is finished in spite of a signal.
@@ -41,8 +42,8 @@ pub(crate) fn evaluate_alone(
     if data.is_built(stage) {
         check_data(trainer)?;
     }
-    let ranks = Ranks::connect(trainer)?;
-    let (mut run, checkpoint) = Run::start(trainer, ranks, task, stage, data, origin, check_data)?;
+    let mesh = crate::strategy::connect(&trainer.strategy, trainer.topology, &trainer.options)?;
+    let (mut run, checkpoint) = Run::start(trainer, mesh, task, stage, data, origin, check_data)?;
     guard_own(|| run.evaluate_and_record(data, checkpoint)).inspect_err(|error| {
         if !run.has_ended {
             run.announce_failure(error);
@@ -63,7 +64,7 @@ impl Run<'_> {
         if let Some(mut checkpoint) = checkpoint
             && let Some(state) = checkpoint.record.run.take()
         {
-            self.restore_callbacks(state.callbacks, &checkpoint.take_archive()?)?;
+            self.restore_callbacks(state.callbacks, &checkpoint.take_tensor_source()?)?;
         }
         let Evaluated { rows, .. } =
             self.evaluate(stage, &mut feeds, None, None)?.expect("no signal is heeded");
@@ -108,7 +109,7 @@ impl Run<'_> {
         let mut feeds = data.loaders(stage)?.into_iter().map(feed).collect::<Result<Vec<_>>>()?;
         feeds.retain(|feed| feed.batching().end != Some(0));
         let sizes: Vec<_> = feeds.iter().map(|feed| (feed.loader.size(), feed.batching().batch)).collect();
-        ctx.ranks.require_agreement(|| {
+        ctx.mesh.require_agreement(|| {
             [(format!("the {stage} data and its batch size"), format!("{sizes:?}"))].into()
         })?;
         Ok(feeds)
@@ -141,7 +142,7 @@ impl Run<'_> {
         let (mut kept_rows, has_many) = (Rows::new(), feeds.len() > 1);
         for feed in feeds {
             pass.loader.clone_from(&feed.loader.name);
-            let mut ledger = Ledger::default();
+            let mut ledger = Aggregator::default();
             feed.open(0, 0, 1, at_most)?;
             let mut has_more = true;
             while has_more {
@@ -152,7 +153,7 @@ impl Run<'_> {
                 let is_changed = self.ctx.model.revision() != revision_before;
                 let own = [draw.items() > 0, draw.has_more, is_signalled, is_changed];
                 let [has_items, more, is_signalled, is_changed] =
-                    self.ctx.ranks.merge(own, |a, b| std::array::from_fn(|flag| a[flag] || b[flag]))?;
+                    self.ctx.mesh.merge(own, |a, b| std::array::from_fn(|flag| a[flag] || b[flag]))?;
                 has_more = more;
                 let is_near_end = pass.batches.is_some_and(|all| all <= pass.batches_done + BATCHES_OF_GRACE);
                 if is_signalled && has_items && !is_changed && !is_near_end {
@@ -174,7 +175,7 @@ impl Run<'_> {
             }
             let suffix = if has_many { format!("/{}", pass.loader) } else { String::new() };
             for (name, value) in
-                ledger.settle(&self.ctx.ranks)?.into_iter().filter(|_| stage != Stage::SanityCheck)
+                ledger.compute(&self.ctx.mesh)?.into_iter().filter(|_| stage != Stage::SanityCheck)
             {
                 self.ctx.metrics.set(&format!("{name}{suffix}"), value);
             }
@@ -190,9 +191,9 @@ impl Run<'_> {
     fn evaluate_batch(
         &mut self,
         feed: &Feed,
-        draw: &mut Draw,
+        draw: &mut LocalBatch,
         replicas: &mut [Model],
-        ledger: &mut Ledger,
+        ledger: &mut Aggregator,
     ) -> Result<Vec<(u64, Box<dyn Row>)>> {
         let (task, mut placed) = (self.task.as_ref(), Vec::new());
         for slices in &mut draw.rounds {
@@ -221,11 +222,11 @@ impl Run<'_> {
     }
 
     fn gather_rows(&self, mut placed: Vec<(u64, Box<dyn Row>)>) -> Result<Predictions> {
-        if self.ctx.ranks.size > 1 {
+        if self.ctx.mesh.size() > 1 {
             let name = || "passing predictions between ranks".to_owned();
             let encode =
                 || placed.iter().map(|(position, row)| Ok((*position, row.as_ref().to_bytes()?))).collect();
-            let all = self.ctx.ranks.gather::<Vec<_>>(guard_hook(name, encode)?)?;
+            let all = self.ctx.mesh.gather::<Vec<_>>(guard_hook(name, encode)?)?;
             let decode = |(position, bytes): (u64, Vec<u8>)| Ok((position, self.task.decode_row(&bytes)?));
             placed = guard_hook(name, || all.into_iter().flatten().map(decode).collect())?;
         }

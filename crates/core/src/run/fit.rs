@@ -12,12 +12,12 @@ use serde_json::json;
 use super::divergence::Divergence;
 use super::signals::Signals;
 use super::training::{Flags, Training};
-use super::{Origin, Ranks, Run, Settings, hook, memory, warn_on};
+use super::{Origin, Run, Settings, hook, memory, warn_on};
 use crate::checkpoint::{BEST, Checkpoint, LAST, Store, Writer};
 use crate::data::{AnyData, Feed};
 use crate::error::{Error, Result, guard_hook, guard_own, refuse};
 use crate::logger::Status;
-use crate::metrics::{Ledger, Metrics};
+use crate::metrics::{Aggregator, Metrics};
 use crate::optim::Phase;
 use crate::precision::LossScale;
 use crate::task::{AnyTask, Erased};
@@ -138,22 +138,22 @@ impl<'t> Training<'t> {
         if data.is_built(Stage::Fit) && data.is_built(Stage::Validate) {
             plan(trainer)?;
         }
-        let ranks = Ranks::connect(trainer)?;
+        let mesh = crate::strategy::connect(&trainer.strategy, trainer.topology, &trainer.options)?;
         // No sooner, so that a signal still ends the wait for a rank that never comes.
         let signals = trainer.options.enable_signal_handling.then(Signals::listen);
-        let (run, checkpoint) = Run::start(trainer, ranks, task, Stage::Fit, data, Origin::Training, plan)?;
+        let (run, checkpoint) = Run::start(trainer, mesh, task, Stage::Fit, data, Origin::Training, plan)?;
         let (feed, validation_feeds) = guard_own(|| run.training_feeds(data)).inspect_err(|error| {
-            run.ctx.ranks.abort(error);
-            warn_on(run.ctx.ranks.disconnect());
+            run.ctx.mesh.abort(error);
+            warn_on(run.ctx.mesh.disconnect());
         })?;
         run.trainer.latest_fit = Some(run.ctx.run_dir.clone());
-        let writes = run.ctx.options.enable_checkpointing && (run.ctx.ranks.is_first() || run.is_sharded());
+        let writes = run.ctx.options.enable_checkpointing && (run.ctx.mesh.is_first() || run.is_sharded());
         let device_queues = !run.ctx.lanes.iter().all(|lane| lane.processor.is_synchronous());
         let mut training = Self {
             feed,
             validation_feeds,
-            step_ledger: Ledger::default(),
-            epoch_ledger: Ledger::default(),
+            step_values: Aggregator::default(),
+            epoch_values: Aggregator::default(),
             writer: run.ctx.run_dir().filter(|_| writes).map(|dir| {
                 let store =
                     Store::of_run(dir).with_lock(run.folder.as_ref().map(|folder| folder.lock.clone()));
@@ -211,7 +211,7 @@ impl<'t> Training<'t> {
 
     fn resume(&mut self, mut checkpoint: Checkpoint) -> Result<()> {
         self.restore(&mut checkpoint)?;
-        if self.run.ctx.ranks.is_first() {
+        if self.run.ctx.mesh.is_first() {
             let step = self.run.ctx.progress.global_step;
             tracing::info!("resuming from {} at step {step}", checkpoint.path.display());
         }
@@ -223,7 +223,7 @@ impl<'t> Training<'t> {
         self.conclude()?;
         let reason = self.run.ctx.stopped.clone().expect("the run has stopped");
         self.wait_for_writer()?;
-        self.run.ctx.ranks.barrier()?;
+        self.run.ctx.mesh.barrier()?;
         self.run.ctx.timeline.lap(Activity::Checkpoint);
         self.flags.is_mid_update = true;
         hook!(self.run, on_fit_end)?;
@@ -276,7 +276,7 @@ impl Run<'_> {
         let devices = self.slice_devices(Stage::Fit);
         let loader = data.loaders(Stage::Fit)?.remove(0);
         let feed = Feed::new(loader, &ctx.options, Stage::Fit, (ctx.rank(), self.trainer.topology), devices)?;
-        ctx.ranks.require_agreement(|| {
+        ctx.mesh.require_agreement(|| {
             let plan = ctx.plan.as_ref().map(|plan| plan.fingerprint()).unwrap_or_default();
             [("the training data".to_owned(), format!("{} ({plan})", feed.loader.size()))].into()
         })?;
@@ -300,11 +300,13 @@ impl Run<'_> {
             || "configure_optimizers".to_owned(),
             || self.task.optimization(ctx.model.module(), plan),
         )?;
-        ctx.phases = Phase::all(optimization, ctx.model.layout(), plan, ctx.lanes[0].processor.as_ref())?;
+        ctx.phases = Phase::all(optimization, ctx.model.layout(), plan, &|settings| {
+            ctx.lanes[0].processor.fused_adam(settings)
+        })?;
         if ctx.options.precision.compute_dtype() == FloatDType::F16 {
             ctx.phases.iter_mut().for_each(|phase| phase.loss_scale = Some(LossScale::INITIAL));
         }
-        ctx.ranks.require_agreement(|| {
+        ctx.mesh.require_agreement(|| {
             let optimizers: Vec<_> = ctx.phases.iter().map(Phase::outline).collect();
             BTreeMap::from([
                 ("the optimizers".to_owned(), optimizers.join("; ")),

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::{Lock, Store};
 use crate::error::{Error, Result, refuse};
-use crate::internal::WholeFile;
+use crate::fs::WholeFile;
 use crate::progress::StopReason;
 
 const CONFIG_FILE: &str = "config.toml";

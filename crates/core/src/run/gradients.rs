@@ -12,10 +12,10 @@ use super::replicas::{Mean, Replicas};
 use super::round::{Round, failed_step};
 use super::training::Training;
 use super::{hook, overflow};
-use crate::data::{Draw, Slice};
+use crate::data::{LocalBatch, MicroBatch};
 use crate::error::{Result, guard};
 use crate::precision::{LossScale, widen};
-use crate::step::Notes;
+use crate::step::StepLogs;
 use crate::{Activity, Loss, Tensors};
 
 /// The host values that ranks exchange beside their gradients.
@@ -70,7 +70,7 @@ struct Computation {
 }
 
 impl Training<'_> {
-    pub(super) fn compute_gradients(&mut self, draw: &mut Draw) -> Result<Outcome> {
+    pub(super) fn compute_gradients(&mut self, draw: &mut LocalBatch) -> Result<Outcome> {
         let items = (draw.positions.end - draw.positions.start) as f64;
         let loss_scale = self.run.ctx.phases[self.run.ctx.phase].loss_scale;
         // The weight of all slices is known only after their backward passes. Slices usually weigh what they hold.
@@ -101,10 +101,15 @@ impl Training<'_> {
         Ok(outcome)
     }
 
-    fn compute_mean(&mut self, draw: &mut Draw, weight: f64, is_repeat: bool) -> Result<(Mean, Outcome)> {
+    fn compute_mean(
+        &mut self,
+        draw: &mut LocalBatch,
+        weight: f64,
+        is_repeat: bool,
+    ) -> Result<(Mean, Outcome)> {
         let ctx = &self.run.ctx;
         let loss_scale = ctx.phases[ctx.phase].loss_scale.map_or(1.0, LossScale::factor);
-        let is_one_slice = ctx.ranks.size == 1 && matches!(&draw.rounds[..], [only] if only.len() == 1);
+        let is_one_slice = ctx.mesh.size() == 1 && matches!(&draw.rounds[..], [only] if only.len() == 1);
         let widest_round = draw.rounds.iter().map(Vec::len).max().unwrap_or(0);
         let mut work = Computation {
             replicas: Replicas::new(ctx, widest_round, weight / loss_scale),
@@ -134,14 +139,14 @@ impl Training<'_> {
         tally.has_gradient = total.has_gradient();
         tally.wants_log = ctx.is_log_step;
         tally.elapsed = self.elapsed_before + (self.run.trainer.clock)().saturating_sub(self.clock_at_start);
-        let tally = ctx.ranks.merge(tally, Tally::merge)?;
+        let tally = ctx.mesh.merge(tally, Tally::merge)?;
         // A hook may make a collective at log steps.
         ctx.is_log_step |= tally.wants_log;
         total.add_ranks(ctx, &tally.has_gradient, tally.weight)?;
         Ok((total.into_mean(ctx), Outcome { gradients: None, tally, losses }))
     }
 
-    fn forward(&mut self, slices: &mut [Slice], work: &mut Computation) -> Result<Vec<Weighed>> {
+    fn forward(&mut self, slices: &mut [MicroBatch], work: &mut Computation) -> Result<Vec<Weighed>> {
         let (ctx, task, draws) = (&mut self.run.ctx, self.run.task.as_ref(), &mut self.run.draws[0]);
         let outputs = work.replicas.begin_round(|replicas| {
             Round { feed: &self.feed, slices, replicas }
@@ -151,7 +156,7 @@ impl Training<'_> {
     }
 
     /// Both passes of a round through a pipeline, which interleaves them.
-    fn flow(&mut self, slices: &mut [Slice], work: &mut Computation) -> Result<Vec<Weighed>> {
+    fn flow(&mut self, slices: &mut [MicroBatch], work: &mut Computation) -> Result<Vec<Weighed>> {
         let Flowed { outputs, mut gradients, times } = self.flow_once(slices, &mut work.replicas)?;
         self.run.ctx.stage_times.iter_mut().flatten().zip(times).for_each(|(sum, time)| *sum += time);
         let losses = self.take_notes(outputs, slices, work);
@@ -159,7 +164,7 @@ impl Training<'_> {
         // The chunks share their buffers, and the last stage decides on a skip when later chunks are under way.
         if self.run.ctx.model.layout().has_buffers() && (1..slices.len()).contains(&kept().count()) {
             work.replicas.end_round(|_| false);
-            let mut slices: Vec<_> = kept().map(Slice::again).collect();
+            let mut slices: Vec<_> = kept().map(MicroBatch::again).collect();
             gradients = self.flow_once(&mut slices, &mut work.replicas)?.gradients;
         }
         work.replicas.end_round(|_| kept().next().is_some());
@@ -172,7 +177,7 @@ impl Training<'_> {
         Ok(losses)
     }
 
-    fn flow_once(&mut self, slices: &mut [Slice], replicas: &mut Replicas) -> Result<Flowed<Loss>> {
+    fn flow_once(&mut self, slices: &mut [MicroBatch], replicas: &mut Replicas) -> Result<Flowed<Loss>> {
         let (ctx, task, draws) = (&mut self.run.ctx, self.run.task.as_ref(), &mut self.run.draws[0]);
         let divisor = replicas.divisor;
         replicas.begin_round(|replicas| {
@@ -187,16 +192,16 @@ impl Training<'_> {
 
     fn take_notes(
         &mut self,
-        outputs: Vec<(Loss, Notes)>,
-        slices: &[Slice],
+        outputs: Vec<(Loss, StepLogs)>,
+        slices: &[MicroBatch],
         work: &mut Computation,
     ) -> Vec<Weighed> {
         let mut losses = Vec::with_capacity(outputs.len());
-        for ((loss, Notes { entries, counts }), slice) in outputs.into_iter().zip(slices) {
+        for ((loss, StepLogs { entries, counts }), slice) in outputs.into_iter().zip(slices) {
             let weighed = losses.push_mut(weigh(&loss, slice.items()));
             for mut entry in entries.into_iter().filter(|_| !work.is_repeat) {
                 entry.weight.get_or_insert(weighed.as_ref().map_or(0.0, |(_, weight)| *weight));
-                if entry.per_epoch { &mut self.epoch_ledger } else { &mut self.step_ledger }.push(entry);
+                if entry.per_epoch { &mut self.epoch_values } else { &mut self.step_values }.push(entry);
             }
             work.tally.counts.extend(counts);
         }
@@ -204,7 +209,7 @@ impl Training<'_> {
         losses
     }
 
-    fn backward(&mut self, slices: &[Slice], losses: &[Weighed], work: &mut Computation) -> Result<()> {
+    fn backward(&mut self, slices: &[MicroBatch], losses: &[Weighed], work: &mut Computation) -> Result<()> {
         if !work.is_repeat {
             hook!(self.run, on_before_backward, &shown(losses))?;
         }

@@ -57,7 +57,7 @@ impl Lane {
 
     pub(super) fn seeded<T: Send>(&self, seed: u64, work: impl FnOnce() -> T + Send) -> T {
         self.run(|| {
-            let _turn = seed::take_turn();
+            let _turn = seed::lock_generator();
             self.device.seed(seed);
             work()
         })
@@ -80,7 +80,7 @@ pub(super) fn on_devices<I: Send, O: Send>(
         move || *output = input.take().map(|input| lane.run(|| work(lane, input)))
     });
     let mut jobs: Vec<_> = jobs.collect();
-    ctx.ranks.strategy.run_replicas(&mut jobs.iter_mut().map(|job| job as Work).collect::<Vec<_>>());
+    ctx.strategy.run_replicas(&mut jobs.iter_mut().map(|job| job as Work).collect::<Vec<_>>());
     drop(jobs);
     slots.into_iter().map(|(_, output)| output.expect("a strategy runs every replica once")).collect()
 }

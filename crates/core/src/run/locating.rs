@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Origin, RunFolder};
 use crate::Trainer;
-use crate::checkpoint::{BEST, Checkpoint, Glance, LAST, Store};
+use crate::checkpoint::{BEST, Checkpoint, LAST, RecordHeader, Store};
 use crate::error::{Result, refuse};
 use crate::options::Resume;
 
@@ -14,13 +14,13 @@ fn as_name(path: &Path) -> Option<&str> {
 }
 
 /// The checkpoint that a `fit` would resume now. Nothing is claimed or checked.
-pub(crate) fn glance_at_resume(Trainer { options, .. }: &Trainer) -> Option<Glance> {
+pub(crate) fn resume_header(Trainer { options, .. }: &Trainer) -> Option<RecordHeader> {
     let store = || options.existing_run_dir().map(|dir| Store::of_run(&dir));
     match options.resume.as_ref()? {
-        Resume::Auto => store()?.glance_at_newest(),
+        Resume::Auto => store()?.newest_header(),
         Resume::From(path) => match as_name(path) {
-            Some(name) => Glance::at(&store()?.path(name)),
-            None => Glance::at(path),
+            Some(name) => RecordHeader::at(&store()?.path(name)),
+            None => RecordHeader::at(path),
         },
     }
 }

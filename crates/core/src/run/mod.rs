@@ -2,13 +2,11 @@
 
 mod buffers;
 mod building;
-mod device_sum;
 mod divergence;
 mod evaluation;
 mod fit;
 mod flow;
 mod folder;
-mod generator;
 mod gradients;
 mod idle_options;
 mod lanes;
@@ -16,7 +14,6 @@ mod locating;
 mod memory;
 mod overflow;
 mod placing;
-mod ranks;
 mod recording;
 mod replicas;
 mod restoring;
@@ -30,21 +27,20 @@ mod stopping;
 mod training;
 mod validation;
 
+use crate::comm::Mesh;
+use crate::rng::RngUse;
 use burn::tensor::Device;
 pub(crate) use evaluation::evaluate_alone;
 pub use fit::{Fit, Fitted};
 pub(crate) use folder::RunFolder;
 use folder::Summary;
-use generator::Draws;
-pub(crate) use generator::Turn;
 pub(crate) use lanes::Lane;
-pub(crate) use locating::glance_at_resume;
+pub(crate) use locating::resume_header;
 pub(crate) use placing::spread;
-pub(crate) use ranks::Ranks;
 pub(crate) use recording::Media;
 pub(crate) use settings::Settings;
 pub(crate) use start::Origin;
-pub(crate) use validation::Unfinished;
+pub(crate) use validation::UnfinishedStep;
 
 use crate::checkpoint::Fingerprints;
 use crate::error::{Error, Result, guard};
@@ -67,7 +63,7 @@ pub(crate) struct Run<'t> {
     earlier_summary: Option<Summary>,
     has_ended: bool,
     /// Whether steps draw random numbers: in training, and in evaluation.
-    draws: [Draws; 2],
+    draws: [RngUse; 2],
 }
 
 /// The task's hooks, then the callbacks.
@@ -106,7 +102,7 @@ impl Run<'_> {
     }
 
     fn is_sharded(&self) -> bool {
-        self.trainer.topology.division == Division::Shards && self.ctx.ranks.size > 1
+        self.trainer.topology.division == Division::Shards && self.ctx.mesh.size() > 1
     }
 
     fn each_listener(
@@ -115,10 +111,10 @@ impl Run<'_> {
         mut call: impl FnMut(&mut dyn Callback, &mut Context) -> anyhow::Result<()>,
     ) -> Result<()> {
         for (index, callback) in listeners(self.task.hooks(), &mut self.trainer.callbacks).enumerate() {
-            self.ctx.calling.enter(index, hook);
+            self.ctx.current_hook.enter(index, hook);
             call_hook(callback, hook, |callback| call(callback, &mut self.ctx))?;
         }
-        self.ctx.calling.leave();
+        self.ctx.current_hook.leave();
         self.ctx.timeline.lap(Activity::Hooks);
         Ok(())
     }
@@ -130,7 +126,7 @@ impl Run<'_> {
         mut call: impl FnMut(&mut dyn Callback, &mut Context) -> anyhow::Result<()>,
     ) {
         for (index, callback) in listeners(self.task.hooks(), &mut self.trainer.callbacks).enumerate() {
-            self.ctx.calling.enter(index, hook);
+            self.ctx.current_hook.enter(index, hook);
             warn_on(call_hook(callback, hook, |callback| call(callback, &mut self.ctx)));
         }
     }
@@ -141,7 +137,7 @@ impl Run<'_> {
 
     /// Warns once for the whole job.
     fn warn(&self, message: std::fmt::Arguments) {
-        if self.ctx.ranks.is_first() {
+        if self.ctx.mesh.is_first() {
             tracing::warn!("{message}");
         }
     }
@@ -150,14 +146,14 @@ impl Run<'_> {
     fn succeed(&mut self) -> Result<()> {
         self.folder = None;
         self.is_recording = false;
-        self.ctx.ranks.barrier()?;
+        self.ctx.mesh.barrier()?;
         self.has_ended = true;
-        self.ctx.ranks.disconnect()
+        self.ctx.mesh.disconnect()
     }
 
     /// The first half of a failure: the other ranks hear of it before any hook can delay them.
     fn announce_failure(&mut self, error: &Error) {
-        self.ctx.ranks.abort(error);
+        self.ctx.mesh.abort(error);
         self.ctx.requests = Default::default();
         if self.require_folder().is_err() {
             (self.is_recording, self.ctx.run_dir) = (false, None);
@@ -170,7 +166,7 @@ impl Run<'_> {
         warn_on(self.close_loggers(Status::Failed));
         self.folder = None;
         self.has_ended = true;
-        warn_on(self.ctx.ranks.disconnect());
+        warn_on(self.ctx.mesh.disconnect());
     }
 }
 

@@ -20,7 +20,7 @@ pub(super) fn check(ctx: &Context, mean: &Tensors, scale: LossScale) -> Result<b
     let gradients = mean.iter().filter(|(parameter, _)| !parameter.is_buffer());
     let peaks = gradients.map(|(_, gradient)| gradient.clone().abs().max().to_device(ctx.device()));
     let peak = peaks.reduce(|a, b| a.max_pair(b)).map_or(0.0, |peak| peak.into_scalar::<f64>());
-    if mean.elsewhere.is_some() { ctx.ranks.any(peak >= limit) } else { Ok(peak >= limit) }
+    if mean.is_remote.is_some() { ctx.mesh.any(peak >= limit) } else { Ok(peak >= limit) }
 }
 
 pub(super) fn adjust(

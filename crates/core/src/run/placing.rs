@@ -24,7 +24,7 @@ pub(crate) fn spread(
     lanes: &[Lane],
     placement: &Placement,
 ) -> Box<dyn AnyModule> {
-    module.spread(&|path| home(lanes, Some(placement), path).training_device.clone())
+    module.place(&|path| home(lanes, Some(placement), path).training_device.clone())
 }
 
 impl Context {
@@ -45,11 +45,11 @@ impl Context {
             return;
         }
         placement.balance_by(&times);
-        if self.ranks.is_first() {
+        if self.mesh.is_first() {
             tracing::info!("by the stages' times, pipeline_balance is {:?}", placement.balance());
         }
         let lane_of = |path: &str| home(&self.lanes, Some(placement), path);
-        self.model.spread(&|path| lane_of(path).training_device.clone());
+        self.model.place(&|path| lane_of(path).training_device.clone());
         for phase in &mut self.phases {
             phase.move_states(self.model.layout(), |path| &lane_of(path).device);
         }

@@ -3,7 +3,6 @@
 use burn::tensor::Tensor;
 
 use super::buffers::{Buffers, Statistics};
-use super::device_sum::add_devices;
 use super::sharding;
 use crate::error::Result;
 use crate::model::Model;
@@ -58,7 +57,7 @@ impl Replicas {
         });
         let mut models: Vec<_> = models.collect();
         let nothing = || Sum { gradients: Tensors::empty(ctx.model.layout().clone()), weight: 0.0 };
-        let is_the_only_one = can_share && ctx.ranks.size * ctx.lanes.len() == 1;
+        let is_the_only_one = can_share && ctx.mesh.size() * ctx.lanes.len() == 1;
         let stateful = models.iter_mut().filter(|model| model.layout().has_buffers());
         let buffers: Vec<_> = stateful.map(|model| Buffers::of(model, ctx)).collect();
         let before = buffers.first().filter(|_| !is_the_only_one);
@@ -97,7 +96,7 @@ impl Replicas {
         let mut others = Vec::new();
         for (index, Sum { gradients, weight }) in sums.into_iter().enumerate() {
             let here = |tensor: Tensor<1>| if index == 0 { tensor } else { tensor.to_device(ctx.device()) };
-            if index > 0 && ctx.interconnect.is_some() {
+            if index > 0 {
                 others.push(gradients);
             } else {
                 gradients.into_present().for_each(|(parameter, sum)| tensors.add(parameter, here(sum)));
@@ -125,26 +124,15 @@ impl Total {
     /// Sums over the ranks whatever any of them has; the others add zeros.
     pub(super) fn add_ranks(&mut self, ctx: &Context, is_present: &[bool], weight: f64) -> Result<()> {
         self.weight = weight;
-        let shards = ctx.phases[ctx.phase].shards.as_ref();
-        if let (Some(interconnect), None) = (ctx.interconnect.as_deref(), shards) {
-            let others = std::mem::take(&mut self.others);
-            return add_devices(interconnect, &ctx.lanes, &mut self.tensors, others, is_present);
+        let present: Vec<_> = (0..is_present.len()).filter(|&index| is_present[index]).collect();
+        if let Some(shards) = &ctx.phases[ctx.phase].shards {
+            self.tensors.fill_with_zeros(&present, |path| ctx.home(path));
+            return sharding::scatter(ctx, shards, &mut self.tensors);
         }
-        if ctx.ranks.size == 1 {
-            return Ok(());
-        }
-        let Tensors { layout, values, .. } = &mut self.tensors;
-        let indices: Vec<_> = (0..is_present.len()).filter(|&index| is_present[index]).collect();
-        for &index in &indices {
-            let parameter = &layout.parameters[index];
-            let zeros =
-                || Tensor::zeros([parameter.elements()], (ctx.home(parameter.path()), parameter.dtype));
-            values[index].get_or_insert_with(|| crate::precision::widen(zeros()));
-        }
-        match shards {
-            Some(shards) => sharding::scatter(ctx, shards, &mut self.tensors),
-            None => self.tensors.exchange(&indices, |sums| ctx.ranks.all_reduce(sums)),
-        }
+        let first = std::mem::replace(&mut self.tensors, Tensors::empty(ctx.model.layout().clone()));
+        let sums = [first].into_iter().chain(self.others.drain(..)).collect();
+        self.tensors = ctx.group.all_reduce_gradients(sums, &present, |path| ctx.home(path))?;
+        Ok(())
     }
 
     pub(super) fn into_mean(self, ctx: &Context) -> Mean {

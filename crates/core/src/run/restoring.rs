@@ -9,9 +9,9 @@ use super::saving::state_prefix;
 use super::training::Training;
 use super::{Run, call_hook, listeners};
 use crate::Stage;
-use crate::checkpoint::{Archive, Checkpoint, LAST, RunState, SavedState, Store};
+use crate::checkpoint::{Checkpoint, LAST, RunState, SavedState, Store, TensorSource};
 use crate::error::{Error, Result, guard};
-use crate::metrics::Ledger;
+use crate::metrics::Aggregator;
 use crate::optim::SavedPhase;
 use crate::requests::{Requests, StopRequest};
 
@@ -28,7 +28,7 @@ impl Training<'_> {
                 writer.store.note_source(&source, step)?;
             }
         }
-        self.flags.is_saved = self.run.ctx.ranks.broadcast(is_saved)?;
+        self.flags.is_saved = self.run.ctx.mesh.broadcast(is_saved)?;
         if !self.flags.is_saved {
             self.save(Requests { checkpoints: [LAST.to_owned()].into(), ..Requests::default() })?;
         }
@@ -39,13 +39,13 @@ impl Training<'_> {
 
     /// Restores everything but the weights and the progress, which the run started with.
     pub(super) fn restore(&mut self, checkpoint: &mut Checkpoint) -> Result<()> {
-        let archive = checkpoint.take_archive()?;
+        let tensor_source = checkpoint.take_tensor_source()?;
         let Some(state) = checkpoint.record.run.take() else {
             let reason = "it holds only weights and cannot be resumed; \
                           load it with `checkpoint::Load` in `configure_model`";
             return Err(Error::checkpoint(&checkpoint.path, reason));
         };
-        guard(|| self.restore_optimization(&state, &archive, checkpoint)).map_err(|cause| {
+        guard(|| self.restore_optimization(&state, &tensor_source, checkpoint)).map_err(|cause| {
             Error::unwrap_or(cause, |cause| Error::checkpoint(&checkpoint.path, format!("{cause:#}")))
         })?;
         self.warn_of_changes(state.settings.as_ref(), &checkpoint.path);
@@ -53,20 +53,20 @@ impl Training<'_> {
         self.warn_of_namesakes(&state);
         self.stop_requests = self.standing_requests(&state);
         self.run.ctx.metrics = state.metrics;
-        if self.run.ctx.ranks.is_first() {
+        if self.run.ctx.mesh.is_first() {
             self.run.ctx.metrics.note_resume();
-            self.epoch_ledger = Ledger::from_parts(state.epoch_sums);
+            self.epoch_values = Aggregator::from_parts(state.epoch_sums);
         }
         self.flags.epoch_has_started = state.epoch_has_started;
         self.flags.has_validated = state.has_validated;
         (self.validated_at, self.unfinished) = (state.validated_at, state.unfinished);
         self.elapsed_before = self.run.ctx.progress.elapsed;
-        self.run.restore_callbacks(state.callbacks, &archive)?;
+        self.run.restore_callbacks(state.callbacks, &tensor_source)?;
 
         // Callbacks may have withdrawn their requests, and the next save must not hold those any more.
         self.run.ctx.requests = self.agree()?;
         for StopRequest { owner, reason } in
-            self.stop_requests.iter().filter(|_| self.run.ctx.ranks.is_first())
+            self.stop_requests.iter().filter(|_| self.run.ctx.mesh.is_first())
         {
             let owner = owner
                 .as_deref()
@@ -79,11 +79,12 @@ impl Training<'_> {
 
     /// The requests to stop whose callbacks the run still has.
     fn standing_requests(&self, state: &RunState) -> Vec<StopRequest> {
-        let calling = &self.run.ctx.calling;
+        let current_hook = &self.run.ctx.current_hook;
         let ownerless = state.stop_request.clone().map(|reason| StopRequest { owner: None, reason });
         let mut requests = state.stop_requests.clone().unwrap_or_else(|| ownerless.into_iter().collect());
-        let has_all_callbacks = state.callbacks.keys().all(|key| calling.has(key));
-        requests.retain(|request| request.owner.as_ref().map_or(has_all_callbacks, |key| calling.has(key)));
+        let has_all_callbacks = state.callbacks.keys().all(|key| current_hook.has(key));
+        requests
+            .retain(|request| request.owner.as_ref().map_or(has_all_callbacks, |key| current_hook.has(key)));
         requests
     }
 
@@ -92,7 +93,7 @@ impl Training<'_> {
         let Some(earlier) = &state.listeners else { return };
         let name = |key: &String| key.split_once('#').map_or(key.clone(), |(name, _)| name.to_owned());
         for wanted in state.callbacks.keys().map(name).collect::<BTreeSet<_>>() {
-            let [before, now] = [earlier, &self.run.ctx.calling.keys]
+            let [before, now] = [earlier, &self.run.ctx.current_hook.keys]
                 .map(|keys| keys.iter().filter(|key| name(key) == wanted).count());
             if before != now && before.min(now) > 0 {
                 self.run.warn(format_args!(
@@ -108,7 +109,7 @@ impl Training<'_> {
         let saved_rate = state.phases[0].forced_factor.map(|factor| factor * ctx.phases[0].main_rate());
         if let Some(overrides) = state.overrides.clone() {
             ctx.inherit_overrides(overrides)?;
-            if let Some(rate) = ctx.fixed_rate().filter(|_| ctx.ranks.is_first()) {
+            if let Some(rate) = ctx.fixed_rate().filter(|_| ctx.mesh.is_first()) {
                 tracing::info!("a hook keeps the learning rate at {rate}, whatever the optimizer's own is");
             }
             return Ok(());
@@ -130,7 +131,7 @@ impl Training<'_> {
     fn restore_optimization(
         &mut self,
         state: &RunState,
-        archive: &Archive,
+        tensor_source: &TensorSource,
         checkpoint: &Checkpoint,
     ) -> anyhow::Result<()> {
         const FIX: &str = "change that back to resume, or start a new run from its weights";
@@ -158,19 +159,20 @@ impl Training<'_> {
         let ctx = &mut self.run.ctx;
         let home = |path: &str| &home(&ctx.lanes, ctx.placement.as_ref(), path).device;
         for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
-            for key in phase.load(saved, archive, ctx.model.layout())?.iter().filter(|_| ctx.ranks.is_first())
+            for key in
+                phase.load(saved, tensor_source, ctx.model.layout())?.iter().filter(|_| ctx.mesh.is_first())
             {
                 tracing::warn!(
                     "the checkpoint has the state of a schedule `{key}`, which this run does not have"
                 );
             }
-            phase.load_states(saved, (None, archive), ctx.model.layout(), home)?;
+            phase.load_states(saved, (None, tensor_source), ctx.model.layout(), home)?;
         }
         // One at a time, so that no rank holds the whole state.
         for shard in state.phases.iter().flat_map(SavedPhase::shards).collect::<BTreeSet<_>>() {
-            let archive = archive.with_tensors(checkpoint.shard(shard, &ctx.ranks)?);
+            let tensor_source = tensor_source.with_tensors(checkpoint.shard(shard, &ctx.mesh)?);
             for (phase, saved) in ctx.phases.iter_mut().zip(&state.phases) {
-                phase.load_states(saved, (Some(shard), &archive), ctx.model.layout(), home)?;
+                phase.load_states(saved, (Some(shard), &tensor_source), ctx.model.layout(), home)?;
             }
         }
         Ok(())
@@ -181,7 +183,7 @@ impl Run<'_> {
     pub(super) fn restore_callbacks(
         &mut self,
         mut saved: BTreeMap<String, SavedState>,
-        archive: &Archive,
+        tensor_source: &TensorSource,
     ) -> Result<()> {
         let (is_fit, own_hooks) = (self.ctx.stage == Stage::Fit, usize::from(self.task.hooks().is_some()));
         let keys = self.state_keys();
@@ -190,14 +192,14 @@ impl Run<'_> {
             if let Some(state) =
                 saved.remove(&key).filter(|_| is_fit || index < own_hooks || callback.loads_for_evaluation())
             {
-                let state = archive.state(&state_prefix(&key), &state);
-                self.ctx.calling.enter(index, "on_load_checkpoint");
+                let state = tensor_source.state(&state_prefix(&key), &state);
+                self.ctx.current_hook.enter(index, "on_load_checkpoint");
                 call_hook(callback, "on_load_checkpoint", |callback| {
                     callback.on_load_checkpoint(&mut self.ctx, &state)
                 })?;
             }
         }
-        self.ctx.calling.leave();
+        self.ctx.current_hook.leave();
         for key in saved.keys().filter(|_| is_fit) {
             self.warn(format_args!(
                 "the checkpoint has the state of a callback `{key}`, which this run does not have"

@@ -3,20 +3,20 @@
 use std::time::Instant;
 
 use super::flow::{self, Flowed, Root};
-use super::generator::{Draws, Manner, Turn};
 use super::lanes::{Lane, on_devices};
-use crate::data::{AnyBatch, Feed, Slice};
+use crate::data::{AnyBatch, Feed, MicroBatch};
 use crate::error::{Error, Result, guard};
 use crate::model::{AnyModule, Model};
 use crate::options::Precision;
-use crate::pipeline::{Chain, Parcel};
+use crate::pipeline::{Activations, AnyStages};
+use crate::rng::{RngGuard, RngMode, RngUse};
 use crate::seed::{self, Purpose};
-use crate::step::{Notes, Setting, StagesLeft};
+use crate::step::{StagesLeft, StepInfo, StepLogs};
 use crate::{Activity, Context, Parameter, Stage, Step};
 
 pub(super) struct Round<'a> {
     pub(super) feed: &'a Feed,
-    pub(super) slices: &'a mut [Slice],
+    pub(super) slices: &'a mut [MicroBatch],
     /// A pipeline has one, spread over its devices.
     pub(super) replicas: &'a mut [Model],
 }
@@ -38,9 +38,9 @@ impl Round<'_> {
     pub(super) fn run<T: Send>(
         &mut self,
         ctx: &mut Context,
-        draws: &mut Draws,
+        draws: &mut RngUse,
         step: impl StepFn<T>,
-    ) -> Result<Vec<(T, Notes)>> {
+    ) -> Result<Vec<(T, StepLogs)>> {
         if ctx.placement.is_some() {
             return Ok(self.flow(ctx, draws, step, None)?.outputs);
         }
@@ -65,7 +65,7 @@ impl Round<'_> {
     pub(super) fn flow<T: Send>(
         &mut self,
         ctx: &mut Context,
-        draws: &mut Draws,
+        draws: &mut RngUse,
         step: impl StepFn<T>,
         root: Option<Root<'_, T>>,
     ) -> Result<Flowed<T>> {
@@ -78,34 +78,37 @@ impl Round<'_> {
     fn share_generator<R>(
         &mut self,
         ctx: &mut Context,
-        draws: &mut Draws,
+        draws: &mut RngUse,
         attempt: impl Fn(&Context, &Calls, &mut [Model], Vec<AnyBatch>) -> Attempt<R>,
     ) -> Result<R> {
         // Checking the generator reads a tensor. A device that queues its work would have to wait for
         // that, and has no need to: its turns last only as long as the queueing.
         let may_share = self.slices.len().min(ctx.lanes.len()) > 1 && ctx.lanes[0].processor.is_synchronous();
-        let in_manner = |round: &mut Self, ctx: &Context, manner, batches| {
-            attempt(ctx, &Calls::new(ctx, round.feed, round.slices, manner), round.replicas, batches)
+        let in_manner = |round: &mut Self, ctx: &Context, rng_mode, batches| {
+            attempt(ctx, &Calls::new(ctx, round.feed, round.slices, rng_mode), round.replicas, batches)
                 .map_err(|(slice, cause)| failed_step(ctx, round.feed, &round.slices[slice], cause))
         };
-        if may_share && *draws == Draws::Never {
+        if may_share && *draws == RngUse::Never {
             let batches = self.collate(ctx)?;
             let stateful = self.replicas.iter().filter(|replica| replica.layout().has_buffers());
             let buffers: Vec<_> = stateful.map(|replica| replica.tensors(Parameter::is_buffer)).collect();
-            let turn = Turn::take(ctx.device(), Manner::InTurnsWatching, 0);
-            let (outputs, _) = in_manner(self, ctx, Manner::Together, batches)?;
+            let turn = RngGuard::take(ctx.device(), RngMode::ExclusiveChecked, 0);
+            let (outputs, _) = in_manner(self, ctx, RngMode::Shared, batches)?;
             if !turn.end() {
                 return Ok(outputs);
             }
             self.replicas.iter_mut().zip(&buffers).for_each(|(replica, old)| replica.reset_buffers(old));
-            *draws = Draws::Sometimes;
+            *draws = RngUse::Sometimes;
         }
-        let manner =
-            if may_share && *draws == Draws::Unknown { Manner::InTurnsWatching } else { Manner::InTurns };
+        let rng_mode = if may_share && *draws == RngUse::Unknown {
+            RngMode::ExclusiveChecked
+        } else {
+            RngMode::Exclusive
+        };
         let batches = self.collate(ctx)?;
-        let (outputs, has_drawn) = in_manner(self, ctx, manner, batches)?;
-        if manner == Manner::InTurnsWatching {
-            *draws = if has_drawn { Draws::Sometimes } else { Draws::Never };
+        let (outputs, has_drawn) = in_manner(self, ctx, rng_mode, batches)?;
+        if rng_mode == RngMode::ExclusiveChecked {
+            *draws = if has_drawn { RngUse::Sometimes } else { RngUse::Never };
         }
         Ok(outputs)
     }
@@ -119,9 +122,9 @@ impl Round<'_> {
 
 /// All that a device's thread needs to call the task for any slice of a round.
 pub(super) struct Calls<'a> {
-    pub(super) setting: Setting<'a>,
-    pub(super) chain: Option<&'a Chain>,
-    pub(super) manner: Manner,
+    pub(super) setting: StepInfo<'a>,
+    pub(super) chain: Option<&'a AnyStages>,
+    pub(super) rng_mode: RngMode,
     pub(super) slices: Vec<SliceFacts>,
 }
 
@@ -133,7 +136,7 @@ pub(super) struct SliceFacts {
 
 pub(super) struct Called<T> {
     pub(super) output: T,
-    pub(super) notes: Notes,
+    pub(super) notes: StepLogs,
     pub(super) has_drawn: bool,
     pub(super) has_run_stages: bool,
     /// After any wait for the generator.
@@ -141,9 +144,9 @@ pub(super) struct Called<T> {
 }
 
 impl<'a> Calls<'a> {
-    fn new(ctx: &'a Context, feed: &'a Feed, slices: &[Slice], manner: Manner) -> Self {
+    fn new(ctx: &'a Context, feed: &'a Feed, slices: &[MicroBatch], rng_mode: RngMode) -> Self {
         let is_training = ctx.stage == Stage::Fit;
-        let setting = Setting {
+        let setting = StepInfo {
             stage: ctx.stage,
             dtype: ctx.options.precision.compute_dtype(),
             progress: &ctx.progress,
@@ -154,11 +157,11 @@ impl<'a> Calls<'a> {
         };
         let (purpose, phase) =
             if is_training { (Purpose::Training, ctx.phase as u64) } else { (Purpose::Evaluation, 0) };
-        let facts = |slice: &Slice| {
+        let facts = |slice: &MicroBatch| {
             let position = [ctx.progress.global_step, phase, slice.first_position()];
             SliceFacts { seed: seed::derive(ctx.options.seed, purpose, &position), items: slice.items() }
         };
-        Self { setting, chain: ctx.chain.as_ref(), manner, slices: slices.iter().map(facts).collect() }
+        Self { setting, chain: ctx.chain.as_ref(), rng_mode, slices: slices.iter().map(facts).collect() }
     }
 
     /// What the first stage takes, if the task has stages, and whether making it was seen to draw.
@@ -167,11 +170,11 @@ impl<'a> Calls<'a> {
         lane: &Lane,
         slice: usize,
         batch: &AnyBatch,
-    ) -> anyhow::Result<(Option<Parcel>, bool)> {
+    ) -> anyhow::Result<(Option<Activations>, bool)> {
         let Some(chain) = self.chain else { return Ok((None, false)) };
         // It counts as the stage after the last.
         let turn =
-            Turn::take(&lane.device, self.manner, seed::of_stage(self.slices[slice].seed, chain.len()));
+            RngGuard::take(&lane.device, self.rng_mode, seed::of_stage(self.slices[slice].seed, chain.len()));
         Ok((Some(chain.input(batch.as_ref(), self.setting.dtype)?), turn.end()))
     }
 
@@ -182,7 +185,7 @@ impl<'a> Calls<'a> {
         slice: usize,
         model: &Model,
         batch: AnyBatch,
-        entry: Option<(usize, Parcel)>,
+        entry: Option<(usize, Activations)>,
         step: &impl StepFn<T>,
     ) -> anyhow::Result<Called<T>> {
         let (SliceFacts { seed, items }, model) = (self.slices[slice], model.module());
@@ -194,9 +197,9 @@ impl<'a> Calls<'a> {
             items,
             seed,
             rng: None,
-            turn: Turn::take(&lane.device, self.manner, seed),
+            turn: RngGuard::take(&lane.device, self.rng_mode, seed),
             stages: stages.map(|(chain, (first, input))| StagesLeft { chain, model, first, input }),
-            notes: Notes::default(),
+            notes: StepLogs::default(),
         };
         let began = Instant::now();
         let output = guard(|| step(model, batch, &mut surroundings))?;
@@ -205,7 +208,7 @@ impl<'a> Calls<'a> {
     }
 }
 
-pub(super) fn failed_step(ctx: &Context, feed: &Feed, slice: &Slice, cause: anyhow::Error) -> Error {
+pub(super) fn failed_step(ctx: &Context, feed: &Feed, slice: &MicroBatch, cause: anyhow::Error) -> Error {
     if let Some(Error::Config(mistake)) = cause.chain().next().and_then(|outermost| outermost.downcast_ref())
     {
         return Error::Config(mistake.clone());

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use super::training::Training;
 use super::{Run, RunFolder, call_hook, listeners, warn_on};
-use crate::calling::{CALLER, keys_of};
-use crate::checkpoint::{BEST, LAST, Record, RunState, Save, SavedState, Shard, Snapshot, Stash};
+use crate::checkpoint::{BEST, LAST, Record, RunState, Save, SavedState, Shard, Snapshot, TensorSink};
+use crate::current_hook::{CALLER, keys_of};
 use crate::error::{Result, guard_hook, refuse};
-use crate::internal::Label;
 use crate::metrics::Parts;
 use crate::model::Model;
 use crate::optim::SavedPhase;
+use crate::requests::Label;
 use crate::requests::Requests;
 use crate::{Activity, Callback, StopReason};
 
@@ -36,7 +36,7 @@ impl Training<'_> {
             return Ok(());
         }
         self.flags.is_saved |= requests.checkpoints.contains(LAST);
-        let epoch_sums = self.epoch_ledger.merged(&self.run.ctx.ranks)?;
+        let epoch_sums = self.epoch_values.merged(&self.run.ctx.mesh)?;
         self.wait_for_writer()?;
         self.write(requests, epoch_sums, is_exact)
     }
@@ -44,7 +44,7 @@ impl Training<'_> {
     /// Saves what `on_fit_end` asked for. Its weights may no longer be training's, so `last` stays.
     pub(super) fn save_after_fit(&mut self) -> Result<()> {
         let ctx = &mut self.run.ctx;
-        let mut requests = ctx.ranks.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
+        let mut requests = ctx.mesh.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
         requests.checkpoints.remove(LAST);
         self.save_as(requests, false)?;
         self.wait_for_writer()
@@ -60,7 +60,7 @@ impl Training<'_> {
             requests.weights.append(&mut requests.checkpoints);
         }
         if requests.saves() {
-            let epoch_sums = self.epoch_ledger.parts()?;
+            let epoch_sums = self.epoch_values.parts()?;
             warn_on(self.wait_for_writer_alone());
             self.write(requests, epoch_sums, false)?;
         }
@@ -71,10 +71,10 @@ impl Training<'_> {
     pub(super) fn wait_for_writer(&mut self) -> Result<()> {
         let Some(writer) = &mut self.writer else { return Ok(()) };
         if self.run.is_sharded() {
-            if !self.run.ctx.ranks.is_first() {
+            if !self.run.ctx.mesh.is_first() {
                 writer.wait(Duration::ZERO)?;
             }
-            self.run.ctx.ranks.barrier()?;
+            self.run.ctx.mesh.barrier()?;
         }
         writer.wait(SHARD_DELAY)
     }
@@ -89,7 +89,7 @@ impl Training<'_> {
         let Some(dir) = ctx.run_dir().filter(|_| self.run.is_sharded() && self.writer.is_some()) else {
             return Ok(());
         };
-        match ctx.ranks.gather(RunFolder::is_visible(dir))?.iter().position(|sees| !sees) {
+        match ctx.mesh.gather(RunFolder::is_visible(dir))?.iter().position(|sees| !sees) {
             Some(rank) => refuse!(
                 "rank {rank} cannot see {}, where each rank of a sharded run writes its part of a checkpoint; \
                  put run_dir on a file system that all nodes share",
@@ -107,15 +107,20 @@ impl Training<'_> {
         self.run.flush_loggers()?;
 
         let mut snapshots = self.snapshots(weights, &labels, None, false);
-        let (mut stash, mut shard) = (Stash::default(), None);
+        let (mut tensor_sink, mut shard) = (TensorSink::default(), None);
         if !checkpoints.is_empty() {
-            let state = self.capture(epoch_sums, &mut stash)?;
-            shard = self.split_off_shard(&mut stash)?;
+            let state = self.capture(epoch_sums, &mut tensor_sink)?;
+            shard = self.split_off_shard(&mut tensor_sink)?;
             snapshots.extend(self.snapshots(checkpoints, &labels, Some(state), is_exact));
         }
         if let Some(writer) = &mut self.writer {
-            if self.run.ctx.ranks.is_first() {
-                writer.start(Save { snapshots, stash, shard, removals: removals.into_iter().collect() })?;
+            if self.run.ctx.mesh.is_first() {
+                writer.start(Save {
+                    snapshots,
+                    tensor_sink,
+                    shard,
+                    removals: removals.into_iter().collect(),
+                })?;
             } else if let Some(shard) = shard {
                 writer.start_shard(shard)?;
             }
@@ -125,12 +130,12 @@ impl Training<'_> {
     }
 
     /// A collective in a sharded run.
-    fn split_off_shard(&self, stash: &mut Stash) -> Result<Option<Shard>> {
+    fn split_off_shard(&self, tensor_sink: &mut TensorSink) -> Result<Option<Shard>> {
         let Some(writer) = self.writer.as_ref().filter(|_| self.run.is_sharded()) else { return Ok(None) };
-        let ranks = &self.run.ctx.ranks;
-        let folder = if ranks.is_first() { writer.store.stage_shards()? } else { Default::default() };
-        let (folder, stash) = (ranks.broadcast(folder)?, stash.take_optimizer_states());
-        Ok(Some(Shard { folder, rank: ranks.place.rank, ranks: ranks.size, stash }))
+        let mesh = &self.run.ctx.mesh;
+        let folder = if mesh.is_first() { writer.store.stage_shards()? } else { Default::default() };
+        let (folder, tensor_sink) = (mesh.broadcast(folder)?, tensor_sink.take_optimizer_states());
+        Ok(Some(Shard { folder, rank: mesh.place.rank, ranks: mesh.size(), tensor_sink }))
     }
 
     /// The weights that earned the score for which `name` is saved, if the model no longer has them.
@@ -188,13 +193,13 @@ impl Training<'_> {
         [scored, plain].into_iter().filter(|names| !names.is_empty()).map(snapshot).collect()
     }
 
-    fn capture(&mut self, epoch_sums: Parts, stash: &mut Stash) -> Result<RunState> {
-        let callbacks = self.run.capture_callbacks(stash)?;
+    fn capture(&mut self, epoch_sums: Parts, tensor_sink: &mut TensorSink) -> Result<RunState> {
+        let callbacks = self.run.capture_callbacks(tensor_sink)?;
         let ctx = &self.run.ctx;
-        let phases = || ctx.phases.iter().map(|phase| phase.save(ctx.model.layout(), stash)).collect();
+        let phases = || ctx.phases.iter().map(|phase| phase.save(ctx.model.layout(), tensor_sink)).collect();
         let mut phases: Vec<SavedPhase> = guard_hook(|| "saving a schedule".to_owned(), phases)?;
         if self.run.is_sharded() {
-            phases.iter_mut().try_for_each(|phase| phase.list_shards(&ctx.ranks))?;
+            phases.iter_mut().try_for_each(|phase| phase.list_shards(&ctx.mesh))?;
         }
         // The caller's request has done its work once the run has stopped, and nobody could withdraw it.
         let is_spent = matches!(ctx.stopped, Some(StopReason::Requested(_)));
@@ -215,7 +220,7 @@ impl Training<'_> {
             planned_steps: Some(self.plan().planned_steps(&ctx.progress)),
             settings: Some(self.present_settings()),
             constants: self.run.constants.clone(),
-            listeners: Some(ctx.calling.keys.clone()),
+            listeners: Some(ctx.current_hook.keys.clone()),
             overrides: Some(ctx.overrides.clone()),
             stop_requests: Some(stop_requests),
             unfinished: self.unfinished.clone(),
@@ -224,17 +229,17 @@ impl Training<'_> {
 }
 
 impl Run<'_> {
-    fn capture_callbacks(&mut self, stash: &mut Stash) -> Result<BTreeMap<String, SavedState>> {
+    fn capture_callbacks(&mut self, tensor_sink: &mut TensorSink) -> Result<BTreeMap<String, SavedState>> {
         let (mut saved, keys) = (BTreeMap::new(), self.state_keys());
         let callbacks = listeners(self.task.hooks(), &mut self.trainer.callbacks);
         for (index, (key, callback)) in keys.into_iter().zip(callbacks).enumerate() {
-            self.ctx.calling.enter(index, "on_save_checkpoint");
+            self.ctx.current_hook.enter(index, "on_save_checkpoint");
             let save = |callback: &mut dyn Callback| callback.on_save_checkpoint(&mut self.ctx);
             if let Some(state) = call_hook(callback, "on_save_checkpoint", save)? {
-                saved.insert(key.clone(), stash.keep(&state_prefix(&key), state));
+                saved.insert(key.clone(), tensor_sink.keep(&state_prefix(&key), state));
             }
         }
-        self.ctx.calling.leave();
+        self.ctx.current_hook.leave();
         Ok(saved)
     }
 

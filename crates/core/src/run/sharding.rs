@@ -1,7 +1,6 @@
 //! The two exchanges of a sharded step: gradients go to their owners, and weights come back from them.
 
 use crate::error::Result;
-use crate::interconnect::attempt;
 use crate::optim::Shards;
 use crate::{Context, Tensors};
 
@@ -10,36 +9,23 @@ pub(super) fn scatter(ctx: &Context, shards: &Shards, sums: &mut Tensors) -> Res
     let layout = sums.layout.clone();
     let (buffers, weights): (Vec<_>, Vec<_>) =
         sums.indices().partition(|&index| layout.parameters[index].is_buffer());
-    sums.exchange(&buffers, |changes| ctx.all_reduce(changes))?;
+    sums.exchange(&buffers, |changes| ctx.group.all_reduce_list(changes))?;
 
     let owned = by_owner(ctx, shards, &weights);
     let mut parts: Vec<_> = owned.iter().map(|indices| sums.take(indices)).collect();
-    match &ctx.interconnect {
-        Some(devices) => attempt("sum the gradients over the devices", || {
-            parts.iter_mut().enumerate().try_for_each(|(owner, part)| devices.reduce(owner, part))
-        })?,
-        None => ctx.ranks.reduce_scatter(&mut parts)?,
-    }
+    ctx.group.reduce_scatter(&mut parts)?;
     sums.put(&owned[ctx.rank()], parts.swap_remove(ctx.rank()));
-    sums.elsewhere = Some((0..layout.parameters.len()).map(|index| !shards.is_own(index)).collect());
+    sums.is_remote = Some((0..layout.parameters.len()).map(|index| !shards.is_own(index)).collect());
     Ok(())
 }
 
 /// Gives every rank the new values of the weights that their owners have `updated`.
 pub(super) fn gather(ctx: &mut Context, updated: Vec<usize>) -> Result<()> {
-    let owned = ctx.ranks.gather(updated)?;
+    let owned = ctx.mesh.gather(updated)?;
     let is_new = |index| owned.iter().any(|own| own.binary_search(&index).is_ok());
     let mut weights = ctx.model.tensors_at(is_new);
     let mut parts: Vec<_> = owned.iter().map(|indices| weights.take(indices)).collect();
-    let outcome = match &ctx.interconnect {
-        Some(devices) => attempt("pass the weights between the devices", || {
-            parts.iter_mut().enumerate().try_for_each(|(owner, part)| devices.broadcast(owner, part))
-        }),
-        None => {
-            ctx.model.let_go_of(&is_new);
-            ctx.ranks.all_gather_parts(&mut parts)
-        }
-    };
+    let outcome = ctx.group.all_gather_parts(&mut parts, || ctx.model.release(&is_new));
     // Also after an error, since an exception hook may save them.
     owned.iter().zip(parts).for_each(|(indices, part)| weights.put(indices, part));
     ctx.model.set_tensors(&weights);

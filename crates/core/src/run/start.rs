@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use super::building::{Built, agree_on_weights, build_model};
 use super::locating::locate;
-use super::{Lane, Ranks, Run, listeners};
-use crate::calling::Calling;
+use super::{Lane, Mesh, Run, listeners};
 use crate::checkpoint::{Checkpoint, Record};
 use crate::context::Context;
+use crate::current_hook::CurrentHook;
 use crate::data::AnyData;
 use crate::error::{Error, Result, guard, guard_hook, guard_own};
 use crate::model::AnyModule;
@@ -28,7 +28,7 @@ impl<'t> Run<'t> {
     /// `plan` is called once the data is prepared, and before any device opens.
     pub(super) fn start(
         trainer: &'t mut Trainer,
-        ranks: Ranks,
+        mesh: Mesh,
         mut task: Box<dyn AnyTask>,
         stage: Stage,
         data: &dyn AnyData,
@@ -36,17 +36,16 @@ impl<'t> Run<'t> {
         plan: impl FnOnce(&Trainer) -> Result<Option<Plan>>,
     ) -> Result<(Self, Option<Checkpoint>)> {
         let started = guard_own(|| {
-            ranks.require_agreement(|| shared_options(trainer, stage))?;
-            if ranks.place.local_rank == 0 {
+            mesh.require_agreement(|| shared_options(trainer, stage))?;
+            if mesh.place.local_rank == 0 {
                 data.prepare()?;
             }
-            ranks.barrier()?;
+            mesh.barrier()?;
             let plan = plan(trainer)?;
 
-            let (folder, checkpoint) =
-                if ranks.is_first() { locate(trainer, &origin)? } else { (None, None) };
-            let run_dir = ranks.broadcast(folder.as_ref().map(|folder| folder.dir.clone()))?;
-            let mut checkpoint = Checkpoint::share(checkpoint, &ranks)?;
+            let (folder, checkpoint) = if mesh.is_first() { locate(trainer, &origin)? } else { (None, None) };
+            let run_dir = mesh.broadcast(folder.as_ref().map(|folder| folder.dir.clone()))?;
+            let mut checkpoint = Checkpoint::share(checkpoint, &mesh)?;
 
             let plan = match checkpoint.as_ref().map(|checkpoint| &checkpoint.record) {
                 Some(Record { progress, run: Some(run), .. }) => {
@@ -55,20 +54,28 @@ impl<'t> Run<'t> {
                 _ => plan,
             };
 
-            let lanes = open_lanes(trainer, task.as_ref(), &ranks)?;
+            let lanes = open_lanes(trainer, task.as_ref(), &mesh)?;
             let Built { model, chain, placement, constants } =
                 build_model(trainer, task.as_ref(), origin, checkpoint.as_mut(), &lanes)?;
-            let model = agree_on_weights(model, checkpoint.is_some(), &ranks, &trainer.options)?;
+            let model = agree_on_weights(model, checkpoint.is_some(), &mesh, &trainer.options)?;
             let names = listeners(task.hooks(), &mut trainer.callbacks).map(|callback| callback.name());
-            let calling = Calling::new(names);
+            let current_hook = CurrentHook::new(names);
+            let is_per_device = stage == Stage::Fit && placement.is_none();
+            let axis = if is_per_device { crate::comm::Axis::Devices } else { crate::comm::Axis::Processes };
+            let timeout = trainer.options.resolved_collective_timeout();
+            let peers = crate::Peers::new(&mesh, trainer.seats(mesh.place), timeout);
+            let devices = lanes.iter().map(|lane| lane.device.clone()).collect();
+            let group =
+                crate::comm::Group::along(axis, &mesh, devices, || trainer.accelerator.interconnect(peers))?;
             let ctx = Context {
                 options: trainer.options.clone(),
                 stage,
                 plan,
                 run_dir,
-                ranks: ranks.clone(),
+                mesh: mesh.clone(),
                 lanes,
-                interconnect: crate::interconnect::connect(trainer, &ranks, stage)?,
+                group,
+                strategy: trainer.strategy.clone(),
                 model,
                 chain,
                 placement,
@@ -84,7 +91,7 @@ impl<'t> Run<'t> {
                 metrics: Default::default(),
                 is_log_step: false,
                 media: Vec::new(),
-                calling,
+                current_hook,
                 requests: Default::default(),
                 overrides: Default::default(),
                 claims: BTreeMap::new(),
@@ -93,8 +100,8 @@ impl<'t> Run<'t> {
             Ok((ctx, folder, checkpoint, constants))
         });
         let (ctx, folder, checkpoint, constants) = started.inspect_err(|error| {
-            ranks.abort(error);
-            let _ = ranks.disconnect();
+            mesh.abort(error);
+            let _ = mesh.disconnect();
         })?;
         Ok((
             Self {
@@ -125,17 +132,17 @@ fn shared_options(trainer: &Trainer, stage: Stage) -> BTreeMap<String, String> {
     facts.chain([("the stage".to_owned(), stage.to_string())]).collect()
 }
 
-fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, ranks: &Ranks) -> Result<Vec<Lane>> {
+fn open_lanes(trainer: &Trainer, task: &dyn AnyTask, mesh: &Mesh) -> Result<Vec<Lane>> {
     let count = trainer.topology.devices_per_process;
-    let among = ranks.place.processes_on_host * count;
+    let among = mesh.place.processes_on_host * count;
     if let Inventory::Cores(cores) = trainer.accelerator.inventory()
         && among > cores
-        && ranks.is_first()
+        && mesh.is_first()
     {
         tracing::warn!("{among} devices share {cores} cores, which works but is slower than {cores} devices");
     }
     let mut lanes = Vec::new();
-    for seat in trainer.seats(ranks.place) {
+    for seat in trainer.seats(mesh.place) {
         let processor = guard(|| trainer.accelerator.open(seat))
             .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
         lanes.push(Lane::new(processor, &trainer.options, &lanes)?);

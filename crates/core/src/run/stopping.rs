@@ -45,7 +45,7 @@ impl Training<'_> {
     pub(super) fn agree(&mut self) -> Result<Requests> {
         let ctx = &mut self.run.ctx;
         ctx.requests.signal = self.signals.as_ref().and_then(Signals::received);
-        let mut requests = ctx.ranks.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
+        let mut requests = ctx.mesh.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
         for (key, reason) in std::mem::take(&mut requests.stops) {
             let owner = Some(key);
             match reason {

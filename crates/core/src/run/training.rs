@@ -6,12 +6,12 @@ use super::divergence::Divergence;
 use super::gradients::{Outcome, Tally};
 use super::signals::Signals;
 use super::validation::Validated;
-use super::{Run, Settings, Unfinished, hook, sharding};
+use super::{Run, Settings, UnfinishedStep, hook, sharding};
 use crate::checkpoint::Writer;
-use crate::data::{Draw, Feed};
+use crate::data::{Feed, LocalBatch};
 use crate::error::{Error, Result, refuse};
 use crate::logger::Stamp;
-use crate::metrics::Ledger;
+use crate::metrics::Aggregator;
 use crate::options::ValInterval;
 use crate::requests::StopRequest;
 use crate::seed::{self, Purpose};
@@ -21,8 +21,8 @@ pub(super) struct Training<'t> {
     pub(super) run: Run<'t>,
     pub(super) feed: Feed,
     pub(super) validation_feeds: Vec<Feed>,
-    pub(super) step_ledger: Ledger,
-    pub(super) epoch_ledger: Ledger,
+    pub(super) step_values: Aggregator,
+    pub(super) epoch_values: Aggregator,
     pub(super) writer: Option<Writer>,
     pub(super) signals: Option<Signals>,
     pub(super) limits: Vec<Span>,
@@ -35,7 +35,7 @@ pub(super) struct Training<'t> {
     pub(super) validated: Option<Validated>,
     /// The last step that validated.
     pub(super) validated_at: Option<u64>,
-    pub(super) unfinished: Option<Unfinished>,
+    pub(super) unfinished: Option<UnfinishedStep>,
     /// Since the run began or resumed.
     pub(super) steps_begun: u64,
 }
@@ -63,7 +63,7 @@ impl Training<'_> {
         ctx.rebalance(self.steps_begun);
         let mut report = StepReport { before: ctx.progress.clone(), ..StepReport::default() };
         ctx.is_log_step = (ctx.progress.global_step + 1).is_multiple_of(ctx.options.log_every_n_steps);
-        self.step_ledger.clear();
+        self.step_values.clear();
         hook!(self.run, on_train_batch_start)?;
 
         let mut tally = Tally::default();
@@ -113,7 +113,7 @@ impl Training<'_> {
     }
 
     /// There is no draw if a resumed run's options have moved the epoch's end to before its position.
-    fn next_draw(&mut self) -> Result<Option<Draw>> {
+    fn next_draw(&mut self) -> Result<Option<LocalBatch>> {
         if !self.flags.epoch_has_started {
             hook!(self.run, on_train_epoch_start)?;
             self.flags.epoch_has_started = true;
@@ -125,7 +125,7 @@ impl Training<'_> {
         }
         let draw = self.feed.next()?;
         self.run.ctx.timeline.lap(Activity::Data);
-        if is_opening && !self.run.ctx.ranks.any(draw.has_more || draw.items() > 0)? {
+        if is_opening && !self.run.ctx.mesh.any(draw.has_more || draw.items() > 0)? {
             if position == 0 {
                 refuse!(
                     "the training stream has no batch in epoch {epoch}; give it items, from its start in every epoch"
@@ -148,7 +148,7 @@ impl Training<'_> {
         self.flags.is_mid_update = true;
         let ctx = &mut self.run.ctx;
         optim::clip(ctx, &mut gradients)?;
-        let own_share = gradients.elsewhere.is_some().then(|| gradients.indices().collect());
+        let own_share = gradients.is_remote.is_some().then(|| gradients.indices().collect());
         let (phase, model, options, progress) =
             (&mut ctx.phases[ctx.phase], &mut ctx.model, &ctx.options, &ctx.progress);
         // Every rank has the same seed, or the replicas would drift apart.
@@ -156,7 +156,7 @@ impl Training<'_> {
             seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, ctx.phase as u64])
         });
         ctx.lanes[0].update(|| {
-            let _turn = seed.map(|_| seed::take_turn());
+            let _turn = seed.map(|_| seed::lock_generator());
             phase.update(model, gradients, progress, seed);
         });
         ctx.timeline.lap(Activity::Optimizer);
@@ -198,7 +198,7 @@ impl Training<'_> {
     }
 
     /// Moves the progress past the step, and works out what falls due.
-    fn count(&mut self, draw: &Draw, tally: Tally, report: &mut StepReport) -> Result<()> {
+    fn count(&mut self, draw: &LocalBatch, tally: Tally, report: &mut StepReport) -> Result<()> {
         (self.flags.is_mid_update, self.flags.is_saved) = (true, false);
         let ctx = &mut self.run.ctx;
         ctx.lanes.iter().try_for_each(|lane| lane.processor.end_step()).map_err(Error::Device)?;
@@ -235,13 +235,13 @@ impl Training<'_> {
             || report.ends_epoch
             || self.limits.iter().any(|span| ctx.progress.reached(span));
         if ctx.is_log_step {
-            self.epoch_ledger.read()?;
-            self.step_ledger
-                .settle(&ctx.ranks)?
+            self.epoch_values.read()?;
+            self.step_values
+                .compute(&ctx.mesh)?
                 .iter()
                 .for_each(|(name, &value)| ctx.metrics.set(name, value));
         } else {
-            self.epoch_ledger.read_if_full()?;
+            self.epoch_values.read_if_full()?;
         }
         ctx.timeline.lap(Activity::Logging);
         Ok(())
@@ -249,7 +249,7 @@ impl Training<'_> {
 
     fn end_epoch(&mut self) -> Result<()> {
         let ctx = &mut self.run.ctx;
-        self.epoch_ledger.settle(&ctx.ranks)?.iter().for_each(|(name, &value)| ctx.metrics.set(name, value));
+        self.epoch_values.compute(&ctx.mesh)?.iter().for_each(|(name, &value)| ctx.metrics.set(name, value));
         hook!(self.run, on_train_epoch_end)?;
         let progress = &mut self.run.ctx.progress;
         (progress.epoch, progress.step_in_epoch, progress.position) = (progress.epoch + 1, 0, 0);
@@ -262,14 +262,14 @@ impl Training<'_> {
         if ctx.is_log_step
             && (self.flags.has_validated || (self.validation_feeds.is_empty() && report.updated))
         {
-            ctx.metrics.close_names(self.epoch_ledger.names());
+            ctx.metrics.close_names(self.epoch_values.names());
         }
         let has_validated_anew = self.validated_at > ctx.progress.global_step.checked_sub(self.steps_begun);
         if report.ends_epoch && (has_validated_anew || self.validation_feeds.is_empty()) {
             ctx.metrics.expect_inherited();
         }
         if report.validates || report.ends_epoch {
-            let metrics = ctx.metrics.of_first_rank(&ctx.ranks)?;
+            let metrics = ctx.metrics.of_first_rank(&ctx.mesh)?;
             ctx.phases.iter_mut().try_for_each(|phase| phase.observe(&metrics))?;
         }
         hook!(self.run, on_step_end, report)
@@ -281,7 +281,7 @@ impl Training<'_> {
         let non_finite = values.iter().find(|(_, value)| !value.is_finite());
         ctx.requests.may_have_diverged = non_finite.is_some();
         if let Some((name, value)) = non_finite
-            && ctx.ranks.is_first()
+            && ctx.mesh.is_first()
             && !std::mem::replace(&mut self.flags.has_warned_of_divergence, true)
         {
             tracing::warn!(

@@ -31,7 +31,7 @@ impl Validated {
 
 /// A step that has trained, and has yet to validate and to be recorded.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Unfinished {
+pub(crate) struct UnfinishedStep {
     before: Progress,
     loss: Option<f64>,
     updated: bool,
@@ -41,7 +41,7 @@ pub(crate) struct Unfinished {
     requests: Requests,
 }
 
-impl Unfinished {
+impl UnfinishedStep {
     /// Keeps the step's saves and removals for when it is finished.
     pub(super) fn postpone(&mut self, requests: &mut Requests) {
         let now = Requests { may_have_diverged: requests.may_have_diverged, ..Requests::default() };
@@ -58,10 +58,10 @@ impl Training<'_> {
         if !is_whole {
             let ctx = &mut self.run.ctx;
             if report.ends_epoch {
-                self.epoch_ledger.compute_in_place(&ctx.ranks)?;
+                self.epoch_values.compute_in_place(&ctx.mesh)?;
             }
             ctx.media.truncate(media);
-            self.unfinished = Some(Unfinished {
+            self.unfinished = Some(UnfinishedStep {
                 before: report.before.clone(),
                 loss: report.read_loss(),
                 updated: report.updated,
@@ -76,8 +76,8 @@ impl Training<'_> {
     }
 
     /// Puts the run back where it was before the step's validation.
-    pub(super) fn take_up(&mut self, unfinished: Unfinished) -> StepReport {
-        let Unfinished { before, loss, updated, ends_epoch, values, media, requests } = unfinished;
+    pub(super) fn take_up(&mut self, unfinished: UnfinishedStep) -> StepReport {
+        let UnfinishedStep { before, loss, updated, ends_epoch, values, media, requests } = unfinished;
         let ctx = &mut self.run.ctx;
         ctx.metrics.refresh(&values);
         ctx.media.extend(media);
@@ -124,7 +124,7 @@ impl Training<'_> {
         };
         let logged = before.fresh().into_iter().map(|(name, _)| name);
         self.validated =
-            Some(Validated { evaluated, of_training: logged.chain(self.epoch_ledger.names()).collect() });
+            Some(Validated { evaluated, of_training: logged.chain(self.epoch_values.names()).collect() });
         (self.flags.has_validated, self.validated_at) = (true, Some(self.run.ctx.progress.global_step));
         Ok(true)
     }

@@ -19,7 +19,7 @@ use crate::error::{Result, refuse};
 use crate::metrics::Metrics;
 use crate::options::Options;
 use crate::plan::Accumulation;
-use crate::run::{Origin, call_hook, evaluate_alone, glance_at_resume, listeners};
+use crate::run::{Origin, call_hook, evaluate_alone, listeners, resume_header};
 use crate::task::Erased;
 use crate::{
     Accelerator, Bound, Callback, Fit, Fitted, Logger, Place, Plan, Planner, Predict, Seat, Stage, Strategy,
@@ -164,7 +164,7 @@ impl Trainer {
         }
         let accumulation = self.consult_planners(None)?;
         let plan = self.plan_with(accumulation, &data)?;
-        Ok(match glance_at_resume(self) {
+        Ok(match resume_header(self) {
             Some(saved) => plan.resumed(&saved.progress, saved.planned_steps()),
             None => plan,
         })

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::ensure;
 use fulmen::accelerators::Cpu;
 use fulmen::prelude::*;
-use fulmen::{Accelerator, Error, Interconnect, Inventory, Peers, Processor, Seat, TrainerBuilder};
+use fulmen::strategies::Parallel;
+use fulmen::{Accelerator, Error, Interconnect, Inventory, Peers, Processor, Seat, Strategy, TrainerBuilder};
 
 use crate::support::noisy::{self, Net, assert_close, features, values};
 use crate::support::{Script, assert_fails, numbers, quiet, script, steady};
@@ -189,4 +190,72 @@ fn a_rank_whose_interconnect_fails_ends_the_others_sum() -> Result<()> {
     let linked = Linked { fault: Some(Fault::SummingOnRank(1)), ..Linked::default() };
     assert_fails(on(&linked, "ddp", 2).build()?.fit(steady(), numbers(2)), &["the cable is loose"]);
     Ok(())
+}
+
+/// Halves what each rank adds to a sum, and notes the elements in each of its tensor collectives.
+struct Halving(Parallel, Arc<Mutex<Vec<(&'static str, usize)>>>);
+
+impl Halving {
+    fn note(&self, collective: &'static str, tensors: &[Tensor<1>]) {
+        self.1.lock().unwrap().push((collective, tensors.iter().map(|tensor| tensor.dims()[0]).sum()));
+    }
+}
+
+impl Strategy for Halving {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn inner(&self) -> Option<&dyn Strategy> {
+        Some(&self.0)
+    }
+
+    fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
+        self.note("all_reduce", tensors);
+        *tensors = tensors.drain(..).map(|tensor| tensor / 2.0).collect();
+        self.0.all_reduce(tensors)
+    }
+
+    fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        self.note("reduce_scatter", &parts.concat());
+        self.0.reduce_scatter(parts)
+    }
+
+    fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        self.note("all_gather_parts", &parts.concat());
+        self.0.all_gather_parts(parts)
+    }
+}
+
+fn assert_a_wrapper_sees_what_it_sees_on_the_host(strategy: &str, nodes: usize, sums: usize) -> Result<()> {
+    let fit = |builder: TrainerBuilder| -> Result<_> {
+        let calls = Arc::default();
+        let builder = builder.custom_strategy(Halving(Parallel::named(strategy)?, Arc::clone(&calls)));
+        let builder = builder.num_nodes(nodes).global_batch_size(12).gradient_clip_val(0.1);
+        let weights = values(&builder.build()?.fit(noisy::task(), noisy::data())?.model);
+        Ok((weights, calls.lock().unwrap().clone()))
+    };
+    let linked = Linked::default();
+    let (weights, calls) = fit(on(&linked, strategy, 2))?;
+    let (host_weights, host_calls) = fit(quiet().devices(2).max_epochs(1))?;
+    assert!(!calls.is_empty());
+    assert_eq!(calls, host_calls);
+    assert_close(&weights, &host_weights);
+    assert_eq!(*linked.sums.lock().unwrap(), sums, "the tensors must still go through the interconnect");
+    Ok(())
+}
+
+#[test]
+fn a_wrapper_of_ddp_sees_every_sum_that_goes_over_an_interconnect() -> Result<()> {
+    assert_a_wrapper_sees_what_it_sees_on_the_host("ddp", 1, 2)
+}
+
+#[test]
+fn a_wrapper_of_ddp2_sees_the_sum_of_all_of_its_devices() -> Result<()> {
+    assert_a_wrapper_sees_what_it_sees_on_the_host("ddp2", 2, 2)
+}
+
+#[test]
+fn a_wrapper_of_sharded_sees_every_collective_that_goes_over_an_interconnect() -> Result<()> {
+    assert_a_wrapper_sees_what_it_sees_on_the_host("sharded", 1, 2 * 6)
 }

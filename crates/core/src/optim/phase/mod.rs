@@ -8,15 +8,16 @@ use burn::optim::{DynOptimizer, DynState};
 use burn::tensor::{DType, Device};
 pub(crate) use saved::SavedPhase;
 
-use super::rule::{Rule, not_negative};
+use super::rule::{FusedAdam, Rule, not_negative};
 use super::{Moment, Optimization, PhaseSpec, Schedule, Shards};
 use crate::error::{Error, Result, guard_hook, refuse};
-use crate::internal::suggest;
 use crate::metrics::Metrics;
-use crate::model::{Layout, Model, flatten_any, matches, unflatten};
+use crate::model::{Layout, Model, flatten_any, unflatten};
+use crate::pattern::matches;
 use crate::precision::{LossScale, is_half, round_stochastically, widen};
 use crate::seed::{self, Purpose};
-use crate::{Plan, Processor, Progress, Span, Tensors};
+use crate::suggest::suggest;
+use crate::{Plan, Progress, Span, Tensors};
 
 pub(crate) struct Phase {
     pub(crate) name: String,
@@ -46,9 +47,9 @@ struct BuiltGroup {
 }
 
 impl BuiltGroup {
-    fn new(name: String, rule: &Rule, lr: f64, fuser: Option<&dyn Processor>) -> Result<Self> {
+    fn new(name: String, rule: &Rule, lr: f64, fused_adam: FusedAdam) -> Result<Self> {
         let lr = not_negative("lr", lr).map_err(Error::Config)?;
-        Ok(Self { name, rule: rule.name(), settings: rule.settings(), optimizer: rule.build(fuser), lr })
+        Ok(Self { name, rule: rule.name(), settings: rule.settings(), optimizer: rule.build(fused_adam), lr })
     }
 }
 
@@ -57,20 +58,17 @@ impl Phase {
         optimization: Optimization,
         layout: &Layout,
         plan: &Plan,
-        processor: &dyn Processor,
+        fused_adam: FusedAdam,
     ) -> Result<Vec<Self>> {
         if let Some(mistake) = optimization.mistake {
             refuse!("configure_optimizers: {mistake}");
         }
-        let fuser = layout
-            .parameters
-            .iter()
-            .all(|parameter| parameter.dtype == DType::F32 || is_half(parameter.dtype))
-            .then_some(processor);
-        optimization.phases.into_iter().map(|spec| Self::new(spec, layout, plan, fuser)).collect()
+        let can_fuse = layout.parameters.iter().all(|it| it.dtype == DType::F32 || is_half(it.dtype));
+        let fused_adam: FusedAdam = if can_fuse { fused_adam } else { &|_| None };
+        optimization.phases.into_iter().map(|spec| Self::new(spec, layout, plan, fused_adam)).collect()
     }
 
-    fn new(spec: PhaseSpec, layout: &Layout, plan: &Plan, fuser: Option<&dyn Processor>) -> Result<Self> {
+    fn new(spec: PhaseSpec, layout: &Layout, plan: &Plan, fused_adam: FusedAdam) -> Result<Self> {
         spec.budgets.iter().try_for_each(|budget| check_budget(budget, plan))?;
         let select = |patterns: &[String]| -> Result<Vec<bool>> {
             let hits = |pattern: &String, index: usize| {
@@ -109,9 +107,9 @@ impl Phase {
             }
             let mut rule = group.rule.unwrap_or_else(|| spec.rule.clone());
             group.weight_decay.map_or(Ok(()), |decay| rule.set_weight_decay(decay)).map_err(Error::Config)?;
-            groups.push(BuiltGroup::new(name, &rule, group.lr.unwrap_or(spec.lr), fuser)?);
+            groups.push(BuiltGroup::new(name, &rule, group.lr.unwrap_or(spec.lr), fused_adam)?);
         }
-        groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr, fuser)?);
+        groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr, fused_adam)?);
         let PhaseSpec { name, warmup, schedules, budgets, .. } = spec;
         let states = vec![None; membership.len()];
         Ok(Self {

@@ -9,10 +9,10 @@ use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
 use super::{BuiltGroup, Phase};
-use crate::checkpoint::{Archive, SavedState, Stash};
+use crate::comm::Mesh;
 use crate::model::Layout;
 use crate::precision::LossScale;
-use crate::run::Ranks;
+use crate::state::{SavedState, TensorSink, TensorSource};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct SavedPhase {
@@ -33,8 +33,8 @@ pub(crate) struct SavedPhase {
 
 impl SavedPhase {
     /// Turns the list of this rank's states into that of all ranks'. A collective.
-    pub(crate) fn list_shards(&mut self, ranks: &Ranks) -> crate::error::Result<()> {
-        for (rank, theirs) in ranks.gather(std::mem::take(&mut self.optimizers))?.into_iter().enumerate() {
+    pub(crate) fn list_shards(&mut self, mesh: &Mesh) -> crate::error::Result<()> {
+        for (rank, theirs) in mesh.gather(std::mem::take(&mut self.optimizers))?.into_iter().enumerate() {
             self.shards.extend(theirs.keys().map(|path| (path.clone(), rank)));
             self.optimizers.extend(theirs);
         }
@@ -47,18 +47,18 @@ impl SavedPhase {
 }
 
 impl Phase {
-    pub(crate) fn save(&self, layout: &Layout, stash: &mut Stash) -> Result<SavedPhase> {
+    pub(crate) fn save(&self, layout: &Layout, tensor_sink: &mut TensorSink) -> Result<SavedPhase> {
         let mut optimizers = BTreeMap::new();
         for ((parameter, state), group) in layout.parameters.iter().zip(&self.states).zip(&self.membership) {
             let (Some(state), Some(group)) = (state.clone(), group) else { continue };
             let BuiltGroup { rule, optimizer, .. } = &self.groups[*group];
             optimizers.insert(parameter.path().to_owned(), (*rule).to_owned());
             let (optimizer, prefix) = (optimizer.clone(), self.state_prefix(parameter.path()));
-            stash.defer(move |sink: &mut StateSink| optimizer.state_flatten(&prefix, &state, sink));
+            tensor_sink.defer(move |sink: &mut StateSink| optimizer.state_flatten(&prefix, &state, sink));
         }
         let (mut schedules, mut schedule_keys) = (Vec::new(), Vec::new());
         for (index, schedule) in self.schedules.iter().enumerate() {
-            let state = schedule.save()?.map(|state| stash.keep(&self.schedule_prefix(index), state));
+            let state = schedule.save()?.map(|state| tensor_sink.keep(&self.schedule_prefix(index), state));
             schedule_keys.extend(state.is_some().then(|| schedule.state_key()));
             schedules.push(state);
         }
@@ -78,7 +78,7 @@ impl Phase {
     pub(crate) fn load(
         &mut self,
         saved: &SavedPhase,
-        archive: &Archive,
+        tensor_source: &TensorSource,
         layout: &Layout,
     ) -> Result<Vec<String>> {
         for (path, rule) in &saved.optimizers {
@@ -100,7 +100,7 @@ impl Phase {
         };
         let mut gone = Vec::new();
         for (nth, ((index, state), owner)) in states.into_iter().zip(owners).enumerate() {
-            let state = archive.state(&self.schedule_prefix(index), state);
+            let state = tensor_source.state(&self.schedule_prefix(index), state);
             if let Some(schedule) = owner.and_then(|owner| self.schedules.get_mut(owner)) {
                 schedule.load(&state)?;
                 if schedule.save()?.is_some() {
@@ -136,7 +136,7 @@ impl Phase {
     pub(crate) fn load_states<'a>(
         &mut self,
         saved: &SavedPhase,
-        (shard, archive): (Option<usize>, &Archive),
+        (shard, tensor_source): (Option<usize>, &TensorSource),
         layout: &Layout,
         home: impl Fn(&str) -> &'a Device,
     ) -> Result<()> {
@@ -147,8 +147,8 @@ impl Phase {
                 continue;
             }
             let prefix = self.state_prefix(path);
-            let mut source = StateSource::new(archive.scalars_under(&prefix));
-            for (name, tensor) in archive.tensors_under(&prefix) {
+            let mut source = StateSource::new(tensor_source.scalars_under(&prefix));
+            for (name, tensor) in tensor_source.tensors_under(&prefix) {
                 source.insert_tensor(name.clone(), bridge::to_data(tensor)?);
             }
             let rank = layout.parameters[index].shape().len();

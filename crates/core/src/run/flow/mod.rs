@@ -17,8 +17,8 @@ use crate::data::AnyBatch;
 use crate::error::guard;
 use crate::model::Model;
 use crate::options::Recompute;
-use crate::pipeline::{Chain, Move, Parcel, Placement, one_forward_one_backward};
-use crate::step::Notes;
+use crate::pipeline::{Action, Activations, AnyStages, Placement, one_forward_one_backward};
+use crate::step::StepLogs;
 use crate::{Context, Tensors};
 
 /// From a step's output and its slice's items, what to differentiate, unless the slice is skipped.
@@ -28,7 +28,7 @@ pub(super) type Root<'a, T> = &'a (dyn Fn(&T, usize) -> Option<Tensor<1>> + Sync
 type BorderGradients = Vec<Option<Tensor<1>>>;
 
 pub(super) struct Flowed<T> {
-    pub(super) outputs: Vec<(T, Notes)>,
+    pub(super) outputs: Vec<(T, StepLogs)>,
     pub(super) gradients: Tensors,
     /// The time in each stage, if it was measured.
     pub(super) times: Vec<Duration>,
@@ -37,7 +37,7 @@ pub(super) struct Flowed<T> {
 /// What all the devices share.
 struct Line<'a> {
     calls: &'a Calls<'a>,
-    chain: &'a Chain,
+    chain: &'a AnyStages,
     placement: &'a Placement,
     recompute: Recompute,
     /// The backward pass goes no further than this stage. There is none in evaluation.
@@ -47,8 +47,8 @@ struct Line<'a> {
 
 /// A device's channels. The first device's inputs are all there from the start.
 struct Ends {
-    inputs: Receiver<Parcel>,
-    outputs: Sender<Parcel>,
+    inputs: Receiver<Activations>,
+    outputs: Sender<Activations>,
     output_gradients: Receiver<BorderGradients>,
     input_gradients: Sender<BorderGradients>,
 }
@@ -130,15 +130,15 @@ fn pass_chunks_on<T>(
 ) -> Result<Finished<T>, Halt> {
     for next in one_forward_one_backward(later_devices, station.chunks()) {
         match next {
-            Move::Forward(chunk) => {
+            Action::Forward(chunk) => {
                 let output = station.forward(chunk, ends.inputs.recv()?)?;
                 ends.outputs.send(output)?;
             }
-            Move::Backward(chunk) if goes_backward => {
+            Action::Backward(chunk) if goes_backward => {
                 let gradients = station.backward(chunk, ends.output_gradients.recv()?)?;
                 ends.input_gradients.send(gradients)?;
             }
-            Move::Backward(_) => {}
+            Action::Backward(_) => {}
         }
     }
     Ok(station.finish(Vec::new()))

@@ -14,13 +14,14 @@ use super::{BorderGradients, Line, Root};
 use crate::data::AnyBatch;
 use crate::error::{Error, guard};
 use crate::model::Model;
+use crate::model::detach_to;
 use crate::options::Recompute;
-use crate::pipeline::{Parcel, arrive};
+use crate::pipeline::Activations;
 use crate::precision::widen;
-use crate::run::generator::Turn;
+use crate::rng::RngGuard;
 use crate::run::lanes::Lane;
 use crate::run::round::{Failure, StepFn};
-use crate::step::Notes;
+use crate::step::StepLogs;
 use crate::{Parameter, Stage, Tensors, seed};
 
 /// A device's views of the replica. They share its storage.
@@ -69,7 +70,7 @@ impl Models {
 /// What a stage keeps of one chunk for the backward pass.
 enum Kept {
     Graph(Graph),
-    Input(Parcel),
+    Input(Activations),
 }
 
 struct Graph {
@@ -92,7 +93,7 @@ pub(super) struct Station<'a> {
 
 /// What one device has made of a round.
 pub(super) struct Finished<T> {
-    pub(super) outputs: Vec<(T, Notes)>,
+    pub(super) outputs: Vec<(T, StepLogs)>,
     /// For each of its stages, as are the `times`.
     pub(super) gradients: Vec<Tensors>,
     pub(super) times: Vec<Duration>,
@@ -113,7 +114,11 @@ impl<'a> Station<'a> {
     }
 
     /// Runs this device's stages, except the model's last.
-    pub(super) fn forward(&mut self, chunk: usize, mut parcel: Parcel) -> Result<Parcel, Failure> {
+    pub(super) fn forward(
+        &mut self,
+        chunk: usize,
+        mut activations: Activations,
+    ) -> Result<Activations, Failure> {
         let is_recomputed = match self.line.recompute {
             Recompute::Always => true,
             Recompute::ExceptLast => chunk + 1 < self.chunks(),
@@ -123,8 +128,9 @@ impl<'a> Station<'a> {
         for stage in self.stages.start..self.stages.end.min(self.line.chain.len() - 1) {
             let goes_backward = self.line.first_trained.is_some_and(|first| stage >= first);
             let pass = if is_recomputed && goes_backward { Pass::First } else { Pass::Only };
-            let (output, graph) = self.run(stage, chunk, &parcel, pass).map_err(|cause| (chunk, cause))?;
-            let input = std::mem::replace(&mut parcel, output);
+            let (output, graph) =
+                self.run(stage, chunk, &activations, pass).map_err(|cause| (chunk, cause))?;
+            let input = std::mem::replace(&mut activations, output);
             if pass == Pass::First {
                 kept.push((stage, Kept::Input(input)));
             } else if goes_backward {
@@ -135,18 +141,18 @@ impl<'a> Station<'a> {
             }
         }
         self.kept.push_back(kept);
-        Ok(parcel)
+        Ok(activations)
     }
 
     /// Calls the task's step, and with a `root` goes back through the last stage.
     pub(super) fn step<T>(
         &mut self,
         chunk: usize,
-        input: Parcel,
+        input: Activations,
         batch: AnyBatch,
         step: &impl StepFn<T>,
         root: Option<Root<'_, T>>,
-    ) -> Result<((T, Notes), BorderGradients), Failure> {
+    ) -> Result<((T, StepLogs), BorderGradients), Failure> {
         let (calls, last) = (self.line.calls, self.line.chain.len() - 1);
         let work = || {
             let (input, inputs) = self.enter(last, &input, Pass::Only)?;
@@ -184,7 +190,8 @@ impl<'a> Station<'a> {
             };
             // burn only differentiates a scalar. This one's gradient at each output is the given one.
             let terms = outputs.into_iter().zip(gradients).filter_map(|(output, gradient)| {
-                let gradient = arrive(gradient.filter(|_| output.is_tracked())?, &self.lane.training_device);
+                let gradient =
+                    detach_to(gradient.filter(|_| output.is_tracked())?, &self.lane.training_device);
                 Some(widen((output * gradient).sum()))
             });
             match self.in_backward(stage, || terms.reduce(|sum, term| sum + term))? {
@@ -195,7 +202,7 @@ impl<'a> Station<'a> {
         kept.into_iter().rev().try_fold(gradients, through).map_err(|cause| (chunk, cause))
     }
 
-    pub(super) fn finish<T>(self, outputs: Vec<(T, Notes)>) -> Finished<T> {
+    pub(super) fn finish<T>(self, outputs: Vec<(T, StepLogs)>) -> Finished<T> {
         Finished { outputs, gradients: self.gradients, times: self.times, has_drawn: self.has_drawn }
     }
 
@@ -207,7 +214,7 @@ impl<'a> Station<'a> {
         }
     }
 
-    fn enter(&self, stage: usize, input: &Parcel, pass: Pass) -> Result<(Parcel, Vec<Tensor<1>>)> {
+    fn enter(&self, stage: usize, input: &Activations, pass: Pass) -> Result<(Activations, Vec<Tensor<1>>)> {
         let follows_trained = self.line.first_trained.is_some_and(|first| stage > first);
         let device = self.lane.device_for(self.line.calls.setting.stage);
         guard(|| Ok(input.enter(device, follows_trained && pass != Pass::First)))
@@ -220,10 +227,17 @@ impl<'a> Station<'a> {
     }
 
     /// Every pass of a stage over a chunk has the same seed.
-    fn run(&mut self, stage: usize, chunk: usize, input: &Parcel, pass: Pass) -> Result<(Parcel, Graph)> {
+    fn run(
+        &mut self,
+        stage: usize,
+        chunk: usize,
+        input: &Activations,
+        pass: Pass,
+    ) -> Result<(Activations, Graph)> {
         let (Line { calls, chain, .. }, lane) = (self.line, self.lane);
         let (input, inputs) = self.enter(stage, input, pass)?;
-        let turn = Turn::take(&lane.device, calls.manner, seed::of_stage(calls.slices[chunk].seed, stage));
+        let turn =
+            RngGuard::take(&lane.device, calls.rng_mode, seed::of_stage(calls.slices[chunk].seed, stage));
         let start = Instant::now();
         let output = chain.forward(stage, self.model(pass).module(), input)?;
         self.has_drawn |= turn.end();

@@ -72,7 +72,7 @@ impl Slot {
 
 /// In visiting order, which is also the order of a mapper's calls.
 pub(super) fn of(module: &impl Module) -> Vec<Slot> {
-    let mut survey = Survey::default();
+    let mut survey = LayoutBuilder::default();
     module.visit(&mut survey);
     survey.slots
 }
@@ -89,12 +89,12 @@ pub(super) fn has_mappers<T: Parameter>(param: &Param<T>) -> bool {
 }
 
 #[derive(Default)]
-struct Survey {
+struct LayoutBuilder {
     steps: Vec<Field>,
     slots: Vec<Slot>,
 }
 
-impl Survey {
+impl LayoutBuilder {
     fn add<T: Parameter>(&mut self, param: &Param<T>, kind: Kind) -> &mut Slot {
         // A lazy parameter's shape is the saved one already.
         let is_mapped = param.is_initialized() && has_mappers(param);
@@ -111,7 +111,7 @@ impl Survey {
     }
 }
 
-impl ModuleVisitor for Survey {
+impl ModuleVisitor for LayoutBuilder {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.steps.push(Field { container: container.to_owned(), name: name.to_owned() });
     }

@@ -3,15 +3,16 @@
 
 use burn::module::{ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::prelude::*;
+use burn::tensor::kind::Autodiff;
 
 /// What is known of a parameter of any kind before it has a value.
-pub(crate) struct Sketch {
+pub(crate) struct ParamInfo {
     pub(crate) path: String,
     pub(crate) id: ParamId,
     pub(crate) elements: usize,
 }
 
-pub(crate) type Homes<'a> = &'a dyn Fn(&str) -> Device;
+pub(crate) type DeviceOf<'a> = &'a dyn Fn(&str) -> Device;
 
 /// Keeps track of the path while `work` visits or maps.
 struct Walk<T> {
@@ -19,27 +20,36 @@ struct Walk<T> {
     work: T,
 }
 
-pub(super) fn sketch(module: &impl Module) -> Vec<Sketch> {
+pub(super) fn param_infos(module: &impl Module) -> Vec<ParamInfo> {
     let mut walk = Walk { path: Vec::new(), work: Vec::new() };
     module.visit(&mut walk);
     walk.work
 }
 
-pub(super) fn spread<M: Module>(module: M, homes: Homes<'_>) -> M {
-    module.map(&mut Walk { path: Vec::new(), work: homes })
+pub(super) fn place<M: Module>(module: M, device_of: DeviceOf<'_>) -> M {
+    module.map(&mut Walk { path: Vec::new(), work: device_of })
+}
+
+/// `tensor` on `device`, with no history.
+pub(crate) fn detach_to<const D: usize, K: Autodiff>(tensor: Tensor<D, K>, device: &Device) -> Tensor<D, K> {
+    let tensor = tensor.without_autodiff().to_device(device);
+    match device.gradient_checkpointing_strategy() {
+        Some(strategy) => tensor.autodiff().with_gradient_checkpointing_strategy(strategy),
+        None => tensor,
+    }
 }
 
 macro_rules! walk {
     ($($visit:ident $map:ident $kind:ty;)*) => {
-        impl ModuleVisitor for Walk<Vec<Sketch>> {
+        impl ModuleVisitor for Walk<Vec<ParamInfo>> {
             walk!(@path);
             $(fn $visit<const D: usize>(&mut self, param: &Param<Tensor<D, $kind>>) {
                 let elements = param.lazy_shape().num_elements();
-                self.work.push(Sketch { path: self.path.join("."), id: param.id, elements });
+                self.work.push(ParamInfo { path: self.path.join("."), id: param.id, elements });
             })*
         }
 
-        impl ModuleMapper for Walk<Homes<'_>> {
+        impl ModuleMapper for Walk<DeviceOf<'_>> {
             walk!(@path);
             $(fn $map<const D: usize>(&mut self, param: Param<Tensor<D, $kind>>) -> Param<Tensor<D, $kind>> {
                 let param = param.fork(&(self.work)(&self.path.join(".")));

@@ -19,7 +19,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::manifest::file_size;
+use crate::fs::file_size;
 
 const LARGEST_HEADER: u64 = 100_000_000;
 /// The format has no quantized types. Such a tensor is stored as bytes, and described under this prefix

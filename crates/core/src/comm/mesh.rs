@@ -1,55 +1,69 @@
-//! Typed collectives over a strategy's bytes. In a job of one process they cost nothing.
+//! The ranks of a job, and collectives on small host values. In a job of one process those cost nothing.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::Backend;
 use crate::error::{Error, Result, guard, refuse};
-use crate::{Place, Strategy, Trainer, codec};
+use crate::{Place, Topology, codec};
 
+/// The job's processes and devices, and this process's place among them. Nothing else stores the world's size.
 #[derive(Clone)]
-pub(crate) struct Ranks {
-    pub(crate) strategy: Arc<dyn Strategy>,
+pub(crate) struct Mesh {
+    pub(super) backend: Arc<dyn Backend>,
+    pub(crate) topology: Topology,
     pub(crate) place: Place,
-    pub(crate) size: usize,
 }
 
-fn distributed<T>(call: impl FnOnce() -> anyhow::Result<T>) -> Result<T> {
+pub(crate) fn distributed<T>(call: impl FnOnce() -> anyhow::Result<T>) -> Result<T> {
     guard(call).map_err(|cause| Error::unwrap_or(cause, Error::Distributed))
 }
 
-impl Ranks {
-    pub(crate) fn connect(Trainer { strategy, topology, options, .. }: &Trainer) -> Result<Self> {
-        let place = distributed(|| strategy.connect(topology, options))?;
-        Ok(Self { strategy: strategy.clone(), place, size: topology.world_size() })
+impl Mesh {
+    pub(crate) fn new(backend: Arc<dyn Backend>, topology: Topology, place: Place) -> Self {
+        Self { backend, topology, place }
     }
 
-    /// A strategy of one process need not have any collective.
-    fn in_place(&self, collective: impl FnOnce() -> anyhow::Result<()>) -> Result<()> {
-        if self.size == 1 { Ok(()) } else { distributed(collective) }
+    pub(super) fn backend(&self) -> &dyn Backend {
+        self.backend.as_ref()
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.place.rank
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.topology.world_size()
     }
 
     pub(crate) fn disconnect(&self) -> Result<()> {
-        distributed(|| self.strategy.disconnect())
+        distributed(|| self.backend.disconnect())
     }
 
     pub(crate) fn abort(&self, error: &Error) {
-        self.strategy.abort(&error.to_string());
+        self.backend.abort(&error.to_string());
     }
 
     pub(crate) fn is_first(&self) -> bool {
-        self.place.rank == 0
+        self.rank() == 0
+    }
+
+    /// Warns once for the whole job.
+    pub(crate) fn warn(&self, message: std::fmt::Arguments) {
+        if self.is_first() {
+            tracing::warn!("{message}");
+        }
     }
 
     pub(crate) fn gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        if self.size == 1 {
+        if self.size() == 1 {
             return Ok(vec![value]);
         }
         distributed(|| {
-            self.strategy
+            self.backend
                 .all_gather(&codec::to_bytes(&value)?)?
                 .iter()
                 .map(|bytes| codec::from_bytes(bytes))
@@ -63,7 +77,7 @@ impl Ranks {
         value: T,
         merge: impl FnMut(T, T) -> T,
     ) -> Result<T> {
-        if self.size == 1 {
+        if self.size() == 1 {
             return Ok(value);
         }
         Ok(self.gather(value)?.into_iter().reduce(merge).expect("a job has a rank"))
@@ -78,7 +92,7 @@ impl Ranks {
     }
 
     pub(crate) fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
-        if self.size == 1 {
+        if self.size() == 1 {
             return Ok(value);
         }
         let mut bytes = distributed(|| codec::to_bytes(&value))?;
@@ -87,24 +101,12 @@ impl Ranks {
     }
 
     pub(crate) fn broadcast_bytes(&self, bytes: &mut Vec<u8>) -> Result<()> {
-        self.in_place(|| self.strategy.broadcast(bytes))
-    }
-
-    pub(crate) fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
-        self.in_place(|| self.strategy.all_reduce(tensors))
-    }
-
-    pub(crate) fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        self.in_place(|| self.strategy.reduce_scatter(parts))
-    }
-
-    pub(crate) fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-        self.in_place(|| self.strategy.all_gather_parts(parts))
+        if self.size() == 1 { Ok(()) } else { distributed(|| self.backend.broadcast(bytes)) }
     }
 
     /// Refuses a job whose ranks differ in any of these named facts.
     pub(crate) fn require_agreement(&self, facts: impl FnOnce() -> BTreeMap<String, String>) -> Result<()> {
-        if self.size == 1 {
+        if self.size() == 1 {
             return Ok(());
         }
         let all = self.gather(facts())?;

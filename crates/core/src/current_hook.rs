@@ -18,14 +18,14 @@ pub(crate) enum Hook {
 }
 
 #[derive(Default)]
-pub(crate) struct Calling {
+pub(crate) struct CurrentHook {
     /// Each listener's name, with `#2` and so on after a name that is taken.
     pub(crate) keys: Vec<String>,
     listener: Option<usize>,
     pub(crate) hook: Hook,
 }
 
-impl Calling {
+impl CurrentHook {
     pub(crate) fn new(names: impl Iterator<Item = String>) -> Self {
         Self { keys: keys_of(names), ..Self::default() }
     }

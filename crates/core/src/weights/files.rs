@@ -8,11 +8,11 @@ use burn::store::burn_pack;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::checkpoint::manifest::{MANIFEST_FILE, file_size};
-use crate::checkpoint::{MODEL_FILE, safetensors};
+use super::safetensors;
 use crate::error::{Error, Result};
-use crate::internal::WholeFile;
+use crate::fs::{WholeFile, file_size};
 
+pub(crate) const MODEL_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 
 #[derive(Deserialize)]
@@ -20,18 +20,13 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
-/// The weights or their index in `folder`, unless it is a checkpoint, which must pass its checksums.
-pub(super) fn in_folder(folder: &Path) -> Option<PathBuf> {
-    let is_checkpoint =
-        [MANIFEST_FILE, crate::checkpoint::RECORD_FILE].iter().any(|it| folder.join(it).exists());
-    [MODEL_FILE, INDEX_FILE]
-        .map(|name| folder.join(name))
-        .into_iter()
-        .find(|it| !is_checkpoint && it.exists())
+/// The weights file in `folder`, or the index of its shards.
+pub(crate) fn in_folder(folder: &Path) -> Option<PathBuf> {
+    [MODEL_FILE, INDEX_FILE].map(|name| folder.join(name)).into_iter().find(|file| file.exists())
 }
 
 /// The tensors of a safetensors file or an index. Only the headers are read.
-pub(super) fn open(path: &Path) -> Result<Vec<burn_pack::Tensor>> {
+pub(crate) fn open(path: &Path) -> Result<Vec<burn_pack::Tensor>> {
     if path.extension().is_none_or(|extension| extension != "json") {
         return safetensors::open(path).map_err(|cause| Error::checkpoint(path, format!("{cause:#}")));
     }

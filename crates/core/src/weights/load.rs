@@ -11,8 +11,7 @@ use super::assign::{Value, assign};
 use super::pytorch::{InPyTorch, translate};
 use super::rules::Rules;
 use super::slots::{self, Slot};
-use super::{Fingerprints, convert, files, fingerprint, require_same_base};
-use crate::checkpoint::Checkpoint;
+use super::{Fingerprints, convert, fingerprint, require_same_base};
 use crate::error::{Error, Result};
 use crate::precision::is_half;
 
@@ -29,7 +28,7 @@ use crate::precision::is_half;
 /// ```
 #[must_use]
 pub struct Load {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     is_pytorch: bool,
     is_partial: bool,
     is_lazy: bool,
@@ -110,23 +109,6 @@ impl Load {
     pub fn transposed(mut self, pattern: &str, is_transposed: bool) -> Self {
         self.rules.transposed.push((pattern.to_owned(), is_transposed));
         self
-    }
-
-    /// Reads the weights and puts them into `model`.
-    pub fn into_model<M: Module>(self, model: M) -> Result<Loaded<M>> {
-        let (tensors, omitted) = self.read()?;
-        self.apply_to_base(tensors, omitted, model)
-    }
-
-    fn read(&self) -> Result<(Vec<burn_pack::Tensor>, Fingerprints)> {
-        if !self.path.is_dir() {
-            return Ok((files::open(&self.path)?, Fingerprints::new()));
-        }
-        if let Some(file) = files::in_folder(&self.path) {
-            return Ok((files::open(&file)?, Fingerprints::new()));
-        }
-        let mut checkpoint = Checkpoint::open(&self.path)?;
-        Ok((checkpoint.take_weights()?, checkpoint.record.omitted))
     }
 
     /// `model` must already have the weights that a checkpoint has `omitted`.

@@ -3,11 +3,12 @@
 mod assign;
 mod convert;
 mod export;
-mod files;
+pub(crate) mod files;
 mod fingerprint;
 mod load;
 mod pytorch;
 mod rules;
+pub(crate) mod safetensors;
 mod slots;
 
 pub use export::{Adapters, Export, export_for_pytorch};

@@ -9,8 +9,8 @@ use ciborium::Value as Cbor;
 use serde::{Deserialize, Serialize};
 
 use super::{Mean, Metric};
+use crate::comm::Mesh;
 use crate::error::{Error, guard_hook};
-use crate::run::Ranks;
 
 /// Bounds the device memory that unread values hold when log steps are far apart.
 const MOST_UNREAD: usize = 1024;
@@ -80,12 +80,12 @@ struct Part {
 pub(crate) struct Parts(BTreeMap<String, Part>);
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct Aggregator {
     unread: Vec<Entry>,
     totals: BTreeMap<String, Total>,
 }
 
-impl Ledger {
+impl Aggregator {
     pub(crate) fn from_parts(parts: Parts) -> Self {
         let totals = parts.0.into_iter().map(|(name, part)| (name, Total { part, metric: None }));
         Self { unread: Vec::new(), totals: totals.collect() }
@@ -139,9 +139,9 @@ impl Ledger {
     }
 
     /// The sums of all ranks together. A collective.
-    pub(crate) fn merged(&mut self, ranks: &Ranks) -> Result<Parts, Error> {
+    pub(crate) fn merged(&mut self, mesh: &Mesh) -> Result<Parts, Error> {
         let mut merged = Parts::default();
-        for (name, part) in ranks.gather(self.parts()?)?.into_iter().flat_map(|parts| parts.0) {
+        for (name, part) in mesh.gather(self.parts()?)?.into_iter().flat_map(|parts| parts.0) {
             let sum = merged.0.entry(name).or_default();
             sum.mean.merge(part.mean);
             sum.metrics.extend(part.metrics);
@@ -162,16 +162,16 @@ impl Ledger {
     }
 
     /// Replaces the sums with their values, which a resumed run can read without tracking anything. A collective.
-    pub(crate) fn compute_in_place(&mut self, ranks: &Ranks) -> Result<(), Error> {
-        for (name, value) in self.settle(ranks)?.into_iter().filter(|_| ranks.is_first()) {
+    pub(crate) fn compute_in_place(&mut self, mesh: &Mesh) -> Result<(), Error> {
+        for (name, value) in self.compute(mesh)?.into_iter().filter(|_| mesh.is_first()) {
             self.totals.entry(name).or_default().part.mean.add(value, 1.0);
         }
         Ok(())
     }
 
     /// Each name's value over all ranks, which empties the ledger. A collective.
-    pub(crate) fn settle(&mut self, ranks: &Ranks) -> Result<BTreeMap<String, f64>, Error> {
-        let merged = self.merged(ranks)?;
+    pub(crate) fn compute(&mut self, mesh: &Mesh) -> Result<BTreeMap<String, f64>, Error> {
+        let merged = self.merged(mesh)?;
         let mut values = BTreeMap::new();
         for (name, Part { mean, metrics }) in &merged.0 {
             let metric = self.totals.get(name).and_then(|total| total.metric.as_ref());
@@ -186,7 +186,7 @@ impl Ledger {
         }
         // Only a rank that tracked a metric knows its type, so it tells the others the value.
         if merged.0.values().any(|part| !part.metrics.is_empty()) {
-            values = ranks.gather(values)?.into_iter().rev().flatten().collect();
+            values = mesh.gather(values)?.into_iter().rev().flatten().collect();
         }
         self.clear();
         Ok(values)

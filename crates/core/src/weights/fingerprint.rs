@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use burn::store::burn_pack;
 use sha2::{Digest, Sha256};
 
-use crate::checkpoint::encode;
+use super::safetensors::encode;
 
 /// By burn-store's names.
 pub(crate) type Fingerprints = BTreeMap<String, String>;

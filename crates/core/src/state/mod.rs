@@ -1,10 +1,13 @@
 //! The saved state of a callback, a task or a schedule.
 
+mod saved;
+
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use burn::store::{bridge, burn_pack};
 use burn::tensor::{Device, Tensor};
+pub(crate) use saved::{SavedState, TensorSink, TensorSource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

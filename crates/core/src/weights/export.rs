@@ -10,7 +10,6 @@ use burn::tensor::{FloatDType, TensorData};
 use super::pytorch::{InPyTorch, LORA_FACTORS};
 use super::rules::Rules;
 use super::{Translation, convert, files, slots};
-use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result, refuse};
 
 /// Writes `model` as a safetensors file that PyTorch's `load_state_dict` takes. [`Export`] has the settings.
@@ -62,31 +61,20 @@ impl Export {
         Self::new(model.collect(None, None, false), Translation::of(model))
     }
 
-    /// The weights in `checkpoint`, with no need of a model.
-    pub fn from_checkpoint(mut checkpoint: Checkpoint) -> Result<Self> {
-        let tensors = checkpoint.take_weights()?;
-        let Checkpoint { path, record, .. } = checkpoint;
-        let lacks = |name: &str| match name.strip_suffix(LORA_FACTORS[0]) {
-            Some(base) => record
-                .pytorch
-                .get(base)
-                .details
-                .lora_scale
-                .is_none()
-                .then(|| format!("the scale of `{name}`")),
-            None => {
-                record.pytorch.get(name).details.reparameterization.map(|it| format!("the code of `{it}`"))
+    /// Saved tensors, with no model. It fails with a description of what only the model has.
+    pub(crate) fn from_saved(
+        tensors: Vec<burn_pack::Tensor>,
+        translation: Translation,
+    ) -> Result<Self, String> {
+        let missing = |name: &str| match name.strip_suffix(LORA_FACTORS[0]) {
+            Some(base) => {
+                translation.get(base).details.lora_scale.is_none().then(|| format!("the scale of `{name}`"))
             }
+            None => translation.get(name).details.reparameterization.map(|it| format!("the code of `{it}`")),
         };
-        let omitted = record.omitted.keys().next().map(|name| format!("frozen weights, such as `{name}`"));
-        match omitted.or_else(|| tensors.iter().find_map(|tensor| lacks(&tensor.name))) {
-            Some(lack) => Err(Error::checkpoint(
-                &path,
-                format!(
-                    "it does not hold {lack}; load it into its model with `Checkpoint::load_into`, and export that"
-                ),
-            )),
-            None => Ok(Self::new(tensors, record.pytorch)),
+        match tensors.iter().find_map(|tensor| missing(&tensor.name)) {
+            Some(missing) => Err(missing),
+            None => Ok(Self::new(tensors, translation)),
         }
     }
 
@@ -151,7 +139,7 @@ impl Export {
     /// tensors under the patterns in `whole`, such as a new head's.
     pub fn to_adapter_file(mut self, path: impl AsRef<Path>, whole: &[&str]) -> Result<Adapters> {
         let (mut tensors, mut modules) = (Vec::new(), BTreeMap::new());
-        let is_whole = |name: &str| whole.iter().any(|pattern| crate::model::matches(pattern, name));
+        let is_whole = |name: &str| whole.iter().any(|pattern| crate::pattern::matches(pattern, name));
         for ours in self.tensors.keys().filter(|name| !is_whole(name)).cloned().collect::<Vec<_>>() {
             let InPyTorch { name, is_transposed, details } = self.translation.get(&ours);
             let Some(scale) = details.lora_scale.filter(|_| !self.rules.skips(&name)) else { continue };
@@ -176,7 +164,7 @@ impl Export {
         self.tensors.retain(|name, _| is_whole(name));
         self.rules
             .transposed
-            .retain(|(pattern, _)| self.tensors.keys().any(|it| crate::model::matches(pattern, it)));
+            .retain(|(pattern, _)| self.tensors.keys().any(|it| crate::pattern::matches(pattern, it)));
         tensors.extend(self.into_tensors()?);
         let wrapped =
             tensors.into_iter().map(|tensor| named(format!("base_model.model.{}", tensor.name), tensor));

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::internal::suggest;
-use crate::model::matches;
+use crate::pattern::matches;
+use crate::suggest::suggest;
 
 #[derive(Default)]
 pub(super) struct Rules {

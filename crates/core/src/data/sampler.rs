@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 
-use super::loader::{Extent, Key, Loader, Ticket};
-use super::stream::Reader;
+use super::loader::{Extent, ItemRef, Key, Loader};
+use super::stream_reader::StreamReader;
 use super::{Batching, Cursor};
 use crate::error::guard;
 use crate::seed::{self, Purpose};
 
 /// Which part of an epoch to cut, and for whom.
 #[derive(Clone, Copy)]
-pub(super) struct Cutting {
+pub(super) struct SamplerConfig {
     pub(super) batching: Batching,
     pub(super) batches_per_step: usize,
     pub(super) rank: usize,
@@ -24,33 +24,33 @@ pub(super) struct Cutting {
 }
 
 /// This process's part of one step.
-pub(super) struct Window {
+pub(super) struct StepItems {
     /// Rounds run in turn. A round has a slice for each device, less any that would be empty.
-    pub(super) rounds: Vec<Vec<Vec<Ticket>>>,
+    pub(super) rounds: Vec<Vec<Vec<ItemRef>>>,
     /// The positions that the step covers, over all processes.
     pub(super) positions: Range<u64>,
     /// Whether this process has, or may have, items after it.
     pub(super) has_more: bool,
 }
 
-enum Supply {
+enum ItemSource {
     InOrder,
     Ordered(Vec<usize>),
-    Stream(Reader),
+    Stream(StreamReader),
 }
 
-pub(super) struct Cutter {
-    cutting: Cutting,
-    supply: Supply,
+pub(super) struct Sampler {
+    config: SamplerConfig,
+    source: ItemSource,
     /// A stream is read one step ahead, because `drop_last` may leave the next step nothing.
-    ahead: Option<Window>,
+    ahead: Option<StepItems>,
 }
 
-impl Cutter {
-    pub(super) fn new(loader: &Loader, cutting: Cutting) -> Result<Self> {
-        let Cutting { epoch, epoch_seed, .. } = cutting;
-        let supply = match (&loader.extent, &loader.order) {
-            (Extent::Indexed { .. }, None) => Supply::InOrder,
+impl Sampler {
+    pub(super) fn new(loader: &Loader, config: SamplerConfig) -> Result<Self> {
+        let SamplerConfig { epoch, epoch_seed, .. } = config;
+        let source = match (&loader.extent, &loader.order) {
+            (Extent::Indexed { .. }, None) => ItemSource::InOrder,
             (&Extent::Indexed { len }, Some(order)) => {
                 let indices = guard(|| order.indices(len, epoch, &mut seed::host_rng(epoch_seed)));
                 let (indices, promised) = (indices.context("ordering the items")?, order.epoch_length(len));
@@ -61,24 +61,30 @@ impl Cutter {
                 );
                 let largest = indices.iter().copied().max().unwrap_or(0);
                 ensure!(largest < len, "the order gave index {largest}, but the dataset has {len} items");
-                Supply::Ordered(indices)
+                ItemSource::Ordered(indices)
             }
             (Extent::Stream { partitions, open }, _) => {
                 let start = |partition| {
                     let seed = seed::derive(epoch_seed, Purpose::Order, &[partition as u64]);
                     Cursor { partition, offset: 0, epoch, seed }
                 };
-                let mine = (cutting.rank..*partitions).step_by(cutting.processes).map(start).collect();
-                Supply::Stream(Reader::new(open, *partitions, mine, cutting.position, loader.drop_last)?)
+                let mine = (config.rank..*partitions).step_by(config.processes).map(start).collect();
+                ItemSource::Stream(StreamReader::new(
+                    open,
+                    *partitions,
+                    mine,
+                    config.position,
+                    loader.drop_last,
+                )?)
             }
         };
-        Ok(Self { cutting, supply, ahead: None })
+        Ok(Self { config, source, ahead: None })
     }
 
     /// The next step's window. Past the end they are empty, for a rank that must keep up with others.
-    pub(super) fn next(&mut self) -> Result<Window> {
+    pub(super) fn next(&mut self) -> Result<StepItems> {
         let mut window = self.ahead.take().map_or_else(|| self.cut(), Ok)?;
-        if window.has_more && matches!(&self.supply, Supply::Stream(reader) if reader.drop_last) {
+        if window.has_more && matches!(&self.source, ItemSource::Stream(reader) if reader.drop_last) {
             let ahead = self.cut()?;
             window.has_more = ahead.has_more || !ahead.rounds.is_empty();
             self.ahead = Some(ahead);
@@ -86,38 +92,38 @@ impl Cutter {
         Ok(window)
     }
 
-    fn cut(&mut self) -> Result<Window> {
-        let Cutting { batching, batches_per_step, devices, position: start, .. } = self.cutting;
+    fn cut(&mut self) -> Result<StepItems> {
+        let SamplerConfig { batching, batches_per_step, devices, position: start, .. } = self.config;
         let end = batching.end.unwrap_or(u64::MAX);
         let mut rounds = Vec::new();
         for _ in 0..batches_per_step {
-            let from = self.cutting.position;
+            let from = self.config.position;
             if from >= end {
                 break;
             }
-            self.cutting.position = end.min(from + batching.batch);
-            let share = self.share(from..self.cutting.position)?;
+            self.config.position = end.min(from + batching.batch);
+            let share = self.share(from..self.config.position)?;
             rounds.extend(split(share, batching.cuts).into_iter().map(|round| split(round, devices)));
         }
-        let is_dry = matches!(&self.supply, Supply::Stream(reader) if reader.is_dry());
-        Ok(Window {
+        let is_exhausted = matches!(&self.source, ItemSource::Stream(reader) if reader.is_exhausted());
+        Ok(StepItems {
             rounds,
-            positions: start..self.cutting.position,
-            has_more: self.cutting.position < end && !is_dry,
+            positions: start..self.config.position,
+            has_more: self.config.position < end && !is_exhausted,
         })
     }
 
-    fn share(&mut self, batch: Range<u64>) -> Result<Vec<Ticket>> {
-        let Cutting { rank, processes, .. } = self.cutting;
+    fn share(&mut self, batch: Range<u64>) -> Result<Vec<ItemRef>> {
+        let SamplerConfig { rank, processes, .. } = self.config;
         let mine = even_part((batch.end - batch.start) as usize, processes, rank);
         let positions = mine.map(|offset| batch.start as usize + offset);
-        let ticket = |position: usize, index| Ticket { position: position as u64, key: Key::Index(index) };
-        Ok(match &mut self.supply {
-            Supply::InOrder => positions.map(|position| ticket(position, position)).collect(),
-            Supply::Ordered(indices) => {
-                positions.map(|position| ticket(position, indices[position])).collect()
+        let item = |position: usize, index| ItemRef { position: position as u64, key: Key::Index(index) };
+        Ok(match &mut self.source {
+            ItemSource::InOrder => positions.map(|position| item(position, position)).collect(),
+            ItemSource::Ordered(indices) => {
+                positions.map(|position| item(position, indices[position])).collect()
             }
-            Supply::Stream(reader) => reader.read(batch.end)?,
+            ItemSource::Stream(reader) => reader.read(batch.end)?,
         })
     }
 }
@@ -128,10 +134,10 @@ fn even_part(len: usize, parts: usize, index: usize) -> Range<usize> {
     start(index)..start(index + 1)
 }
 
-/// Cuts `tickets` evenly, leaving out the empty parts.
-fn split(tickets: Vec<Ticket>, parts: usize) -> Vec<Vec<Ticket>> {
-    match parts.min(tickets.len()) {
-        1 => vec![tickets],
-        parts => (0..parts).map(|index| tickets[even_part(tickets.len(), parts, index)].to_vec()).collect(),
+/// Cuts `items` evenly, leaving out the empty parts.
+fn split(items: Vec<ItemRef>, parts: usize) -> Vec<Vec<ItemRef>> {
+    match parts.min(items.len()) {
+        1 => vec![items],
+        parts => (0..parts).map(|index| items[even_part(items.len(), parts, index)].to_vec()).collect(),
     }
 }
