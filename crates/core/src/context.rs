@@ -4,31 +4,26 @@ use std::any::Any;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::checkpoint::store::check_weights_name;
-use crate::checkpoint::{Store, check_name};
-use crate::comm::{Group, Mesh};
+use crate::checkpoint::{Store, check_name, check_weights_name};
 use crate::current_hook::CurrentHook;
+use crate::engine::Engine;
 use crate::error::{Result, refuse};
 use crate::logger::Image;
+use crate::media::Media;
 use crate::metrics::Metrics;
-use crate::model::{AnyModule, Model};
-use crate::optim::Phase;
+use crate::model::Model;
 use crate::options::Options;
 use crate::overrides::Overrides;
-use crate::pipeline::{AnyStages, Placement};
 use crate::precision::LossScale;
 use crate::requests::Requests;
-use crate::run::{Lane, Media, spread};
 use crate::seed::{self, Purpose};
-use crate::timeline::Timeline;
-use crate::{Parameter, Plan, Progress, Stage, StopReason, Tensors, Timing};
+use crate::{Activity, Parameter, Plan, Progress, Stage, StopReason, Tensors, Timing};
 
 /// A hook's view of the run. Requests to stop or save take effect at the end of the step, on all
 /// ranks, whichever rank made them. Changes to the model or the learning rate must be made on all.
@@ -37,20 +32,8 @@ pub struct Context {
     pub(crate) stage: Stage,
     pub(crate) plan: Option<Plan>,
     pub(crate) run_dir: Option<PathBuf>,
-    pub(crate) mesh: Mesh,
-    pub(crate) lanes: Vec<Lane>,
-    pub(crate) group: Group,
-    pub(crate) strategy: Arc<dyn crate::Strategy>,
-    pub(crate) model: Model,
-    /// The task's stages, if it has any.
-    pub(crate) chain: Option<AnyStages>,
-    /// Where they are, in a pipeline.
-    pub(crate) placement: Option<Placement>,
-    /// The time in each, while that is being measured.
-    pub(crate) stage_times: Option<Vec<Duration>>,
+    pub(crate) engine: Engine,
     pub(crate) evaluation_weights: Option<Tensors>,
-    pub(crate) phases: Vec<Phase>,
-    pub(crate) phase: usize,
     pub(crate) progress: Progress,
     pub(crate) stopped: Option<StopReason>,
     pub(crate) metrics: Metrics,
@@ -60,11 +43,35 @@ pub struct Context {
     pub(crate) requests: Requests,
     pub(crate) overrides: Overrides,
     pub(crate) claims: BTreeMap<String, usize>,
-    pub(crate) timeline: Timeline,
 }
 
 /// The run.
 impl Context {
+    pub(crate) fn new(
+        options: Arc<Options>,
+        stage: Stage,
+        engine: Engine,
+        current_hook: CurrentHook,
+    ) -> Self {
+        Self {
+            options,
+            stage,
+            plan: None,
+            run_dir: None,
+            engine,
+            evaluation_weights: None,
+            progress: Progress::default(),
+            stopped: None,
+            metrics: Metrics::default(),
+            is_log_step: false,
+            media: Vec::new(),
+            current_hook,
+            requests: Requests::default(),
+            overrides: Overrides::default(),
+            claims: BTreeMap::new(),
+        }
+    }
+
     /// The trainer's options, with `fast_dev_run` and `overfit_batches` spelt out.
     pub fn options(&self) -> &Options {
         &self.options
@@ -116,7 +123,12 @@ impl Context {
 
     /// Where the time has gone since the previous call. The first call starts the recording.
     pub fn take_timings(&mut self) -> Vec<Timing> {
-        self.timeline.take()
+        self.engine.timeline.take()
+    }
+
+    /// Attributes the time since the previous lap to `activity`.
+    pub(crate) fn lap(&mut self, activity: Activity) {
+        self.engine.timeline.lap(activity);
     }
 }
 
@@ -163,7 +175,7 @@ impl Context {
 impl Context {
     /// The model in training mode, if `M` is the task's model type.
     pub fn model<M: Module + 'static>(&self) -> Option<&M> {
-        (self.model.module() as &dyn Any).downcast_ref()
+        (self.engine.model.module() as &dyn Any).downcast_ref()
     }
 
     /// A copy of the model as evaluation sees it, if `M` is the task's model type.
@@ -175,38 +187,30 @@ impl Context {
 
     /// Goes on with another model of the same type, paths and shapes. Optimizer state is kept.
     pub fn replace_model<M: Module + 'static>(&mut self, model: M) -> Result<()> {
-        let module: Box<dyn AnyModule> = match &self.placement {
-            Some(placement) => spread(Box::new(model), &self.lanes, placement),
-            None => Box::new(model),
-        };
-        let settled = self.seeded(|| Model::new(module.as_ref(), self.options.precision.weight_dtype()));
-        self.override_frozen(None, |model| model.replace(settled))
+        let module = self.engine.place(Box::new(model));
+        let new = self.seeded(|| Model::new(module.as_ref(), self.options.precision.weight_dtype()));
+        self.override_frozen(None, |model| model.replace(new))
     }
 
     /// The model's weights and buffers, each once.
     pub fn parameters(&self) -> &[Parameter] {
-        &self.model.layout().parameters
+        &self.engine.model.layout().parameters
     }
 
     /// The current value of every weight and buffer.
     pub fn weights(&self) -> Tensors {
-        self.model.tensors(|parameter| parameter.dtype.is_float())
+        self.engine.model.tensors(|parameter| parameter.dtype.is_float())
     }
 
     /// The Euclidean norm of all of `tensors` together, summed in a fixed order, unless there are none.
     /// For the gradients of a sharded run it is a collective.
     pub fn norm(&self, tensors: &Tensors) -> Result<Option<Tensor<1>>> {
-        let lane = &self.lanes[0];
-        let mut squares: Vec<_> = lane.run(|| tensors.squares(&lane.device)).into_iter().collect();
-        if tensors.is_remote.is_some() {
-            self.group.all_reduce_list(&mut squares)?;
-        }
-        Ok(squares.pop().map(|squares| squares.sum().sqrt()))
+        self.engine.norm(tensors)
     }
 
     /// Sets the model's weights and buffers.
     pub fn set_weights(&mut self, weights: &Tensors) {
-        self.model.set_tensors(weights);
+        self.engine.model.set_tensors(weights);
     }
 
     /// Makes evaluation use `weights`, such as an average, and `None` the model's own. Set it by
@@ -228,20 +232,28 @@ impl Context {
 
     /// The paths of the frozen weights, and of the switches of frozen dropout and batch-norm layers.
     pub fn frozen(&self) -> Vec<String> {
-        self.model.layout().frozen_paths()
+        self.engine.model.layout().frozen_paths()
     }
 
     /// Freezes exactly these paths, as [`frozen`](Self::frozen) gives them, and unfreezes the rest.
     pub fn set_frozen(&mut self, paths: &[String]) -> Result<()> {
-        self.model.require_switches(paths)?;
+        self.engine.model.require_switches(paths)?;
         self.override_frozen(None, |model| {
             model.set_frozen(paths);
             Ok(())
         })
     }
 
+    fn override_frozen(
+        &mut self,
+        pattern: Option<&str>,
+        change: impl FnOnce(&mut Model) -> Result<()>,
+    ) -> Result<()> {
+        self.overrides.change_frozen(&mut self.engine.model, &self.current_hook, pattern, change)
+    }
+
     pub(crate) fn model_to_evaluate(&self) -> Model {
-        let mut model = self.model.for_evaluation();
+        let mut model = self.engine.model.for_evaluation();
         if let Some(weights) = &self.evaluation_weights {
             model.set_tensors(weights);
         }
@@ -253,24 +265,24 @@ impl Context {
 impl Context {
     /// The running [phase](crate::Optimization::phases). It is empty with one optimizer.
     pub fn phase(&self) -> &str {
-        self.phases.get(self.phase).map_or("", |phase| &phase.name)
+        self.engine.phases.get(self.engine.phase).map_or("", |phase| &phase.name)
     }
 
     /// The rates of the coming updates, named `lr`, then `/phase` and `/group` where there are some.
     pub fn learning_rates(&mut self) -> Vec<(String, f64)> {
-        self.phases.iter_mut().flat_map(|phase| phase.learning_rates(&self.progress)).collect()
+        self.engine.phases.iter_mut().flat_map(|phase| phase.learning_rates(&self.progress)).collect()
     }
 
     /// The running phase's loss scale, when the model computes in f16.
     pub fn loss_scale(&self) -> Option<f64> {
-        self.phases.get(self.phase)?.loss_scale.map(LossScale::factor)
+        self.engine.phases.get(self.engine.phase)?.loss_scale.map(LossScale::factor)
     }
 
     /// Fixes every optimizer's main rate, in place of warm-up and schedules; groups keep their ratio
     /// to it. `None` goes back to the schedules. This is saved, and holds for as long as the run has
     /// this callback.
     pub fn set_learning_rate(&mut self, rate: Option<f64>) -> Result<()> {
-        self.override_rate(rate)
+        self.overrides.change_rate(&mut self.engine.phases, &self.current_hook, rate)
     }
 }
 
@@ -314,7 +326,7 @@ impl Context {
 
     /// Whether a checkpoint would now leave out `parameter`, under `checkpoint_frozen_weights = false`.
     pub fn checkpoint_omits(&self, parameter: &Parameter) -> bool {
-        self.model.omits(parameter.path())
+        self.engine.model.omits(parameter.path())
     }
 
     /// Where the checkpoint called `name` is or would be.
@@ -328,54 +340,54 @@ impl Context {
     /// This process's first device, without autodiff. The model lives there, or in a pipeline its
     /// first stage.
     pub fn device(&self) -> &Device {
-        &self.lanes[0].device
+        self.engine.device()
     }
 
     /// The accelerator's figures for each of this process's devices.
     pub fn device_stats(&self) -> Vec<Vec<(String, f64)>> {
-        self.lanes.iter().map(|lane| lane.processor.stats()).collect()
+        self.engine.devices.iter().map(|device| device.processor.stats()).collect()
     }
 
     /// Runs `draw` with the device's generator seeded from the seed and the step, so that a hook
     /// that samples is as repeatable as training. Calls must not nest.
     pub fn seeded<T>(&self, draw: impl FnOnce() -> T) -> T {
-        let _turn = seed::lock_generator();
+        let _lock = seed::lock_generator();
         self.device().seed(seed::derive(self.options.seed, Purpose::Hook, &[self.progress.global_step]));
         draw()
     }
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.mesh.place.rank
+        self.engine.mesh.rank()
     }
 
     /// Its rank on its node.
     pub fn local_rank(&self) -> usize {
-        self.mesh.place.local_rank
+        self.engine.mesh.place.local_rank
     }
 
     /// Processes in the job.
     pub fn world_size(&self) -> usize {
-        self.mesh.size()
+        self.engine.mesh.size()
     }
 
     /// Whether this is rank 0, which alone should print and write.
     pub fn is_global_zero(&self) -> bool {
-        self.mesh.is_first()
+        self.engine.mesh.is_first()
     }
 
     /// Waits for every rank.
     pub fn barrier(&self) -> Result<()> {
-        self.mesh.barrier()
+        self.engine.mesh.barrier()
     }
 
     /// Rank 0's `value`.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
-        self.mesh.broadcast(value)
+        self.engine.mesh.broadcast(value)
     }
 
     /// Every rank's `value`, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        self.mesh.gather(value)
+        self.engine.mesh.gather(value)
     }
 }

@@ -19,19 +19,19 @@ pub(crate) enum Hook {
 
 #[derive(Default)]
 pub(crate) struct CurrentHook {
-    /// Each listener's name, with `#2` and so on after a name that is taken.
+    /// The name of the task's hooks and of each callback, with `#2` and so on after a name that is taken.
     pub(crate) keys: Vec<String>,
-    listener: Option<usize>,
+    index: Option<usize>,
     pub(crate) hook: Hook,
 }
 
 impl CurrentHook {
-    pub(crate) fn new(names: impl Iterator<Item = String>) -> Self {
-        Self { keys: keys_of(names), ..Self::default() }
+    pub(crate) fn new(keys: Vec<String>) -> Self {
+        Self { keys, ..Self::default() }
     }
 
-    pub(crate) fn enter(&mut self, listener: usize, hook: &str) {
-        self.listener = Some(listener);
+    pub(crate) fn enter(&mut self, index: usize, hook: &str) {
+        self.index = Some(index);
         self.hook = match hook {
             "setup" => Hook::Setup,
             "on_fit_start" => Hook::FitStart,
@@ -40,11 +40,11 @@ impl CurrentHook {
     }
 
     pub(crate) fn leave(&mut self) {
-        (self.listener, self.hook) = (None, Hook::Later);
+        (self.index, self.hook) = (None, Hook::Later);
     }
 
     pub(crate) fn key(&self) -> &str {
-        self.listener.and_then(|listener| self.keys.get(listener)).map_or(CALLER, String::as_str)
+        self.index.and_then(|index| self.keys.get(index)).map_or(CALLER, String::as_str)
     }
 
     pub(crate) fn has(&self, key: &str) -> bool {

@@ -16,11 +16,13 @@ mod companions;
 mod context;
 mod current_hook;
 pub mod data;
+mod engine;
 mod error;
 mod fs;
 #[doc(hidden)]
 pub mod internal;
 pub mod logger;
+mod media;
 pub mod metrics;
 mod model;
 pub mod optim;

@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::Context;
 use crate::current_hook::{CurrentHook, Hook};
 use crate::error::Result;
 use crate::model::Model;
+use crate::optim::Phase;
 
 const MAIN_RATE: &str = "lr";
 
@@ -93,7 +93,7 @@ fn frozen_in(model: &Model) -> BTreeSet<String> {
     model.layout().frozen_paths().into_iter().collect()
 }
 
-fn switch<'a>(model: &mut Model, changes: impl IntoIterator<Item = (&'a String, bool)>) {
+fn apply_frozen<'a>(model: &mut Model, changes: impl IntoIterator<Item = (&'a String, bool)>) {
     let (before, mut frozen) = (frozen_in(model), frozen_in(model));
     for (path, is_frozen) in changes {
         _ = if is_frozen { frozen.insert(path.clone()) } else { frozen.remove(path) };
@@ -103,72 +103,83 @@ fn switch<'a>(model: &mut Model, changes: impl IntoIterator<Item = (&'a String, 
     }
 }
 
-impl Context {
+impl Overrides {
     /// Runs `change`, and notes what it freezes and unfreezes. All that is under `pattern` counts, changed or not.
-    pub(crate) fn override_frozen(
+    pub(crate) fn change_frozen(
         &mut self,
+        model: &mut Model,
+        hook: &CurrentHook,
         pattern: Option<&str>,
         change: impl FnOnce(&mut Model) -> Result<()>,
     ) -> Result<()> {
-        let (by, Overrides { frozen, frozen_at_setup, .. }) =
-            (author(&self.current_hook), &mut self.overrides);
+        let (by, Self { frozen, frozen_at_setup, .. }) = (author(hook), self);
         if frozen.active.insert(by.clone()) && by.1 == Hook::FitStart {
             let is_outdated =
                 |path: &String, change: &mut Change<_>| change.by == by && !frozen.later.contains_key(path);
             let outdated: Vec<_> = frozen.at_start.extract_if(.., is_outdated).collect();
-            switch(&mut self.model, outdated.iter().map(|(path, _)| (path, frozen_at_setup.contains(path))));
+            apply_frozen(model, outdated.iter().map(|(path, _)| (path, frozen_at_setup.contains(path))));
         }
-        let before = frozen_in(&self.model);
-        change(&mut self.model)?;
-        let after = frozen_in(&self.model);
+        let before = frozen_in(model);
+        change(model)?;
+        let after = frozen_in(model);
         let mut paths = &before ^ &after;
-        paths.extend(pattern.into_iter().flat_map(|pattern| self.model.layout().switches_under(pattern)));
+        paths.extend(pattern.into_iter().flat_map(|pattern| model.layout().switches_under(pattern)));
         let note = |path| {
             (path, frozen.note(String::as_str(path), Change { to: after.contains(path), by: by.clone() }))
         };
-        switch(&mut self.model, paths.iter().map(note));
+        apply_frozen(model, paths.iter().map(note));
         Ok(())
     }
 
-    pub(crate) fn override_rate(&mut self, rate: Option<f64>) -> Result<()> {
-        self.force_rate(rate)?;
-        let (by, rates) = (author(&self.current_hook), &mut self.overrides.rates);
-        rates.active.insert(by.clone());
-        let rate = rates.note(MAIN_RATE, Change { to: rate, by });
-        self.force_rate(rate)
+    pub(crate) fn change_rate(
+        &mut self,
+        phases: &mut [Phase],
+        hook: &CurrentHook,
+        rate: Option<f64>,
+    ) -> Result<()> {
+        // Forcing the rate checks it, so that one that is refused is not noted.
+        force_rate(phases, rate)?;
+        let by = author(hook);
+        self.rates.active.insert(by.clone());
+        force_rate(phases, self.rates.note(MAIN_RATE, Change { to: rate, by }))
     }
 
     /// The rate that a hook has fixed.
     pub(crate) fn fixed_rate(&self) -> Option<f64> {
-        self.overrides.rates.values().into_values().next().flatten()
+        self.rates.values().into_values().next().flatten()
     }
 
     /// Makes a checkpoint's changes again, after `setup`.
-    pub(crate) fn inherit_overrides(&mut self, saved: Overrides) -> Result<()> {
-        let own = &mut self.overrides;
-        own.frozen_at_setup = frozen_in(&self.model);
-        own.frozen.inherit(saved.frozen, &self.current_hook);
-        own.rates.inherit(saved.rates, &self.current_hook);
-        switch(&mut self.model, own.frozen.values());
-        self.force_rate(self.fixed_rate())
+    pub(crate) fn inherit(
+        &mut self,
+        saved: Self,
+        model: &mut Model,
+        phases: &mut [Phase],
+        hook: &CurrentHook,
+    ) -> Result<()> {
+        self.frozen_at_setup = frozen_in(model);
+        self.frozen.inherit(saved.frozen, hook);
+        self.rates.inherit(saved.rates, hook);
+        apply_frozen(model, self.frozen.values());
+        force_rate(phases, self.fixed_rate())
     }
 
     /// Only a warning, because a hook may act just on a run's first start, and its change must then hold.
-    pub(crate) fn warn_of_unrepeated_overrides(&self) {
-        let Overrides { frozen, rates, frozen_at_setup } = &self.overrides;
+    pub(crate) fn warn_of_unrepeated(&self) {
+        let Self { frozen, rates, frozen_at_setup } = self;
         let path = frozen.unrepeated().find(|(path, change)| change.to != frozen_at_setup.contains(*path));
         let rate = rates.unrepeated().find(|(_, change)| change.to.is_some());
         let path = path.map(|(path, change)| (format!("`{path}`"), &change.by.0));
         let rate = rate.map(|(_, change)| ("the learning rate".to_owned(), &change.by.0));
-        for (what, key) in path.into_iter().chain(rate).filter(|_| self.is_global_zero()) {
+        for (what, key) in path.into_iter().chain(rate) {
             tracing::warn!(
                 "`{key}` changed {what} when the run began, and has not this time; that still holds, \
                  unless the hook undoes it"
             );
         }
     }
+}
 
-    fn force_rate(&mut self, rate: Option<f64>) -> Result<()> {
-        self.phases.iter_mut().try_for_each(|phase| phase.force_learning_rate(rate))
-    }
+fn force_rate(phases: &mut [Phase], rate: Option<f64>) -> Result<()> {
+    phases.iter_mut().try_for_each(|phase| phase.force_learning_rate(rate))
 }

@@ -101,7 +101,7 @@ pub(crate) struct StepInfo<'a> {
     pub(crate) world_size: usize,
 }
 
-/// What a step leaves behind.
+/// What a step has logged and counted.
 #[derive(Default)]
 pub(crate) struct StepLogs {
     pub(crate) entries: Vec<Entry>,
@@ -110,23 +110,23 @@ pub(crate) struct StepLogs {
 
 /// The stages that a step has yet to run: all of them, or in a pipeline the last.
 pub(crate) struct StagesLeft<'a> {
-    pub(crate) chain: &'a AnyStages,
+    pub(crate) stages: &'a AnyStages,
     pub(crate) model: &'a dyn AnyModule,
     pub(crate) first: usize,
     pub(crate) input: Activations,
 }
 
-/// The surroundings of one call of a task's step.
+/// What one call of a task's step can see, and where it logs.
 pub struct Step<'a> {
-    pub(crate) setting: StepInfo<'a>,
+    pub(crate) info: StepInfo<'a>,
     pub(crate) device: &'a Device,
     pub(crate) companions: &'a Companions,
     pub(crate) items: usize,
     pub(crate) seed: u64,
-    pub(crate) rng: Option<HostRng>,
-    pub(crate) turn: RngGuard<'a>,
+    pub(crate) host_rng: Option<HostRng>,
+    pub(crate) device_rng: RngGuard<'a>,
     pub(crate) stages: Option<StagesLeft<'a>>,
-    pub(crate) notes: StepLogs,
+    pub(crate) logs: StepLogs,
 }
 
 impl<'a> Step<'a> {
@@ -138,27 +138,27 @@ impl<'a> Step<'a> {
     /// The float type that the model computes in. Cast its float inputs to this, and its outputs to f32
     /// before the loss.
     pub fn dtype(&self) -> FloatDType {
-        self.setting.dtype
+        self.info.dtype
     }
 
     /// What the trainer is doing.
     pub fn stage(&self) -> Stage {
-        self.setting.stage
+        self.info.stage
     }
 
     /// Where training stands. A training step does not count itself.
     pub fn progress(&self) -> &'a Progress {
-        self.setting.progress
+        self.info.progress
     }
 
     /// The running [phase](crate::Optimization::phases). It is empty with one optimizer.
     pub fn phase(&self) -> &'a str {
-        self.setting.phase
+        self.info.phase
     }
 
     /// The name of the loader that this slice came from.
     pub fn loader(&self) -> &'a str {
-        self.setting.loader
+        self.info.loader
     }
 
     /// Items in this slice; never 0.
@@ -168,32 +168,32 @@ impl<'a> Step<'a> {
 
     /// This process's rank. Collectives are for hooks: a rank with an empty slice runs no step.
     pub fn rank(&self) -> usize {
-        self.setting.rank
+        self.info.rank
     }
 
     /// Processes in the job.
     pub fn world_size(&self) -> usize {
-        self.setting.world_size
+        self.info.world_size
     }
 
     /// A host generator derived from the seed, the step, the phase and the slice.
     pub fn rng(&mut self) -> &mut HostRng {
-        self.rng.get_or_insert_with(|| seed::host_rng(seed::derive(self.seed, Purpose::Host, &[])))
+        self.host_rng.get_or_insert_with(|| seed::host_rng(seed::derive(self.seed, Purpose::Host, &[])))
     }
 
     /// The result of [the task's stages](crate::Task::configure_stages) for this slice, whose type `T` is
     /// what the last one returns. A step can call it once.
     pub fn run_stages<T: Carry>(&mut self) -> Result<T> {
-        let StagesLeft { chain, model, first, input } = self.stages.take().context(
+        let StagesLeft { stages, model, first, input } = self.stages.take().context(
             "there are no stages to run; implement `Task::configure_stages`, and call `run_stages` once a step",
         )?;
-        let output = (first..chain.len()).try_fold(input, |input, stage| {
-            self.turn.seed(seed::of_stage(self.seed, stage));
-            chain.forward(stage, model, input)
+        let output = (first..stages.len()).try_fold(input, |input, stage| {
+            self.device_rng.seed(seed::of_stage(self.seed, stage));
+            stages.forward(stage, model, input)
         })?;
         output
             .open()
-            .with_context(|| format!("the stages give a {}, not a {}", chain.output, type_name::<T>()))
+            .with_context(|| format!("the stages give a {}, not a {}", stages.output, type_name::<T>()))
     }
 
     /// A module from [`Task::configure_companions`](crate::Task::configure_companions).
@@ -211,23 +211,23 @@ impl<'a> Step<'a> {
     /// for the global batch at each log step, and in evaluation for the whole pass.
     pub fn log(&mut self, name: &str, value: impl Into<Value>) -> Logged<'_> {
         let entry = Entry { name: name.to_owned(), reading: value.into().0, weight: None, per_epoch: false };
-        Logged(self.notes.entries.push_mut(entry))
+        Logged(self.logs.entries.push_mut(entry))
     }
 
     /// Feeds `input` to the metric called `name`, which starts as `empty`. It is computed over all
     /// slices and ranks at the end of the training epoch or of the evaluation pass.
     pub fn track<M: Metric>(&mut self, name: &str, empty: M, input: M::Input) {
         let reading = Reading::tracked(empty, input);
-        self.notes.entries.push(Entry { name: name.to_owned(), reading, weight: None, per_epoch: true });
+        self.logs.entries.push(Entry { name: name.to_owned(), reading, weight: None, per_epoch: true });
     }
 
     /// Adds to a saved counter, such as `tokens`. Only training counts.
     pub fn count(&mut self, name: &str, amount: u64) {
-        self.notes.counts.push((name.to_owned(), amount));
+        self.logs.counts.push((name.to_owned(), amount));
     }
 
     pub(crate) fn rename_prefix(&mut self, from: &str, to: &str) {
-        for entry in self.notes.entries.iter_mut().filter(|entry| entry.name.starts_with(from)) {
+        for entry in self.logs.entries.iter_mut().filter(|entry| entry.name.starts_with(from)) {
             entry.name.replace_range(..from.len(), to);
         }
     }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use burn::tensor::Tensor;
 
 use crate::comm::{Backend, Mesh, TensorCollectives, distributed, with_interconnect};
+use crate::engine::{self, GradientSync, Parallelism};
 use crate::options::Options;
 use crate::{Error, Place, Topology, Work};
 
@@ -79,6 +80,13 @@ pub trait Strategy: Send + Sync {
         inner_for(self, "broadcast")?.broadcast(bytes)
     }
 
+    /// A new way to combine gradients for one run, in place of the sum that the topology implies. This contract is
+    /// no part of the API yet.
+    #[doc(hidden)]
+    fn gradient_sync(&self) -> Option<Box<dyn GradientSync>> {
+        self.inner().and_then(Strategy::gradient_sync)
+    }
+
     /// Tells the other processes that this one has failed. It must not block.
     fn abort(&self, cause: &str) {
         self.inner().inspect(|inner| inner.abort(cause));
@@ -116,6 +124,16 @@ pub(crate) fn connect(
 ) -> Result<Mesh, Error> {
     let place = distributed(|| strategy.connect(&topology, options))?;
     Ok(Mesh::new(Arc::new(AsBackend(strategy.clone())), topology, place))
+}
+
+/// How the engine is to use this process's devices.
+pub(crate) fn parallelism(
+    strategy: &Arc<dyn Strategy>,
+    topology: &Topology,
+    options: &Options,
+) -> Parallelism {
+    let (own_sync, strategy) = (strategy.gradient_sync(), strategy.clone());
+    engine::select(topology, options, Box::new(move |replicas| strategy.run_replicas(replicas)), own_sync)
 }
 
 /// A pointer to a strategy, as the layers below see it.

@@ -9,6 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::data::AnyBatch;
+use crate::engine::AnyTask;
 use crate::model::AnyModule;
 use crate::pipeline::{AnyStages, Stages};
 use crate::predictions::{Row, Rows};
@@ -87,16 +88,8 @@ pub trait Predict: Task {
     ) -> Result<Vec<Self::Output>>;
 }
 
-/// A task without its types, so that the loop is compiled once and not for every user's model.
-pub(crate) trait AnyTask: Any + Send + Sync {
-    fn model(&self, device: &Device) -> Result<Box<dyn AnyModule>>;
-    fn architecture(&self, device: &Device) -> Result<Box<dyn AnyModule>>;
-    fn companions(&self, device: &Device, companions: &mut Companions) -> Result<()>;
-    fn stages(&self, model: &dyn AnyModule) -> Option<AnyStages>;
-    fn optimization(&self, model: &dyn AnyModule, plan: &Plan) -> Result<Optimization>;
-    fn train(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Loss>;
-    fn evaluate(&self, model: &dyn AnyModule, batch: AnyBatch, step: &mut Step) -> Result<Rows>;
-    fn decode_row(&self, bytes: &[u8]) -> Result<Box<dyn Row>>;
+/// A task without its types, as the loop sees it.
+pub(crate) trait TaskWithHooks: AnyTask {
     fn hooks(&mut self) -> Option<&mut dyn Callback>;
 }
 
@@ -177,7 +170,9 @@ impl<T: Task> AnyTask for Erased<T> {
     fn decode_row(&self, bytes: &[u8]) -> Result<Box<dyn Row>> {
         (self.decode)(bytes)
     }
+}
 
+impl<T: Task> TaskWithHooks for Erased<T> {
     fn hooks(&mut self) -> Option<&mut dyn Callback> {
         self.task.as_callback()
     }

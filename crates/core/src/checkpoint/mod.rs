@@ -9,26 +9,28 @@ mod names;
 mod publish;
 mod record;
 mod shard;
-pub(crate) mod store;
+mod store;
 mod weights;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-pub(crate) use crate::state::{SavedState, TensorSink, TensorSource};
-pub(crate) use crate::weights::safetensors::{decode, encode};
+use crate::state::{TensorSink, TensorSource};
+use crate::weights::safetensors::{decode, encode};
 pub use crate::weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
-pub(crate) use crate::weights::{Fingerprints, Translation, fingerprint, require_same_base};
+use crate::weights::{Fingerprints, Translation};
 use burn::module::Module;
 use burn::store::burn_pack;
 pub(crate) use lock::Lock;
 use manifest::{Listed, Verified};
-pub(crate) use record::{Record, RunState};
-pub(crate) use shard::Shard;
+pub(crate) use record::{Record, RunState, SavedSync, Settings, UnfinishedStep};
+use shard::Shard;
+#[doc(hidden)]
+pub use store::check_weights_name;
 pub use store::{BEST, LAST};
 pub(crate) use store::{RecordHeader, Store, check_name};
-pub(crate) use writer::{Save, Snapshot, Writer};
+pub(crate) use writer::{Snapshot, Writer, Writers};
 
 use crate::Progress;
 use crate::comm::Mesh;

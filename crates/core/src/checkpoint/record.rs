@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Fingerprints, Label, Translation};
 use crate::data::DataSize;
+use crate::media::Media;
 use crate::metrics::{Metrics, Parts};
 use crate::optim::SavedPhase;
 use crate::overrides::Overrides;
-use crate::requests::StopRequest;
-use crate::run::{Settings, UnfinishedStep};
+use crate::requests::{Requests, StopRequest};
 use crate::state::SavedState;
 use crate::{Progress, codec};
 
@@ -69,4 +69,37 @@ pub(crate) struct RunState {
     pub(crate) stop_requests: Option<Vec<StopRequest>>,
     #[serde(default, with = "codec::exact", skip_serializing_if = "Option::is_none")]
     pub(crate) unfinished: Option<UnfinishedStep>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) gradient_sync: Option<SavedSync>,
+}
+
+/// The settings that affect a run's result but that a resume may change, as text.
+pub(crate) type Settings = BTreeMap<String, String>;
+
+/// The state of a gradient sync that has any.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SavedSync {
+    pub(crate) name: String,
+    pub(crate) state: SavedState,
+}
+
+/// A step whose validation a signal cut short. It has trained, and has yet to validate and to be recorded.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct UnfinishedStep {
+    pub(crate) before: Progress,
+    pub(crate) loss: Option<f64>,
+    pub(crate) updated: bool,
+    pub(crate) ends_epoch: bool,
+    pub(crate) values: Vec<(String, f64)>,
+    pub(crate) media: Vec<(String, Media)>,
+    pub(crate) requests: Requests,
+}
+
+impl UnfinishedStep {
+    /// Keeps the step's saves and removals for when it is finished.
+    pub(crate) fn postpone(&mut self, requests: &mut Requests) {
+        let now = Requests { may_have_diverged: requests.may_have_diverged, ..Requests::default() };
+        let later = Requests { signal: None, ..std::mem::replace(requests, now) };
+        self.requests = std::mem::take(&mut self.requests).merge(later);
+    }
 }

@@ -12,21 +12,36 @@ use burn::tensor::DType;
 use super::manifest::{Listing, Manifest, NEWEST_VERSION, write_file};
 use super::publish::share_file;
 use super::{
-    MODEL_FILE, RECORD_FILE, Record, Shard, Store, TENSORS_FILE, TRAINING_FILE, TensorSink, Translation,
-    encode,
+    Lock, MODEL_FILE, RECORD_FILE, Record, Shard, Store, TENSORS_FILE, TRAINING_FILE, TensorSink,
+    Translation, encode,
 };
-use crate::error::{Error, Result, guard_own};
+use crate::comm::Mesh;
+use crate::error::{Error, Result, guard_own, refuse};
+
+/// How long a shard that has been written may take to show on a network file system.
+const SHARD_TIMEOUT: Duration = Duration::from_secs(120);
+/// The same after a failure, when it may never come.
+const SHARD_TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(2);
+
+/// The ranks that have a [`Writer`].
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Writers {
+    FirstRank,
+    /// Each writes its shard of the optimizer state, and rank 0 the rest too. The writer's methods are then
+    /// collectives, unless they say otherwise.
+    EveryRank,
+}
 
 /// A run at one step. It holds handles and not copies, so taking it costs the loop next to nothing.
-pub(crate) struct Save {
+struct Save {
     /// One for each set of names that have the same content.
-    pub(crate) snapshots: Vec<Snapshot>,
+    snapshots: Vec<Snapshot>,
     /// The state that the resumable ones share.
-    pub(crate) tensor_sink: TensorSink,
+    tensor_sink: TensorSink,
     /// In a sharded run, this rank's optimizer state, which is then not in `tensor_sink`.
-    pub(crate) shard: Option<Shard>,
+    shard: Option<Shard>,
     /// The checkpoints to remove afterwards.
-    pub(crate) removals: Vec<String>,
+    removals: Vec<String>,
 }
 
 pub(crate) struct Snapshot {
@@ -38,6 +53,8 @@ pub(crate) struct Snapshot {
 
 pub(crate) struct Writer {
     pub(crate) store: Store,
+    mesh: Mesh,
+    writers: Writers,
     sequence: u64,
     pytorch: Translation,
     in_flight: Option<JoinHandle<Result<()>>>,
@@ -49,11 +66,19 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn new(store: Store, pytorch: Translation, device_queues: bool) -> Self {
+    pub(crate) fn new(
+        store: Store,
+        mesh: Mesh,
+        writers: Writers,
+        pytorch: Translation,
+        device_queues: bool,
+    ) -> Self {
         let pinned = device_queues.then(Vec::new);
         Self {
             sequence: store.next_sequence(),
             store,
+            mesh,
+            writers,
             pytorch,
             in_flight: None,
             timeout: Arc::default(),
@@ -66,8 +91,46 @@ impl Writer {
         self.sequence = self.sequence.max(store.next_sequence());
     }
 
-    /// Call [`wait`](Self::wait) before taking the save, so that only one extra copy of the state ever exists.
-    pub(crate) fn start(&mut self, mut save: Save) -> Result<()> {
+    /// Checks at the start of a run, and not at its first save, that every writing rank sees rank 0's `run_dir`.
+    pub(crate) fn require_shared_folder(&self, run_dir: &Path) -> Result<()> {
+        if self.writers == Writers::EveryRank
+            && let Some(rank) = self.mesh.gather(Lock::path(run_dir).exists())?.iter().position(|sees| !sees)
+        {
+            refuse!(
+                "rank {rank} cannot see {}, where each rank of a sharded run writes its part of a checkpoint; \
+                 put run_dir on a file system that all nodes share",
+                run_dir.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Starts to write `snapshots`, of which the resumable ones share `state`, and then to remove `removals`.
+    /// Call [`wait`](Self::wait) before taking them, so that only one extra copy of the state ever exists.
+    pub(crate) fn start(
+        &mut self,
+        snapshots: Vec<Snapshot>,
+        mut state: TensorSink,
+        removals: Vec<String>,
+    ) -> Result<()> {
+        let has_state = snapshots.iter().any(|snapshot| snapshot.record.run.is_some());
+        let is_sharded = has_state && self.writers == Writers::EveryRank;
+        match is_sharded.then(|| self.split_off_shard(&mut state)).transpose()? {
+            shard if self.mesh.is_first() => {
+                self.start_save(Save { snapshots, tensor_sink: state, shard, removals })
+            }
+            Some(shard) => self.start_shard(shard),
+            None => Ok(()),
+        }
+    }
+
+    fn split_off_shard(&self, state: &mut TensorSink) -> Result<Shard> {
+        let folder = if self.mesh.is_first() { self.store.stage_shards()? } else { Default::default() };
+        let (folder, tensor_sink) = (self.mesh.broadcast(folder)?, state.take_optimizer_states());
+        Ok(Shard { folder, rank: self.mesh.rank(), ranks: self.mesh.size(), tensor_sink })
+    }
+
+    fn start_save(&mut self, mut save: Save) -> Result<()> {
         for snapshot in &mut save.snapshots {
             snapshot.record.sequence = self.sequence;
             snapshot.record.pytorch = self.pytorch.clone();
@@ -88,7 +151,7 @@ impl Writer {
     }
 
     /// The part of a rank other than 0.
-    pub(crate) fn start_shard(&mut self, mut shard: Shard) -> Result<()> {
+    fn start_shard(&mut self, mut shard: Shard) -> Result<()> {
         self.pin(|| shard.clone());
         self.spawn(move || guard_own(|| shard.write()))
     }
@@ -105,17 +168,33 @@ impl Writer {
         Ok(())
     }
 
-    /// Reports a write that has failed, without waiting for one that is still going.
+    /// Reports a write that has failed, without waiting for one that is still going. No collective.
     pub(crate) fn poll(&mut self) -> Result<()> {
         if self.in_flight.as_ref().is_some_and(JoinHandle::is_finished) {
-            self.wait(Duration::ZERO)
+            self.join(Duration::ZERO)
         } else {
             Ok(())
         }
     }
 
+    /// Waits for the write in flight. Rank 0 waits for the other ranks in a barrier, where it hears of their failure.
+    pub(crate) fn wait(&mut self) -> Result<()> {
+        if self.writers == Writers::EveryRank {
+            if !self.mesh.is_first() {
+                self.join(Duration::ZERO)?;
+            }
+            self.mesh.barrier()?;
+        }
+        self.join(SHARD_TIMEOUT)
+    }
+
+    /// The same with no collective, for a run that has failed.
+    pub(crate) fn wait_alone(&mut self) -> Result<()> {
+        self.join(SHARD_TIMEOUT_AFTER_FAILURE)
+    }
+
     /// Waits for this rank's files however long they take, and then up to `timeout` for other ranks'.
-    pub(crate) fn wait(&mut self, timeout: Duration) -> Result<()> {
+    fn join(&mut self, timeout: Duration) -> Result<()> {
         self.timeout.get_or_init(|| timeout);
         let died = |_| Err(Error::checkpoint(self.store.dir(), "the thread that writes checkpoints died"));
         let written = self.in_flight.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(died));
@@ -159,7 +238,7 @@ impl Snapshot {
             && training_weights.is_none()
             && record.omitted.is_empty()
             && record.pytorch.fits_version_1()
-            && record.run.as_ref().is_none_or(|run| run.unfinished.is_none());
+            && record.run.as_ref().is_none_or(|run| run.unfinished.is_none() && run.gradient_sync.is_none());
         if fits_version_1 { 1 } else { NEWEST_VERSION }
     }
 }

@@ -28,11 +28,6 @@ pub struct Group {
 }
 
 impl Group {
-    /// A group whose tensors go through the host.
-    pub(crate) fn through_host(mesh: &Mesh) -> Self {
-        Self { mesh: mesh.clone(), interconnect: None }
-    }
-
     /// The group along `axis`. If that is of several devices, `connect` may give them an interconnect.
     pub(crate) fn along(
         axis: Axis,
@@ -40,10 +35,9 @@ impl Group {
         devices: Vec<Device>,
         connect: impl FnOnce() -> anyhow::Result<Option<Box<dyn Interconnect>>>,
     ) -> Result<Self> {
-        if axis == Axis::Processes || mesh.size() * devices.len() == 1 {
-            return Ok(Self::through_host(mesh));
-        }
-        let interconnect = attempt("connect the devices", connect)?;
+        let is_of_several_devices = axis == Axis::Devices && mesh.size() * devices.len() > 1;
+        let interconnect =
+            if is_of_several_devices { attempt("connect the devices", connect)? } else { None };
         let interconnect = interconnect.map(|inner| Arc::new(DeviceCollectives { inner, devices }));
         Ok(Self { mesh: mesh.clone(), interconnect })
     }

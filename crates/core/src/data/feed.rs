@@ -46,12 +46,17 @@ impl MicroBatch {
     }
 
     /// The same items, to be loaded once more.
-    pub(crate) fn again(&self) -> Self {
+    pub(crate) fn reloaded(&self) -> Self {
         Self { items: self.items.clone(), prefetched: None }
     }
 }
 
 impl LocalBatch {
+    /// The size of the global batch. A stream that has ended leaves some of those positions empty.
+    pub(crate) fn global_items(&self) -> f64 {
+        (self.positions.end - self.positions.start) as f64
+    }
+
     pub(crate) fn items(&self) -> u64 {
         self.rounds.iter().flatten().map(|slice| slice.items() as u64).sum()
     }

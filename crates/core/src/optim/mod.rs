@@ -18,23 +18,19 @@
 //!
 //! A pattern names a parameter or a module above it by its path, and `*` stands for any characters.
 
-mod clip;
 mod phase;
 mod plateau;
 mod rule;
 mod schedule;
-mod shards;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::optim::Optimizer;
-pub(crate) use clip::clip;
 pub(crate) use phase::{Phase, SavedPhase};
 pub use plateau::Plateau;
 pub use rule::AdamSettings;
 use rule::Rule;
 use schedule::{Cosine, FromBurn, LinearDecay, OneCycle, StepDecay};
 pub use schedule::{Moment, Schedule};
-pub(crate) use shards::Shards;
 
 use crate::{Bound, Span};
 

@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 pub use values::{Batches, ClipAlgorithm, Devices, Resume, ValInterval};
 
 pub use crate::precision::Precision;
-use crate::run::RunFolder;
 use crate::{Bound, Span, Stage};
 
 /// Everything about a trainer that is data. The names are Lightning's wherever it has the option.
@@ -181,13 +180,6 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The folder that `resume = "auto"` continues: `run_dir`, or else the newest `fit` under
-    /// `default_root_dir`.
-    #[doc(hidden)]
-    pub fn existing_run_dir(&self) -> Option<PathBuf> {
-        self.run_dir.clone().or_else(|| RunFolder::latest_fit(&self.default_root_dir))
-    }
-
     /// `collective_timeout`, or its default.
     pub fn resolved_collective_timeout(&self) -> Duration {
         match self.collective_timeout {

@@ -6,7 +6,6 @@ use toml::Value as Written;
 use super::values::{expected, numbers_in};
 use super::{MOST_PARTS, Options};
 use crate::error::{Result, refuse};
-use crate::{Division, Topology};
 
 /// How a model's stages are placed on a pipeline's devices. It never changes the result.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,31 +65,24 @@ pub enum Recompute {
 }
 
 impl Options {
-    /// The slices that a process cuts each batch into.
-    pub(crate) fn slices_per_batch(&self, topology: &Topology) -> usize {
-        match topology.division {
-            Division::Stages => self.pipeline_chunks.unwrap_or(4 * topology.devices_per_process),
-            _ => topology.devices_per_process,
-        }
-    }
-
-    pub(crate) fn check_pipeline(&self, topology: &Topology, strategy: &str) -> Result<()> {
+    /// The name of the first of a pipeline's options that is set.
+    pub(crate) fn first_pipeline_option(&self) -> Option<&'static str> {
         let given = [
             ("pipeline_devices", self.pipeline_devices.is_some()),
             ("pipeline_balance", self.pipeline_balance.is_some()),
             ("pipeline_chunks", self.pipeline_chunks.is_some()),
             ("pipeline_recompute", self.pipeline_recompute.is_some()),
         ];
-        if let Some((name, _)) = given.iter().find(|given| given.1 && topology.division != Division::Stages) {
-            refuse!("{name} is set, but the strategy is `{strategy}`; choose `pipeline`, or leave it out");
-        }
+        given.into_iter().find_map(|(name, is_set)| is_set.then_some(name))
+    }
+
+    pub(crate) fn check_pipeline_balance(&self, devices: usize) -> Result<()> {
         let Some(Balance::Stages(stages)) = &self.pipeline_balance else { return Ok(()) };
-        if stages.len() != topology.devices_per_process {
+        if stages.len() != devices {
             refuse!(
-                "pipeline_balance = {stages:?} is for {} devices, and a pipeline has {}; give a number for \
+                "pipeline_balance = {stages:?} is for {} devices, and a pipeline has {devices}; give a number for \
                  each, or change devices or pipeline_devices",
-                stages.len(),
-                topology.devices_per_process
+                stages.len()
             );
         }
         if stages.iter().any(|&count| !(1..=MOST_PARTS).contains(&(count as u64))) {

@@ -27,7 +27,7 @@ impl LossScale {
         (items * self.weight_per_item.unwrap_or(1.0)).round().max(1.0)
     }
 
-    pub(crate) fn weighing(self, weight_per_item: f64) -> Self {
+    pub(crate) fn with_weight_per_item(self, weight_per_item: f64) -> Self {
         Self { weight_per_item: Some(weight_per_item), ..self }
     }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::checkpoint::{Lock, Store};
 use crate::error::{Error, Result, refuse};
 use crate::fs::WholeFile;
+use crate::options::Options;
 use crate::progress::StopReason;
 
 const CONFIG_FILE: &str = "config.toml";
@@ -78,7 +79,7 @@ impl RunFolder {
     }
 
     /// The highest `version_N` under `root` in which a `fit` has run.
-    pub(crate) fn latest_fit(root: &Path) -> Option<PathBuf> {
+    fn latest_fit(root: &Path) -> Option<PathBuf> {
         let has_fit = |dir: &Path| Self::config_path(dir).exists() && !was_rejected(dir);
         versions(root).filter(|(_, dir)| has_fit(dir)).max().map(|(_, dir)| dir)
     }
@@ -87,11 +88,6 @@ impl RunFolder {
         Some(dir.join(RESOLVED_CONFIG_FILE))
             .filter(|path| path.exists())
             .unwrap_or_else(|| dir.join(CONFIG_FILE))
-    }
-
-    /// Whether a rank other than 0 sees the folder that rank 0 holds.
-    pub(super) fn is_visible(dir: &Path) -> bool {
-        Lock::path(dir).exists()
     }
 
     pub(super) fn is_read_only(dir: &Path) -> bool {
@@ -185,6 +181,15 @@ impl Drop for RunFolder {
             let _ = fs::remove_file(Lock::path(&self.dir)).and_then(|()| fs::remove_dir(&self.dir));
         }
         self.store_lock.iter().chain([&self.lock]).for_each(Lock::release);
+    }
+}
+
+impl Options {
+    /// The folder that `resume = "auto"` continues: `run_dir`, or else the newest `fit` under
+    /// `default_root_dir`.
+    #[doc(hidden)]
+    pub fn existing_run_dir(&self) -> Option<PathBuf> {
+        self.run_dir.clone().or_else(|| RunFolder::latest_fit(&self.default_root_dir))
     }
 }
 

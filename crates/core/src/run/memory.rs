@@ -5,7 +5,7 @@ use crate::{Context, Error, Plan, Stage};
 
 /// Any other error passes through.
 pub(super) fn explain(error: Error, ctx: &Context) -> Error {
-    let ask = || Ok(ctx.lanes.iter().any(|lane| lane.processor.is_out_of_memory(&error)));
+    let ask = || Ok(ctx.engine.devices.iter().any(|device| device.processor.is_out_of_memory(&error)));
     if !guard(ask).unwrap_or(false) {
         return error;
     }

@@ -1,173 +1,162 @@
-//! One call of `fit`, `validate`, `test` or `predict`. The loop itself is in `training.rs`.
+//! One call of `fit`, `validate`, `test` or `predict`: the loop, its hooks and its records. The loop itself is
+//! `Training::step`, in `training/mod.rs`. Whatever depends on the devices or the strategy is the engine's.
 
-mod buffers;
-mod building;
-mod divergence;
+mod components;
 mod evaluation;
 mod fit;
-mod flow;
 mod folder;
-mod gradients;
-mod idle_options;
-mod lanes;
-mod locating;
+mod hooks;
+mod locate;
 mod memory;
-mod overflow;
-mod placing;
-mod recording;
-mod replicas;
-mod restoring;
-mod round;
-mod saving;
-mod settings;
-mod sharding;
+mod recorder;
 mod signals;
-mod start;
-mod stopping;
 mod training;
-mod validation;
 
-use crate::comm::Mesh;
-use crate::rng::RngUse;
-use burn::tensor::Device;
+use components::LatestFit;
+pub(crate) use components::{Clock, Components, Config};
 pub(crate) use evaluation::evaluate_alone;
 pub use fit::{Fit, Fitted};
 pub(crate) use folder::RunFolder;
-use folder::Summary;
-pub(crate) use lanes::Lane;
-pub(crate) use locating::resume_header;
-pub(crate) use placing::spread;
-pub(crate) use recording::Media;
-pub(crate) use settings::Settings;
-pub(crate) use start::Origin;
-pub(crate) use validation::UnfinishedStep;
+use hooks::Hooks;
+pub(crate) use hooks::plan_accumulation;
+pub(crate) use locate::resume_header;
+use recorder::Recorder;
 
-use crate::checkpoint::Fingerprints;
-use crate::error::{Error, Result, guard};
+use crate::checkpoint::{Checkpoint, Record};
+use crate::comm::Mesh;
+use crate::current_hook::CurrentHook;
+use crate::data::{AnyData, Feed, Loader};
+use crate::engine::{EngineBuilder, Origin};
+use crate::error::{Error, Result, guard_own};
 use crate::logger::Status;
-use crate::task::AnyTask;
-use crate::{Activity, Callback, Context, Division, Stage, Trainer};
+use crate::task::TaskWithHooks;
+use crate::weights::Fingerprints;
+use crate::{Context, Plan, Stage, strategy};
 
-/// What every stage has: the task, the hooks, their context and the folder.
-pub(crate) struct Run<'t> {
-    trainer: &'t mut Trainer,
-    task: Box<dyn AnyTask>,
+/// What training and evaluation both have.
+struct Run<'t> {
+    config: &'t Config,
+    latest_fit: &'t mut LatestFit,
+    hooks: Hooks<'t>,
     ctx: Context,
-    /// Only rank 0 has it.
-    folder: Option<RunFolder>,
-    /// The model's, as the run's first attempt built them.
+    recorder: Recorder<'t>,
+    /// The model's constant tensors, as the run's first attempt built them.
     constants: Fingerprints,
-    /// The loggers are open and the folder's files are this run's to write.
-    is_recording: bool,
-    /// The summary from before this `fit`, whose test scores hold until it takes a step.
-    earlier_summary: Option<Summary>,
     has_ended: bool,
-    /// Whether steps draw random numbers: in training, and in evaluation.
-    draws: [RngUse; 2],
 }
 
-/// The task's hooks, then the callbacks.
-pub(crate) fn listeners<'a>(
-    task: Option<&'a mut dyn Callback>,
-    callbacks: &'a mut [Box<dyn Callback>],
-) -> impl Iterator<Item = &'a mut dyn Callback> {
-    task.into_iter().chain(callbacks.iter_mut().map(|callback| callback.as_mut()))
-}
+impl<'t> Run<'t> {
+    /// Prepares the data, makes the `plan`, claims the folder, reads any checkpoint and starts the engine.
+    fn start(
+        components: &'t mut Components,
+        mesh: &Mesh,
+        task: Box<dyn TaskWithHooks>,
+        stage: Stage,
+        data: &dyn AnyData,
+        origin: Origin,
+        plan: impl FnOnce(&Config) -> Result<Option<Plan>>,
+    ) -> Result<(Self, Option<Checkpoint>)> {
+        abort_on_error(mesh, move || {
+            mesh.require_agreement(|| components.config.shared_options(stage))?;
+            if mesh.place.local_rank == 0 {
+                data.prepare()?;
+            }
+            mesh.barrier()?;
+            let plan = plan(&components.config)?;
 
-pub(crate) fn call_hook<T>(
-    callback: &mut dyn Callback,
-    hook: &str,
-    call: impl FnOnce(&mut dyn Callback) -> anyhow::Result<T>,
-) -> Result<T> {
-    guard(|| call(&mut *callback)).map_err(|cause| {
-        Error::unwrap_or(cause, |cause| Error::Hook { hook: format!("{}::{hook}", callback.name()), cause })
-    })
-}
+            let (folder, checkpoint) =
+                if mesh.is_first() { locate::locate(components, &origin)? } else { (None, None) };
+            let run_dir = mesh.broadcast(folder.as_ref().map(|folder| folder.dir.clone()))?;
+            let mut checkpoint = Checkpoint::share(checkpoint, mesh)?;
 
-/// Calls a hook on every listener of a [`Run`]: `hook!(run, on_step_end, &report)`.
-macro_rules! hook {
-    ($run:expr, $hook:ident $(, $argument:expr)*) => {
-        $run.each_listener(stringify!($hook), |callback, ctx| callback.$hook(ctx $(, $argument)*))
-    };
-}
-use hook;
+            let Components { config, callbacks, loggers, latest_fit } = components;
+            let builder = EngineBuilder {
+                options: config.options.clone(),
+                accelerator: config.accelerator.as_ref(),
+                seats: config.seats(mesh.place),
+                mesh: mesh.clone(),
+                parallelism: strategy::parallelism(&config.strategy, &mesh.topology, &config.options),
+                task: task.as_ref(),
+            };
+            let (engine, constants) = builder.build(origin, checkpoint.as_mut())?;
 
-impl Run<'_> {
-    /// The device that each slice of a round is collated on. In a pipeline that is where the loss is.
-    fn slice_devices(&self, stage: Stage) -> Vec<Device> {
-        let (lanes, is_pipeline) = (&self.ctx.lanes, self.ctx.placement.is_some());
-        let slices = 0..self.ctx.options.slices_per_batch(&self.trainer.topology);
-        let lane = |slice| &lanes[if is_pipeline { lanes.len() - 1 } else { slice }];
-        slices.map(|slice| lane(slice).device_for(stage).clone()).collect()
+            let mut hooks = Hooks { task, callbacks };
+            let mut ctx = Context::new(config.options.clone(), stage, engine, CurrentHook::new(hooks.keys()));
+            (ctx.plan, ctx.run_dir) = (plan, run_dir);
+            if let Some(Checkpoint { record: Record { progress, run, .. }, .. }) = &checkpoint {
+                ctx.progress = progress.clone();
+                if let Some(run) = run {
+                    ctx.plan = ctx.plan.take().map(|plan| plan.resumed(progress, run.planned_steps));
+                }
+            }
+            let recorder = Recorder::new(loggers, folder);
+            Ok((Self { config, latest_fit, hooks, ctx, recorder, constants, has_ended: false }, checkpoint))
+        })
     }
 
-    fn is_sharded(&self) -> bool {
-        self.trainer.topology.division == Division::Shards && self.ctx.mesh.size() > 1
+    fn mesh(&self) -> &Mesh {
+        &self.ctx.engine.mesh
     }
 
-    fn each_listener(
-        &mut self,
-        hook: &str,
-        mut call: impl FnMut(&mut dyn Callback, &mut Context) -> anyhow::Result<()>,
-    ) -> Result<()> {
-        for (index, callback) in listeners(self.task.hooks(), &mut self.trainer.callbacks).enumerate() {
-            self.ctx.current_hook.enter(index, hook);
-            call_hook(callback, hook, |callback| call(callback, &mut self.ctx))?;
-        }
-        self.ctx.current_hook.leave();
-        self.ctx.timeline.lap(Activity::Hooks);
-        Ok(())
+    fn training_feed(&self, data: &dyn AnyData) -> Result<Feed> {
+        let feed = self.feed(data.loaders(Stage::Fit)?.remove(0), Stage::Fit)?;
+        self.mesh().require_agreement(|| {
+            let plan = self.ctx.plan.as_ref().map(Plan::fingerprint).unwrap_or_default();
+            [("the training data".to_owned(), format!("{} ({plan})", feed.loader.size()))].into()
+        })?;
+        Ok(feed)
     }
 
-    /// The same on the way out of a failed run, where one error must not silence the other listeners.
-    fn each_listener_regardless(
-        &mut self,
-        hook: &str,
-        mut call: impl FnMut(&mut dyn Callback, &mut Context) -> anyhow::Result<()>,
-    ) {
-        for (index, callback) in listeners(self.task.hooks(), &mut self.trainer.callbacks).enumerate() {
-            self.ctx.current_hook.enter(index, hook);
-            warn_on(call_hook(callback, hook, |callback| call(callback, &mut self.ctx)));
-        }
+    /// The stage's feeds, without any that a limit of 0 turns off.
+    fn evaluation_feeds(&self, data: &dyn AnyData, stage: Stage) -> Result<Vec<Feed>> {
+        let feeds = data.loaders(stage)?.into_iter().map(|loader| self.feed(loader, stage));
+        let mut feeds = feeds.collect::<Result<Vec<_>>>()?;
+        feeds.retain(|feed| feed.batching().end != Some(0));
+        let sizes: Vec<_> = feeds.iter().map(|feed| (feed.loader.size(), feed.batching().batch)).collect();
+        self.mesh().require_agreement(|| {
+            [(format!("the {stage} data and its batch size"), format!("{sizes:?}"))].into()
+        })?;
+        Ok(feeds)
     }
 
-    fn require_folder(&self) -> Result<()> {
-        self.folder.iter().try_for_each(|folder| folder.lock.require_held())
-    }
-
-    /// Warns once for the whole job.
-    fn warn(&self, message: std::fmt::Arguments) {
-        if self.ctx.mesh.is_first() {
-            tracing::warn!("{message}");
-        }
+    fn feed(&self, loader: Loader, stage: Stage) -> Result<Feed> {
+        let (mesh, devices) = (self.mesh(), self.ctx.engine.batch_devices(stage));
+        Feed::new(loader, &self.ctx.options, stage, (mesh.rank(), mesh.topology), devices)
     }
 
     /// Ends a run whose files are complete. The barrier lets any rank read them straight away.
     fn succeed(&mut self) -> Result<()> {
-        self.folder = None;
-        self.is_recording = false;
-        self.ctx.mesh.barrier()?;
+        (self.recorder.folder, self.recorder.is_open) = (None, false);
+        self.mesh().barrier()?;
         self.has_ended = true;
-        self.ctx.mesh.disconnect()
+        self.mesh().disconnect()
     }
 
-    /// The first half of a failure: the other ranks hear of it before any hook can delay them.
+    /// The first half of a failure. The other ranks are told before any hook can delay that.
     fn announce_failure(&mut self, error: &Error) {
-        self.ctx.mesh.abort(error);
+        self.mesh().abort(error);
         self.ctx.requests = Default::default();
-        if self.require_folder().is_err() {
-            (self.is_recording, self.ctx.run_dir) = (false, None);
+        if self.recorder.require_folder().is_err() {
+            (self.recorder.is_open, self.ctx.run_dir) = (false, None);
         }
-        self.each_listener_regardless("on_exception", |callback, ctx| callback.on_exception(ctx, error));
+        self.hooks.call_despite_errors(&mut self.ctx, "on_exception", |it, ctx| it.on_exception(ctx, error));
     }
 
     fn end_in_failure(&mut self) {
-        self.each_listener_regardless("teardown", |callback, ctx| callback.teardown(ctx));
-        warn_on(self.close_loggers(Status::Failed));
-        self.folder = None;
+        self.hooks.call_despite_errors(&mut self.ctx, "teardown", |it, ctx| it.teardown(ctx));
+        warn_on(self.recorder.close(Status::Failed));
+        self.recorder.folder = None;
         self.has_ended = true;
-        warn_on(self.ctx.mesh.disconnect());
+        warn_on(self.mesh().disconnect());
     }
+}
+
+/// Runs a part of the start of a run, before any hook has been called. If it fails, the other ranks are told.
+fn abort_on_error<T>(mesh: &Mesh, part: impl FnOnce() -> Result<T>) -> Result<T> {
+    guard_own(part).inspect_err(|error| {
+        mesh.abort(error);
+        warn_on(mesh.disconnect());
+    })
 }
 
 /// Reports an error that came after the one that is ending the run.

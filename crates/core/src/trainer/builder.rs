@@ -7,13 +7,15 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::placement::device_indices;
-use super::{Catalog, Clock, Trainer};
+use super::{Catalog, Trainer};
+use crate::engine::check_topology;
 use crate::error::{Error, Result, refuse};
 use crate::options::{
     Balance, Batches, ClipAlgorithm, Devices, Options, Precision, Recompute, Resume, ValInterval,
 };
+use crate::run::{Clock, Components, Config};
 use crate::strategy::Single;
-use crate::{Accelerator, Bound, Callback, Division, Logger, Span, Strategy};
+use crate::{Accelerator, Bound, Callback, Logger, Span, Strategy};
 
 /// Collects a trainer's parts. Mistakes are reported by [`build`](Self::build).
 #[must_use]
@@ -182,10 +184,7 @@ impl TrainerBuilder {
                 devices.len()
             );
         }
-        if topology.division == Division::Shards && topology.devices_per_process > 1 {
-            refuse!("strategy = `{}` shards over processes, so each must have one device", strategy.name());
-        }
-        options.check_pipeline(&topology, strategy.name())?;
+        check_topology(&topology, &options, strategy.name())?;
 
         let (option_table, task_table) = tables(&options, task_table)?;
         options.accelerator = accelerator.name().to_owned();
@@ -196,19 +195,10 @@ impl TrainerBuilder {
             catalog.default_loggers(&options, &loggers).into_iter().chain(loggers).collect();
         loggers.retain(|_| options.enable_logging);
         catalog.announce(accelerator.as_ref(), devices.len() * options.num_nodes);
-        Ok(Trainer {
-            options: Arc::new(options),
-            option_table,
-            task_table,
-            accelerator,
-            strategy,
-            topology,
-            devices,
-            callbacks,
-            loggers,
-            clock,
-            latest_fit: None,
-        })
+        let options = Arc::new(options);
+        let config =
+            Config { options, option_table, task_table, accelerator, strategy, topology, devices, clock };
+        Ok(Trainer { components: Components { config, callbacks, loggers, latest_fit: None } })
     }
 }
 

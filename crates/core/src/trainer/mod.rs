@@ -5,45 +5,24 @@ mod catalog;
 mod placement;
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
 
 pub use builder::TrainerBuilder;
 use burn::module::Module;
 pub use catalog::Catalog;
 
-use crate::data::{AnyData, Batching, Data};
-use crate::error::{Result, refuse};
+use crate::data::{AnyData, Data};
+use crate::engine::Origin;
+use crate::error::Result;
 use crate::metrics::Metrics;
 use crate::options::Options;
-use crate::plan::Accumulation;
-use crate::run::{Origin, call_hook, evaluate_alone, listeners, resume_header};
+use crate::run::{Components, evaluate_alone, plan_accumulation, resume_header};
 use crate::task::Erased;
-use crate::{
-    Accelerator, Bound, Callback, Fit, Fitted, Logger, Place, Plan, Planner, Predict, Seat, Stage, Strategy,
-    Task, Topology,
-};
-
-pub(crate) type Clock = Arc<dyn Fn() -> Duration + Send + Sync>;
+use crate::{Accelerator, Bound, Callback, Fit, Fitted, Plan, Predict, Stage, Task};
 
 /// Runs tasks. Building one checks its options against the hardware, and opens nothing.
 pub struct Trainer {
-    pub(crate) options: Arc<Options>,
-    /// The options as they were given, less the two that say where a run is and not what it is.
-    pub(crate) option_table: toml::Table,
-    pub(crate) task_table: toml::Table,
-    pub(crate) accelerator: Arc<dyn Accelerator>,
-    pub(crate) strategy: Arc<dyn Strategy>,
-    pub(crate) topology: Topology,
-    /// The indices of a node's devices.
-    pub(crate) devices: Vec<usize>,
-    pub(crate) callbacks: Vec<Box<dyn Callback>>,
-    pub(crate) loggers: Vec<Box<dyn Logger>>,
-    pub(crate) clock: Clock,
-    /// After a `fit`: its folder if it had one, where `best` and `last` are looked for.
-    pub(crate) latest_fit: Option<Option<PathBuf>>,
+    components: Components,
 }
 
 /// The weights to evaluate. `&model`, `"best"`, `"last"` and a checkpoint's path all convert to this.
@@ -104,7 +83,7 @@ impl Trainer {
 
     /// Starts a `fit` that the caller advances with [`Fit::step`] and ends with [`Fit::finish`].
     pub fn start<T: Task>(&mut self, task: T, data: impl Into<Data<T::Batch>>) -> Result<Fit<'_, T>> {
-        Fit::start(self, task, &data.into().for_stage(Stage::Fit))
+        Fit::start(&mut self.components, task, &data.into().for_stage(Stage::Fit))
     }
 
     /// Runs the validation loaders once, and returns what the task logged.
@@ -135,7 +114,8 @@ impl Trainer {
         data: Data<T::Batch>,
     ) -> Result<Metrics> {
         let task = Box::new(Erased::new(task));
-        Ok(evaluate_alone(self, task, stage, weights.into_origin(), &data.for_stage(stage))?.0)
+        Ok(evaluate_alone(&mut self.components, task, stage, weights.into_origin(), &data.for_stage(stage))?
+            .0)
     }
 
     /// Runs the prediction loaders once. Every rank gets all the rows, in the data's order.
@@ -146,7 +126,8 @@ impl Trainer {
         data: impl Into<Data<T::Batch>>,
     ) -> Result<Vec<T::Output>> {
         let (task, data) = (Box::new(Erased::predicting(task)), data.into().for_stage(Stage::Predict));
-        let (_, rows) = evaluate_alone(self, task, Stage::Predict, weights.into().into_origin(), &data)?;
+        let (_, rows) =
+            evaluate_alone(&mut self.components, task, Stage::Predict, weights.into().into_origin(), &data)?;
         Ok(rows
             .into_iter()
             .map(|row| *(row as Box<dyn Any>).downcast().expect("rows keep the task's type"))
@@ -162,9 +143,10 @@ impl Trainer {
             tracing::info!("building the training loader to estimate number of stepping batches");
             data.prepare()?;
         }
-        let accumulation = self.consult_planners(None)?;
-        let plan = self.plan_with(accumulation, &data)?;
-        Ok(match resume_header(self) {
+        let Components { config, callbacks, .. } = &mut self.components;
+        let accumulation = plan_accumulation(&config.options, None, callbacks)?;
+        let plan = config.plan(accumulation, &data)?;
+        Ok(match resume_header(&config.options) {
             Some(saved) => plan.resumed(&saved.progress, saved.planned_steps()),
             None => plan,
         })
@@ -177,26 +159,26 @@ impl Trainer {
 
     /// The first callback of type `C`, to read what it has kept.
     pub fn callback<C: Callback>(&self) -> Option<&C> {
-        self.callbacks.iter().find_map(|callback| (callback.as_ref() as &dyn Any).downcast_ref())
+        self.components.callbacks.iter().find_map(|callback| (callback.as_ref() as &dyn Any).downcast_ref())
     }
 
     /// The options in force, with the accelerator and the strategy as they were resolved.
     pub fn options(&self) -> &Options {
-        &self.options
+        &self.components.config.options
     }
 
     /// The resolved configuration, as a run folder's `config.toml` holds it.
     pub fn config_toml(&self) -> String {
-        self.config().collect::<toml::Table>().to_string()
+        self.components.config.table().to_string()
     }
 
     /// A builder for an experiment that leaves no trace: the same accelerator, seed, clipping and global
     /// batch, on one device, with no limit, validation, callback, logger or file.
     pub fn trial(&self) -> TrainerBuilder {
-        let own = &self.options;
-        let batches = if own.global_batch_size.is_some() { 1 } else { self.topology.batches() };
+        let (config, own) = (&self.components.config, self.options());
+        let batches = if own.global_batch_size.is_some() { 1 } else { config.topology.batches() };
         let options = Options {
-            devices: vec![self.devices[0]].into(),
+            devices: vec![config.devices[0]].into(),
             precision: own.precision,
             stochastic_rounding: own.stochastic_rounding,
             activation_checkpointing: own.activation_checkpointing,
@@ -214,47 +196,6 @@ impl Trainer {
             enable_signal_handling: false,
             ..Options::default()
         };
-        TrainerBuilder::new(catalog::Bare).options(options).shared_accelerator(self.accelerator.clone())
-    }
-
-    pub(crate) fn config(&self) -> impl Iterator<Item = (String, toml::Value)> {
-        self.option_table.clone().into_iter().chain(self.task_table.clone())
-    }
-
-    pub(crate) fn hyperparameters(&self) -> BTreeMap<String, serde_json::Value> {
-        self.config().map(|(name, value)| (name, serde_json::json!(value))).collect()
-    }
-
-    /// The devices of the process at `place`.
-    pub(crate) fn seats(&self, place: Place) -> Vec<Seat> {
-        let in_process = self.topology.devices_per_process;
-        let among = place.processes_on_host * in_process;
-        let own = self.devices.iter().skip(place.local_rank * in_process).take(in_process);
-        own.map(|&index| Seat { index, among, in_process }).collect()
-    }
-
-    pub(crate) fn consult_planners(&mut self, task: Option<&mut dyn Callback>) -> Result<Accumulation> {
-        let mut planner = Planner::new(&self.options);
-        for callback in listeners(task.map(|task| &mut *task), &mut self.callbacks) {
-            call_hook(callback, "on_plan", |callback| callback.on_plan(&mut planner))?;
-        }
-        Ok(planner.accumulation)
-    }
-
-    pub(crate) fn plan_with(&self, accumulation: Accumulation, data: &dyn AnyData) -> Result<Plan> {
-        let Some(loader) = data.loaders(Stage::Fit)?.pop() else {
-            refuse!("there is no training data; give a loader for it")
-        };
-        let batching = Batching::new(&loader, &self.options, Stage::Fit, self.topology.batches())?;
-        Plan::new(&self.options, self.topology, batching, accumulation)
-    }
-
-    /// Checks a stage's loaders against the options, and counts them.
-    pub(crate) fn check_loaders(&self, data: &dyn AnyData, stage: Stage) -> Result<usize> {
-        let loaders = data.loaders(stage)?;
-        for loader in &loaders {
-            Batching::new(loader, &self.options, stage, self.topology.batches())?;
-        }
-        Ok(loaders.len())
+        TrainerBuilder::new(catalog::Bare).options(options).shared_accelerator(config.accelerator.clone())
     }
 }

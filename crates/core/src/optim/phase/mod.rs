@@ -1,4 +1,4 @@
-//! One optimizer at work on a model. It owns the state of burn's optimizers, keyed by path.
+//! One optimizer with its groups and schedules. It owns the state of burn's optimizers, keyed by path.
 
 mod saved;
 
@@ -9,7 +9,7 @@ use burn::tensor::{DType, Device};
 pub(crate) use saved::SavedPhase;
 
 use super::rule::{FusedAdam, Rule, not_negative};
-use super::{Moment, Optimization, PhaseSpec, Schedule, Shards};
+use super::{Moment, Optimization, PhaseSpec, Schedule};
 use crate::error::{Error, Result, guard_hook, refuse};
 use crate::metrics::Metrics;
 use crate::model::{Layout, Model, flatten_any, unflatten};
@@ -34,8 +34,6 @@ pub(crate) struct Phase {
     /// A hook's factor, in place of the schedules'.
     forced_factor: Option<f64>,
     pub(crate) loss_scale: Option<LossScale>,
-    /// There are none when this rank keeps all the states.
-    pub(crate) shards: Option<Shards>,
 }
 
 struct BuiltGroup {
@@ -124,7 +122,6 @@ impl Phase {
             updates: 0,
             forced_factor: None,
             loss_scale: None,
-            shards: None,
         })
     }
 
@@ -132,28 +129,19 @@ impl Phase {
         self.membership[parameter].is_some()
     }
 
-    /// Shares the states out among `ranks`, before there are any.
-    pub(crate) fn shard(&mut self, layout: &Layout, ranks: (usize, usize)) -> Result<()> {
-        if let Some(wide) = layout.parameters.iter().find(|parameter| parameter.dtype == DType::F64) {
-            refuse!("`{}` is in f64, and a sharded run passes weights in f32; choose `ddp`", wide.path());
-        }
-        self.shards = Some(Shards::deal(&layout.parameters, |index| self.owns(index), ranks));
-        Ok(())
-    }
-
-    pub(crate) fn move_states<'a>(&mut self, layout: &Layout, home: impl Fn(&str) -> &'a Device) {
+    pub(crate) fn move_states<'a>(&mut self, layout: &Layout, device_of: impl Fn(&str) -> &'a Device) {
         for ((parameter, state), group) in
             layout.parameters.iter().zip(&mut self.states).zip(&self.membership)
         {
             let moved = |(state, group): (_, usize)| {
-                self.groups[group].optimizer.to_device_dyn(state, home(parameter.path()))
+                self.groups[group].optimizer.to_device_dyn(state, device_of(parameter.path()))
             };
             *state = state.take().zip(*group).map(moved);
         }
     }
 
     /// What all ranks must agree on.
-    pub(crate) fn outline(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         let group = |(index, group): (usize, &BuiltGroup)| {
             let members = self.membership.iter().filter(|member| **member == Some(index)).count();
             format!("{} at {} {} on {members} tensors", group.rule, group.lr, group.settings)
@@ -181,8 +169,8 @@ impl Phase {
         })
     }
 
-    /// Whether the schedules have run down to a rate of 0. Some begin there, which is not meant.
-    pub(crate) fn has_run_down(&mut self, progress: &Progress) -> bool {
+    /// Whether the schedules have decayed to a rate of 0. A schedule that begins at 0 does not count.
+    pub(crate) fn has_decayed_to_zero(&mut self, progress: &Progress) -> bool {
         self.updates > 0 && self.forced_factor.is_none() && self.factor(progress) == 0.0
     }
 
@@ -215,7 +203,7 @@ impl Phase {
     /// Updates the parameters that have a gradient. The others stay as they are, weight decay or not.
     ///
     /// A 16-bit weight is updated in f32, with f32 state, and rounded once: at random if there is a
-    /// `rounding_seed`, for which the caller must hold the generator's turn.
+    /// `rounding_seed`, for which the caller must hold the generator's lock.
     pub(crate) fn update(
         &mut self,
         model: &mut Model,

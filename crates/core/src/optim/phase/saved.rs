@@ -138,12 +138,12 @@ impl Phase {
         saved: &SavedPhase,
         (shard, tensor_source): (Option<usize>, &TensorSource),
         layout: &Layout,
-        home: impl Fn(&str) -> &'a Device,
+        is_own: impl Fn(usize) -> bool,
+        device_of: impl Fn(&str) -> &'a Device,
     ) -> Result<()> {
         for (path, rule) in &saved.optimizers {
             let (index, Some(group)) = self.find(path, layout)? else { continue };
-            let is_own = self.shards.as_ref().is_none_or(|shards| shards.is_own(index));
-            if !is_own || saved.shards.get(path).copied() != shard {
+            if !is_own(index) || saved.shards.get(path).copied() != shard {
                 continue;
             }
             let prefix = self.state_prefix(path);
@@ -152,7 +152,7 @@ impl Phase {
                 source.insert_tensor(name.clone(), bridge::to_data(tensor)?);
             }
             let rank = layout.parameters[index].shape().len();
-            let state = group.optimizer.state_unflatten(rank, &prefix, &mut source, home(path));
+            let state = group.optimizer.state_unflatten(rank, &prefix, &mut source, device_of(path));
             self.states[index] =
                 Some(state.with_context(|| format!("{rule} cannot read its state of `{path}`"))?);
         }

@@ -1,0 +1,89 @@
+//! Starts an engine: it opens the devices, builds the model, and connects the devices.
+
+use std::sync::Arc;
+
+use super::device::LocalDevice;
+use super::initial_model::{self, InitialModel, Origin};
+use super::{AnyTask, Engine, Parallelism};
+use crate::checkpoint::Checkpoint;
+use crate::comm::{Group, Mesh};
+use crate::error::{Error, Result, guard, guard_hook};
+use crate::options::Options;
+use crate::seed::{self, Purpose};
+use crate::weights::Fingerprints;
+use crate::{Accelerator, Companions, Inventory, Peers, Seat};
+
+pub(crate) struct EngineBuilder<'a> {
+    pub(crate) options: Arc<Options>,
+    pub(crate) accelerator: &'a dyn Accelerator,
+    /// This process's devices.
+    pub(crate) seats: Vec<Seat>,
+    pub(crate) mesh: Mesh,
+    pub(crate) parallelism: Parallelism,
+    pub(crate) task: &'a dyn AnyTask,
+}
+
+impl EngineBuilder<'_> {
+    /// Also returns the fingerprints of the model's constant tensors, as the task built them. A collective.
+    pub(crate) fn build(
+        self,
+        origin: Origin,
+        checkpoint: Option<&mut Checkpoint>,
+    ) -> Result<(Engine, Fingerprints)> {
+        let devices = self.open_devices()?;
+        let Self { options, accelerator, seats, mesh, parallelism, task } = self;
+        let Parallelism { mut executor, sync, axis } = parallelism;
+        let (is_fit, is_restored) = (matches!(origin, Origin::Training), checkpoint.is_some());
+        let InitialModel { model, stages, constants } =
+            initial_model::build(task, origin, checkpoint, &options, executor.as_mut(), &devices)?;
+        let model = initial_model::broadcast_weights(model, is_restored, &mesh, &options)?;
+
+        let peers = Peers::new(&mesh, seats, options.resolved_collective_timeout());
+        // Only training sums tensors.
+        let connect = || if is_fit { accelerator.interconnect(peers) } else { Ok(None) };
+        let group = Group::along(axis, &mesh, devices.iter().map(|it| it.device.clone()).collect(), connect)?;
+        let engine = Engine {
+            options,
+            mesh,
+            group,
+            devices,
+            model,
+            stages,
+            phases: Vec::new(),
+            phase: 0,
+            executor,
+            sync,
+            training_rng_use: Default::default(),
+            evaluation_rng_use: Default::default(),
+            timeline: Default::default(),
+        };
+        Ok((engine, constants))
+    }
+
+    /// Opens the devices, and builds the task's companions on those that run its steps.
+    fn open_devices(&self) -> Result<Vec<LocalDevice>> {
+        let among = self.seats[0].among;
+        if let Inventory::Cores(cores) = self.accelerator.inventory()
+            && among > cores
+        {
+            self.mesh.warn(format_args!(
+                "{among} devices share {cores} cores, which works but is slower than {cores} devices"
+            ));
+        }
+        let mut devices = Vec::new();
+        for &seat in &self.seats {
+            let processor = guard(|| self.accelerator.open(seat))
+                .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
+            devices.push(LocalDevice::new(processor, &self.options, &devices)?);
+        }
+        let (task, with_steps) = (self.task, self.parallelism.executor.batch_devices());
+        let seed = seed::derive(self.options.seed, Purpose::Companions, &[]);
+        for (_, device) in devices.iter_mut().enumerate().filter(|(index, _)| with_steps.contains(index)) {
+            let mut companions = Companions::new(self.options.precision.compute_dtype());
+            let configure = || device.seeded(seed, || task.companions(&device.device, &mut companions));
+            guard_hook(|| "configure_companions".to_owned(), configure)?;
+            device.companions = companions;
+        }
+        Ok(devices)
+    }
+}

@@ -1,0 +1,170 @@
+//! Data parallelism within a process: each device has a replica of the model, and runs one micro-batch of a round.
+
+use super::caller::StepFn;
+use super::{Executor, StepEnv};
+use crate::data::MicroBatch;
+use crate::engine::accumulator::{Accumulator, Scaling, WeightedLoss};
+use crate::engine::device::LocalDevice;
+use crate::error::{Result, guard};
+use crate::model::Model;
+use crate::optim::Phase;
+use crate::options::{Options, Precision};
+use crate::predictions::Rows;
+use crate::step::StepLogs;
+use crate::{Activity, Topology, Work};
+
+/// The strategy's [`run_replicas`](crate::Strategy::run_replicas).
+pub(crate) type RunReplicas = Box<dyn Fn(&mut [Work<'_>]) + Send>;
+
+pub(in crate::engine) struct ReplicaExecutor {
+    run_replicas: RunReplicas,
+    devices: usize,
+    precision: Precision,
+    /// Whether the first replica can be the model itself, with the same autodiff leaves and buffers.
+    shares_model: bool,
+    is_only_device: bool,
+}
+
+impl ReplicaExecutor {
+    pub(in crate::engine) fn new(topology: &Topology, options: &Options, run_replicas: RunReplicas) -> Self {
+        Self {
+            run_replicas,
+            devices: topology.devices_per_process,
+            precision: options.precision,
+            shares_model: options.precision == Precision::True32 && !options.activation_checkpointing,
+            is_only_device: topology.world_size() * topology.devices_per_process == 1,
+        }
+    }
+
+    /// Calls `step_fn` for micro-batch `i` on device `i`.
+    fn run_steps<T: Send>(
+        &self,
+        env: &mut StepEnv,
+        round: &mut [MicroBatch],
+        replicas: &mut [Model],
+        step_fn: StepFn<T>,
+    ) -> Result<Vec<(T, StepLogs)>> {
+        let devices = env.devices;
+        env.run_round(round, replicas, |caller, replicas, batches| {
+            let inputs = batches.into_iter().zip(replicas).enumerate();
+            let outcomes = self.on_each_device(devices, inputs, |device, (index, (batch, replica))| {
+                let call = || {
+                    let (input, has_drawn) = caller.stage_input(device, index, &batch)?;
+                    let first_stage = input.map(|input| (0, input.on(device.for_stage(caller.info.stage))));
+                    let result = caller.call(device, index, replica, batch, first_stage, step_fn)?;
+                    Ok(((result.output, result.logs), has_drawn || result.has_drawn))
+                };
+                call().map_err(|cause| (index, cause))
+            });
+            let outcomes = outcomes.into_iter().collect::<Result<Vec<_>, _>>()?;
+            let has_drawn = outcomes.iter().any(|(_, has_drawn)| *has_drawn);
+            Ok((outcomes.into_iter().map(|(output, _)| output).collect(), has_drawn))
+        })
+    }
+
+    /// Runs `work` on input `i` on device `i`. The strategy decides whether they run at the same time.
+    fn on_each_device<I: Send, O: Send>(
+        &self,
+        devices: &[LocalDevice],
+        inputs: impl Iterator<Item = I>,
+        work: impl Fn(&LocalDevice, I) -> O + Sync,
+    ) -> Vec<O> {
+        let mut slots: Vec<_> = inputs.map(|input| (Some(input), None)).collect();
+        let work = &work;
+        let jobs = slots.iter_mut().zip(devices).map(|((input, output), device)| {
+            move || *output = input.take().map(|input| device.run(|| work(device, input)))
+        });
+        let mut jobs: Vec<_> = jobs.collect();
+        (self.run_replicas)(&mut jobs.iter_mut().map(|job| job as Work).collect::<Vec<_>>());
+        drop(jobs);
+        slots.into_iter().map(|(_, output)| output.expect("a strategy runs every replica once")).collect()
+    }
+}
+
+impl Executor for ReplicaExecutor {
+    fn batch_devices(&self) -> Vec<usize> {
+        (0..self.devices).collect()
+    }
+
+    fn finish_model(&self, model: Model, is_given: bool, devices: &[LocalDevice]) -> Result<Model> {
+        Ok(if is_given { model.on(&devices[0].training_device) } else { model })
+    }
+
+    fn accumulator(
+        &self,
+        model: &Model,
+        phase: &Phase,
+        devices: &[LocalDevice],
+        micro_batches: usize,
+        scaling: Scaling,
+    ) -> Accumulator {
+        let (owns, copy) =
+            (|index| phase.owns(index), || model.for_evaluation_in(self.precision.compute_dtype()));
+        // A backward pass locks its graph, so each further device needs autodiff leaves of its own.
+        let replica = |(index, device): (usize, &LocalDevice)| match index {
+            0 if self.shares_model => model.restricted_to(owns),
+            0 => copy().with_leaves(&device.training_device, owns),
+            _ => copy().on(&device.device).with_leaves(&device.training_device, owns),
+        };
+        let replicas = devices.iter().take(micro_batches.max(1)).enumerate().map(replica).collect();
+        let accumulator = Accumulator::new(model, replicas, self.precision, scaling);
+        if self.shares_model && self.is_only_device {
+            accumulator.without_averaging_buffers()
+        } else {
+            accumulator
+        }
+    }
+
+    fn forward(
+        &mut self,
+        env: &mut StepEnv,
+        round: &mut [MicroBatch],
+        accumulator: &mut Accumulator,
+    ) -> Result<Vec<(Option<WeightedLoss>, StepLogs)>> {
+        let step_fn = env.training_step();
+        accumulator.begin_round(|replicas| self.run_steps(env, round, replicas, &step_fn))
+    }
+
+    fn backward(
+        &self,
+        env: &mut StepEnv,
+        round: &[MicroBatch],
+        losses: &[Option<WeightedLoss>],
+        accumulator: &mut Accumulator,
+    ) -> Result<()> {
+        let Accumulator { replicas, sums, scaling, .. } = accumulator;
+        if let (true, Some(only)) = (scaling.is_one_micro_batch, &losses[0]) {
+            scaling.expected_weight = only.weight;
+        }
+        let (divisor, inputs) = (scaling.divisor(), losses.iter().cloned().zip(replicas).zip(sums));
+        let outcomes = self.on_each_device(env.devices, inputs, |_, ((loss, replica), sum)| {
+            let Some(loss) = loss else { return Ok(()) };
+            sum.weight += loss.weight;
+            guard(|| {
+                replica.take_gradients(&mut loss.scaled(divisor).backward(), &mut sum.gradients);
+                Ok(())
+            })
+        });
+        for (outcome, micro_batch) in outcomes.into_iter().zip(round) {
+            outcome.map_err(|cause| env.step_error(micro_batch, cause.context("in the backward pass")))?;
+        }
+        accumulator.end_round(|replica| losses.get(replica).is_some_and(Option::is_some));
+        env.timeline.lap(Activity::Backward);
+        Ok(())
+    }
+
+    fn evaluation_replicas(&self, model: &Model, devices: &[LocalDevice]) -> Vec<Model> {
+        let dtype = self.precision.compute_dtype();
+        devices.iter().map(|device| model.for_evaluation_in(dtype).on(&device.device)).collect()
+    }
+
+    fn evaluate(
+        &self,
+        env: &mut StepEnv,
+        round: &mut [MicroBatch],
+        replicas: &mut [Model],
+    ) -> Result<Vec<(Rows, StepLogs)>> {
+        let task = env.inputs.task;
+        self.run_steps(env, round, replicas, &|model, batch, step| task.evaluate(model, batch, step))
+    }
+}

@@ -1,0 +1,169 @@
+//! A phase's gradient for one global batch: `forward` and `backward` for each round, and then `sync`.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::accumulator::{Accumulated, Accumulator, Scaling, WeightedLoss};
+use super::{Engine, GradientSums, Inputs, WeightedSum, loss_scaling};
+use crate::data::{LocalBatch, MicroBatch};
+use crate::error::Result;
+use crate::precision::LossScale;
+use crate::step::StepLogs;
+use crate::{Activity, Progress, Tensors};
+
+/// What the ranks tell each other before they combine their gradients.
+#[derive(Serialize, Deserialize)]
+struct Contribution<T> {
+    weight: f64,
+    has_gradient: Vec<bool>,
+    /// The loop's own values, which travel along to save it a collective.
+    extra: T,
+}
+
+/// The mean gradients, with the mean changes to the buffers.
+struct Mean {
+    tensors: Tensors,
+    /// The weight of the whole global batch.
+    weight: f64,
+    /// What the backward passes assumed that to be.
+    expected_weight: f64,
+    buffers: Option<Tensors>,
+}
+
+impl Engine {
+    /// Starts the running phase's gradient for `batch`.
+    pub(crate) fn accumulator(&self, batch: &LocalBatch) -> Accumulator {
+        let items = batch.global_items();
+        let loss_scale = self.phases[self.phase].loss_scale;
+        self.accumulator_expecting(batch, loss_scale.map_or(items, |scale| scale.expected_weight(items)))
+    }
+
+    /// Runs the task's training step on each micro-batch of a round. A skipped one has no loss.
+    pub(crate) fn forward(
+        &mut self,
+        inputs: Inputs,
+        round: &mut [MicroBatch],
+        accumulator: &mut Accumulator,
+    ) -> Result<(Vec<Option<WeightedLoss>>, Vec<StepLogs>)> {
+        let (executor, mut env) = self.executor_and_env(inputs);
+        let outputs = executor.forward(&mut env, round, accumulator)?;
+        self.timeline.lap(Activity::Forward);
+        Ok(outputs.into_iter().unzip())
+    }
+
+    /// Adds the gradients of the round's `losses` to the accumulator.
+    pub(crate) fn backward(
+        &mut self,
+        inputs: Inputs,
+        round: &[MicroBatch],
+        losses: &[Option<WeightedLoss>],
+        accumulator: &mut Accumulator,
+    ) -> Result<()> {
+        let (executor, mut env) = self.executor_and_env(inputs);
+        executor.backward(&mut env, round, losses, accumulator)
+    }
+
+    /// Combines the ranks' sums into the gradients to update with, and applies the changes to the buffers. There
+    /// are none if every micro-batch was skipped, or f16 overflowed. It also merges every rank's `extra`.
+    pub(crate) fn sync<T: Serialize + DeserializeOwned>(
+        &mut self,
+        inputs: Inputs,
+        batch: &mut LocalBatch,
+        accumulator: Accumulator,
+        extra: T,
+        merge: fn(T, T) -> T,
+    ) -> Result<(Option<Tensors>, T)> {
+        let (mean, extra) = self.reduce(inputs.progress, accumulator, extra, merge)?;
+        let mean = match self.phases[self.phase].loss_scale {
+            _ if mean.weight <= 0.0 => None,
+            Some(scale) => self.unless_overflowed(mean, scale, inputs, batch)?,
+            None => Some(mean),
+        };
+        let gradients = mean.map(|mean| self.update_buffers(mean));
+        self.timeline.lap(Activity::Reduction);
+        Ok((gradients, extra))
+    }
+
+    fn accumulator_expecting(&self, batch: &LocalBatch, expected_weight: f64) -> Accumulator {
+        let phase = &self.phases[self.phase];
+        let scaling = Scaling {
+            expected_weight,
+            loss_scale: phase.loss_scale.map_or(1.0, LossScale::factor),
+            is_one_micro_batch: self.mesh.size() == 1
+                && matches!(&batch.rounds[..], [only] if only.len() == 1),
+        };
+        let widest_round = batch.rounds.iter().map(Vec::len).max().unwrap_or(0);
+        self.executor.accumulator(&self.model, phase, &self.devices[..], widest_round, scaling)
+    }
+
+    fn reduce<T: Serialize + DeserializeOwned>(
+        &mut self,
+        progress: &Progress,
+        accumulator: Accumulator,
+        extra: T,
+        merge: fn(T, T) -> T,
+    ) -> Result<(Mean, T)> {
+        let Accumulated { sums, weight: own_weight, scaling, buffers } = accumulator.finish(self.device());
+        let parameters = 0..self.model.layout().parameters.len();
+        let has_gradient =
+            parameters.map(|index| sums.iter().any(|sum| sum.values[index].is_some())).collect();
+        let own = Contribution { weight: own_weight, has_gradient, extra };
+        let Contribution { weight: total_weight, has_gradient, extra } =
+            self.mesh.merge(own, |a, b| Contribution {
+                weight: a.weight + b.weight,
+                has_gradient: a.has_gradient.iter().zip(b.has_gradient).map(|(a, b)| *a || b).collect(),
+                extra: merge(a.extra, b.extra),
+            })?;
+
+        let present = (0..has_gradient.len()).filter(|&index| has_gradient[index]).collect();
+        let sums = GradientSums { per_device: sums, present, own_weight, total_weight };
+        let WeightedSum { mut tensors, weight } =
+            self.call_sync(progress, |sync, ctx| sync.reduce(sums, ctx))?;
+        let divisor = scaling.divisor();
+        if weight > 0.0 && weight != divisor {
+            self.devices[0].run(|| tensors.update(|_, sum| sum.mul_scalar(divisor / weight)));
+        }
+        Ok((Mean { tensors, weight: total_weight, expected_weight: scaling.expected_weight, buffers }, extra))
+    }
+
+    /// Checks an f16 step for overflow, and adjusts the loss scale.
+    fn unless_overflowed(
+        &mut self,
+        mut mean: Mean,
+        scale: LossScale,
+        inputs: Inputs,
+        batch: &mut LocalBatch,
+    ) -> Result<Option<Mean>> {
+        let (weight, expected) = (mean.weight, mean.expected_weight);
+        let mut has_overflowed = loss_scaling::has_overflowed(self, &mean.tensors, scale)?;
+        // A wrong guess at the weight acts as another loss scale. If it may have caused an underflow or an
+        // overflow, the gradient is computed again with the true weight. That calls no hook and logs nothing.
+        if expected > 2.0 * weight || (has_overflowed && expected < weight) {
+            drop(mean);
+            let mut accumulator = self.accumulator_expecting(batch, weight);
+            for round in &mut batch.rounds {
+                let (losses, _) = self.forward(inputs, round, &mut accumulator)?;
+                self.backward(inputs, round, &losses, &mut accumulator)?;
+            }
+            (mean, ()) = self.reduce(inputs.progress, accumulator, (), |(), ()| ())?;
+            has_overflowed = loss_scaling::has_overflowed(self, &mean.tensors, scale)?;
+        }
+        let scale = scale.with_weight_per_item(weight / batch.global_items());
+        let next = loss_scaling::next_scale(scale, has_overflowed, &mean.tensors, inputs.progress)?;
+        self.phases[self.phase].loss_scale = Some(next);
+        Ok((!has_overflowed).then_some(mean))
+    }
+
+    /// Adds the mean changes to the model's buffers, and returns the rest, which are the gradients.
+    fn update_buffers(&mut self, Mean { mut tensors, buffers, .. }: Mean) -> Tensors {
+        if let Some(mut buffers) = buffers {
+            for (buffer, change) in buffers.values.iter_mut().zip(&mut tensors.values) {
+                if let Some(change) = change.take_if(|_| buffer.is_some()) {
+                    *buffer = buffer.take().map(|value| value + change);
+                }
+            }
+            self.model.set_tensors(&buffers);
+        }
+        tensors
+    }
+}

@@ -1,0 +1,54 @@
+//! From gradients to new weights: clipping, the optimizer's step, and whatever the sync does after it.
+
+use super::{Engine, RankState};
+use crate::error::Result;
+use crate::options::ClipAlgorithm;
+use crate::seed::{self, Purpose};
+use crate::{Activity, Progress, Tensors};
+
+impl Engine {
+    /// Updates the running phase's parameters. A collective.
+    pub(crate) fn update(&mut self, mut gradients: Tensors, progress: &Progress) -> Result<()> {
+        self.clip(&mut gradients)?;
+        let updated: Vec<_> = gradients.indices().collect();
+        let (options, first) = (&self.options, &self.devices[0]);
+        // Every rank has the same seed, or the replicas would drift apart.
+        let rounding_seed = (options.stochastic_rounding && !first.rounds_stochastically).then(|| {
+            seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, self.phase as u64])
+        });
+        let (phase, model) = (&mut self.phases[self.phase], &mut self.model);
+        first.run_update(|| {
+            let _lock = rounding_seed.map(|_| seed::lock_generator());
+            phase.update(model, gradients, progress, rounding_seed);
+        });
+        self.timeline.lap(Activity::Optimizer);
+        self.call_sync(progress, |sync, ctx| sync.after_update(&updated, ctx))?;
+        if self.sync.rank_state() != RankState::Replicated {
+            self.timeline.lap(Activity::Reduction);
+        }
+        Ok(())
+    }
+
+    /// Clips on the device, by the norm of all gradients together. burn's own clipping takes each tensor's norm.
+    fn clip(&self, gradients: &mut Tensors) -> Result<()> {
+        let Some(limit) = self.options.gradient_clip_val else { return Ok(()) };
+        let first = &self.devices[0];
+        match self.options.gradient_clip_algorithm {
+            ClipAlgorithm::Value => {
+                first.run(|| gradients.update(|_, gradient| gradient.clamp(-limit, limit)))
+            }
+            ClipAlgorithm::Norm => {
+                let Some(norm) = self.norm(gradients)? else { return Ok(()) };
+                // PyTorch's guard against a norm of 0.
+                let factor = norm.add_scalar(1e-6).recip().mul_scalar(limit).clamp_max(1.0);
+                first.run(|| {
+                    gradients.update(|_, gradient| {
+                        let factor = factor.clone().to_device(&gradient.device());
+                        gradient * factor
+                    })
+                });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! The boundary between two steps, where the ranks agree on whether to stop and what to save.
+
+use super::Training;
+use crate::StopReason;
+use crate::checkpoint::LAST;
+use crate::error::Result;
+use crate::requests::{Requests, StopRequest};
+use crate::run::signals::Signals;
+
+impl Training<'_> {
+    pub(super) fn stop_or_save(&mut self) -> Result<()> {
+        self.flags.is_mid_update = false;
+        self.run.recorder.require_folder()?;
+        let mut requests = self.merge_requests()?;
+        self.run.ctx.stopped = self.run.ctx.stopped.take().or_else(|| self.reason_to_stop(requests.signal));
+        if self.needs_last_validation() {
+            let is_whole = self.validate_at_end()?;
+            requests = requests.merge(self.merge_requests()?);
+            if !is_whole {
+                self.run.ctx.stopped = requests.signal.map(StopReason::Signal);
+            }
+        }
+        if let Some(unfinished) = &mut self.unfinished {
+            unfinished.postpone(&mut requests);
+        }
+
+        let ctx = &mut self.run.ctx;
+        let step = ctx.progress.global_step;
+        let is_due = ctx.options.checkpoint_every_n_steps.is_some_and(|n| step > 0 && step.is_multiple_of(n));
+        if (is_due || ctx.stopped.is_some()) && !self.flags.is_saved {
+            requests.checkpoints.insert(LAST.to_owned());
+        }
+        let saves = requests.saves() && ctx.options.enable_checkpointing;
+        if (saves || requests.may_have_diverged || ctx.stopped.is_some())
+            && let Some(path) = self.divergence.find(&ctx.engine, step)?
+        {
+            ctx.stopped = Some(StopReason::Diverged(path));
+        }
+        let saved = self.save(requests);
+        self.validated = None;
+        saved
+    }
+
+    /// Merges all ranks' requests. Those to stop go into `stop_requests`, and the rest are returned. A collective.
+    pub(super) fn merge_requests(&mut self) -> Result<Requests> {
+        let ctx = &mut self.run.ctx;
+        ctx.requests.signal = self.signals.as_ref().and_then(Signals::received);
+        let mut requests = ctx.engine.mesh.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
+        for (key, reason) in std::mem::take(&mut requests.stops) {
+            let owner = Some(key);
+            match reason {
+                Some(_) if self.stop_requests.iter().any(|held| held.owner == owner) => {}
+                Some(reason) => self.stop_requests.push(StopRequest { owner, reason }),
+                None => self.stop_requests.retain(|held| held.owner.is_some() && held.owner != owner),
+            }
+        }
+        Ok(requests)
+    }
+
+    fn reason_to_stop(&self, signal: Option<i32>) -> Option<StopReason> {
+        let (options, progress) = (&self.run.ctx.options, &self.run.ctx.progress);
+        let may_stop = progress.epoch >= options.min_epochs && progress.global_step >= options.min_steps;
+        let limit = self.limits.iter().find(|span| progress.reached(span)).cloned().map(StopReason::Limit);
+        let request = self.stop_requests.first().filter(|_| may_stop);
+        let done = limit.or(request.map(|request| StopReason::Requested(request.reason.clone())));
+        done.filter(|_| self.unfinished.is_none()).or(signal.map(StopReason::Signal))
+    }
+}
