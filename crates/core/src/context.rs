@@ -10,7 +10,7 @@ use burn::tensor::{Device, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::checkpoint::{Store, check_name, check_weights_name};
+use crate::checkpoint::{LocalStorage, Storage, check_name, check_weights_name};
 use crate::current_hook::CurrentHook;
 use crate::engine::Engine;
 use crate::error::{Result, refuse};
@@ -331,7 +331,7 @@ impl Context {
 
     /// Where the checkpoint called `name` is or would be.
     pub fn checkpoint_path(&self, name: &str) -> Option<PathBuf> {
-        self.run_dir().map(|dir| Store::of_run(dir).path(name))
+        self.run_dir().map(|dir| LocalStorage::of_run(dir).path(name))
     }
 }
 

@@ -3,45 +3,41 @@
 //! The trainer writes and resumes checkpoints by itself. This module is for reading one by hand, for
 //! starting from pretrained weights, and for exporting. `docs/checkpoints.md` describes the format.
 
-mod lock;
+pub(crate) mod listing;
+mod local;
 mod manifest;
 mod names;
-mod publish;
 mod record;
 mod shard;
-mod store;
+mod storage;
+#[cfg(test)]
+mod tests;
 mod weights;
 mod writer;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::state::{TensorSink, TensorSource};
-use crate::weights::safetensors::{decode, encode};
-pub use crate::weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
-use crate::weights::{Fingerprints, Translation};
 use burn::module::Module;
 use burn::store::burn_pack;
-pub(crate) use lock::Lock;
-use manifest::{Listed, Verified};
-pub(crate) use record::{Record, RunState, SavedSync, Settings, UnfinishedStep};
-use shard::Shard;
+pub(crate) use local::{LocalStorage, Lock};
+use manifest::{OpenFile, Verified};
+pub(crate) use names::check_name;
 #[doc(hidden)]
-pub use store::check_weights_name;
-pub use store::{BEST, LAST};
-pub(crate) use store::{RecordHeader, Store, check_name};
+pub use names::check_weights_name;
+pub use names::{BEST, LAST};
+use names::{MANIFEST_FILE, MODEL_FILE, RECORD_FILE, TENSORS_FILE, TRAINING_FILE, shard_file};
+pub(crate) use record::{Record, RunState, SavedSync, Settings, UnfinishedStep};
+pub(crate) use storage::Storage;
 pub(crate) use writer::{Snapshot, Writer, Writers};
 
 use crate::Progress;
 use crate::comm::Mesh;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
-use crate::requests::Label;
-
-use names::{MODEL_FILE, RECORD_FILE};
-/// The weights that training goes on with, if they are not those that earned the checkpoint's score.
-const TRAINING_FILE: &str = "training.safetensors";
-const TENSORS_FILE: &str = "state.safetensors";
+use crate::state::TensorSource;
+use crate::weights::safetensors::decode;
+pub use crate::weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
 
 /// A checkpoint that has been read into memory and has passed its checksums.
 pub struct Checkpoint {
@@ -49,19 +45,23 @@ pub struct Checkpoint {
     pub(crate) record: Record,
     files: BTreeMap<String, Vec<u8>>,
     /// Only the rank that opened the checkpoint has them.
-    shards: BTreeMap<String, Listed>,
+    shards: BTreeMap<String, OpenFile>,
 }
 
 impl Checkpoint {
     /// Reads the checkpoint in the folder `path`, or says which file is wrong and why.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let (path, verified) = (path.as_ref(), manifest::read_verified(path.as_ref())?);
+        LocalStorage::open(path.as_ref())
+    }
+
+    fn read(storage: &dyn Storage, path: &Path) -> Result<Self> {
+        let verified = manifest::read_verified(storage, path)?;
         let (listed, checkpoint) = (verified.version, Self::from_files(path, verified)?);
         let own = checkpoint.record.version.unwrap_or(1);
         if listed != own {
             let reason =
                 format!("it says version {listed}, and {RECORD_FILE} has version {own}; one was altered");
-            return Err(Error::checkpoint(&path.join(manifest::MANIFEST_FILE), reason));
+            return Err(Error::checkpoint(&path.join(MANIFEST_FILE), reason));
         }
         Ok(checkpoint)
     }
@@ -129,12 +129,12 @@ impl Checkpoint {
     }
 
     /// The optimizer state that `rank` of a sharded run saved, which rank 0 reads for all. A collective.
-    pub(crate) fn shard(&self, rank: usize, mesh: &Mesh) -> Result<Vec<burn_pack::Tensor>> {
-        let name = shard::file_name(rank);
+    pub(crate) fn shard(&mut self, rank: usize, mesh: &Mesh) -> Result<Vec<burn_pack::Tensor>> {
+        let name = shard_file(rank);
         let (path, mut bytes) = (self.path.join(&name), Vec::new());
         if mesh.is_first() {
             let unlisted = || Error::checkpoint(&path, "the manifest does not list it; one was altered");
-            bytes = self.shards.get(&name).ok_or_else(unlisted)?.read()?;
+            bytes = self.shards.get_mut(&name).ok_or_else(unlisted)?.read()?;
         }
         mesh.broadcast_bytes(&mut bytes)?;
         decode(bytes).map_err(|cause| Error::checkpoint(&path, cause))

@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 use burn::store::burn_pack::Scalar;
 use serde::{Deserialize, Serialize};
 
-use super::{Fingerprints, Label, Translation};
 use crate::data::DataSize;
 use crate::media::Media;
 use crate::metrics::{Metrics, Parts};
 use crate::optim::SavedPhase;
 use crate::overrides::Overrides;
-use crate::requests::{Requests, StopRequest};
+use crate::requests::{Label, Requests, StopRequest};
 use crate::state::SavedState;
+use crate::weights::{Fingerprints, Translation};
 use crate::{Progress, codec};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Record {
     /// The format's version, unless it is 1. The manifest has it too, but no checksum of its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]

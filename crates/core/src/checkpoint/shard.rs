@@ -1,10 +1,10 @@
 //! The optimizer state that each rank of a sharded run writes for itself.
 //!
-//! The ranks write in the background, where they cannot make a collective. So each leaves a receipt
-//! beside its file, and rank 0 publishes the checkpoint once it has seen them all.
+//! The ranks write in the background, where they cannot make a collective. So each puts a small file beside its
+//! shard to say that it is done, and rank 0 commits the checkpoint once it has seen them all.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::thread;
@@ -13,77 +13,74 @@ use std::time::Duration;
 use burn::store::burn_pack::Scalar;
 use serde::{Deserialize, Serialize};
 
-use super::manifest::{Listing, write_file};
-use super::{TensorSink, encode};
+use super::Storage;
+use super::manifest::{FileInfo, write_file};
+use super::names::shard_file;
 use crate::codec;
 use crate::error::{Error, Result};
-use crate::fs::WholeFile;
+use crate::state::TensorSink;
+use crate::weights::safetensors::encode;
 
-const BETWEEN_LOOKS: Duration = Duration::from_millis(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 #[derive(Clone)]
-pub(crate) struct Shard {
+pub(super) struct Shard {
     /// Where all ranks put their shards of this one save.
-    pub(crate) folder: PathBuf,
-    pub(crate) rank: usize,
-    pub(crate) ranks: usize,
-    pub(crate) tensor_sink: TensorSink,
+    pub(super) folder: PathBuf,
+    pub(super) rank: usize,
+    pub(super) ranks: usize,
+    pub(super) tensor_sink: TensorSink,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Receipt {
-    listing: Listing,
+struct ShardDone {
+    info: FileInfo,
     scalars: BTreeMap<String, Scalar>,
 }
 
-pub(super) fn file_name(rank: usize) -> String {
-    format!("optimizer-{rank}.safetensors")
-}
-
-pub(super) fn is_file_name(name: &str) -> bool {
-    let rank = name.strip_prefix("optimizer-").and_then(|rest| rest.strip_suffix(".safetensors"));
-    rank.and_then(|rank| rank.parse().ok()).is_some_and(|rank| file_name(rank) == name)
-}
-
-fn receipt_path(folder: &Path, rank: usize) -> PathBuf {
+fn done_path(folder: &Path, rank: usize) -> PathBuf {
     folder.join(format!("{rank}.receipt"))
 }
 
 impl Shard {
-    pub(super) fn write(&mut self) -> Result<()> {
+    pub(super) fn write(&mut self, storage: &dyn Storage) -> Result<()> {
         let (tensors, scalars) = std::mem::take(&mut self.tensor_sink).unpack();
-        let listing = write_file(&self.folder.join(file_name(self.rank)), |out| encode(tensors, out))?;
-        let receipt = codec::to_bytes(&Receipt { listing, scalars }).map_err(Error::Internal)?;
-        WholeFile::replace(&receipt_path(&self.folder, self.rank), &receipt)
+        let info = write_file(storage, &self.folder.join(shard_file(self.rank)), |out| encode(tensors, out))?;
+        let done = codec::to_bytes(&ShardDone { info, scalars }).map_err(Error::Internal)?;
+        storage.put_atomically(&done_path(&self.folder, self.rank), &done)
     }
 
     /// Moves every rank's file into `dir`, adds it to `files`, and returns the numbers in their state. It waits
     /// for as long as it takes, until `timeout` is set.
     pub(super) fn collect(
         &self,
+        storage: &dyn Storage,
         dir: &Path,
-        files: &mut Vec<(String, Listing)>,
+        files: &mut Vec<(String, FileInfo)>,
         timeout: &OnceLock<Duration>,
     ) -> Result<BTreeMap<String, Scalar>> {
         let (mut all_scalars, mut waited) = (BTreeMap::new(), Duration::ZERO);
         for rank in 0..self.ranks {
-            let (name, path) = (file_name(rank), receipt_path(&self.folder, rank));
-            while !path.exists() {
-                // Pauses are counted and no clock is read, because the whole job may be suspended.
-                waited += timeout.get().map_or(Duration::ZERO, |_| BETWEEN_LOOKS);
+            let (name, path) = (shard_file(rank), done_path(&self.folder, rank));
+            let mut file = loop {
+                if let Ok((file, _)) = storage.get(&path) {
+                    break file;
+                }
+                // Count the sleeps and read no clock, so that the time for which the job is suspended does not count.
+                waited += timeout.get().map_or(Duration::ZERO, |_| POLL_INTERVAL);
                 if timeout.get().is_some_and(|timeout| waited > *timeout) {
                     let reason =
                         format!("rank {rank}'s shard never arrived, so this checkpoint was not saved");
                     return Err(Error::checkpoint(&self.folder, reason));
                 }
-                thread::sleep(BETWEEN_LOOKS);
-            }
-            let receipt = fs::read(&path).map_err(Error::io("read", &path))?;
-            let Receipt { listing, scalars } =
-                codec::from_bytes(&receipt).map_err(|cause| Error::checkpoint(&path, cause))?;
-            let target = dir.join(&name);
-            fs::rename(self.folder.join(&name), &target).map_err(Error::io("write", &target))?;
-            files.push((name, listing));
+                thread::sleep(POLL_INTERVAL);
+            };
+            let mut done = Vec::new();
+            file.read_to_end(&mut done).map_err(Error::io("read", &path))?;
+            let ShardDone { info, scalars } =
+                codec::from_bytes(&done).map_err(|cause| Error::checkpoint(&path, cause))?;
+            storage.rename(&self.folder.join(&name), &dir.join(&name))?;
+            files.push((name, info));
             all_scalars.extend(scalars);
         }
         Ok(all_scalars)

@@ -9,14 +9,16 @@ use std::time::Duration;
 use burn::store::burn_pack::{self, Scalar};
 use burn::tensor::DType;
 
-use super::manifest::{Listing, Manifest, NEWEST_VERSION, write_file};
-use super::publish::share_file;
-use super::{
-    Lock, MODEL_FILE, RECORD_FILE, Record, Shard, Store, TENSORS_FILE, TRAINING_FILE, TensorSink,
-    Translation, encode,
-};
+use super::listing::next_sequence;
+use super::manifest::{FileInfo, Manifest, NEWEST_VERSION, write_file};
+use super::names::{MODEL_FILE, RECORD_FILE, TENSORS_FILE, TRAINING_FILE};
+use super::shard::Shard;
+use super::{Record, Storage};
 use crate::comm::Mesh;
 use crate::error::{Error, Result, guard_own, refuse};
+use crate::state::TensorSink;
+use crate::weights::Translation;
+use crate::weights::safetensors::encode;
 
 /// How long a shard that has been written may take to show on a network file system.
 const SHARD_TIMEOUT: Duration = Duration::from_secs(120);
@@ -47,12 +49,12 @@ struct Save {
 pub(crate) struct Snapshot {
     pub(crate) record: Record,
     pub(crate) weights: Vec<burn_pack::Tensor>,
-    /// Those to resume with, if they are others.
+    /// The weights to resume with, if they differ from `weights`.
     pub(crate) training_weights: Option<Vec<burn_pack::Tensor>>,
 }
 
 pub(crate) struct Writer {
-    pub(crate) store: Store,
+    storage: Arc<dyn Storage>,
     mesh: Mesh,
     writers: Writers,
     sequence: u64,
@@ -60,14 +62,15 @@ pub(crate) struct Writer {
     in_flight: Option<JoinHandle<Result<()>>>,
     /// How much longer the write in flight may wait for other ranks' shards.
     timeout: Arc<OnceLock<Duration>>,
-    /// More handles to the tensors in flight, for a device that queues its work. burn gives up a handle before it
-    /// queues the handle's use, so another thread that gave up the last one could free the tensor first.
+    /// Extra handles that keep the tensors being written alive, on a device that queues its work. burn drops a
+    /// handle before it queues the operation that uses it. If the writer thread dropped the last other handle in
+    /// between, the tensor would be freed too early.
     pinned: Option<Vec<Box<dyn Send>>>,
 }
 
 impl Writer {
     pub(crate) fn new(
-        store: Store,
+        storage: Arc<dyn Storage>,
         mesh: Mesh,
         writers: Writers,
         pytorch: Translation,
@@ -75,8 +78,8 @@ impl Writer {
     ) -> Self {
         let pinned = device_queues.then(Vec::new);
         Self {
-            sequence: store.next_sequence(),
-            store,
+            sequence: next_sequence(storage.as_ref()),
+            storage,
             mesh,
             writers,
             pytorch,
@@ -86,15 +89,15 @@ impl Writer {
         }
     }
 
-    /// Counts this run's saves on from those of `store`, whose checkpoints it may inherit.
-    pub(crate) fn follow(&mut self, store: &Store) {
-        self.sequence = self.sequence.max(store.next_sequence());
+    /// Counts this run's saves on from those of `storage`, whose checkpoints it may inherit.
+    pub(crate) fn follow(&mut self, storage: &dyn Storage) {
+        self.sequence = self.sequence.max(next_sequence(storage));
     }
 
     /// Checks at the start of a run, and not at its first save, that every writing rank sees rank 0's `run_dir`.
     pub(crate) fn require_shared_folder(&self, run_dir: &Path) -> Result<()> {
         if self.writers == Writers::EveryRank
-            && let Some(rank) = self.mesh.gather(Lock::path(run_dir).exists())?.iter().position(|sees| !sees)
+            && let Some(rank) = self.mesh.gather(self.storage.is_shared())?.iter().position(|sees| !sees)
         {
             refuse!(
                 "rank {rank} cannot see {}, where each rank of a sharded run writes its part of a checkpoint; \
@@ -125,7 +128,7 @@ impl Writer {
     }
 
     fn split_off_shard(&self, state: &mut TensorSink) -> Result<Shard> {
-        let folder = if self.mesh.is_first() { self.store.stage_shards()? } else { Default::default() };
+        let folder = if self.mesh.is_first() { self.storage.stage_shards()? } else { Default::default() };
         let (folder, tensor_sink) = (self.mesh.broadcast(folder)?, state.take_optimizer_states());
         Ok(Shard { folder, rank: self.mesh.rank(), ranks: self.mesh.size(), tensor_sink })
     }
@@ -139,21 +142,22 @@ impl Writer {
         self.pin(|| (save.tensor_sink.clone(), save.shard.clone()));
         self.sequence = self.sequence.saturating_add(1);
         self.timeout = Arc::default();
-        let (store, timeout) = (self.store.clone(), self.timeout.clone());
+        let (storage, timeout) = (self.storage.clone(), self.timeout.clone());
         self.spawn(move || {
             let Some(last) = save.snapshots.last_mut() else {
-                return save.removals.iter().try_for_each(|name| store.remove(name));
+                return save.removals.iter().try_for_each(|name| storage.remove(name));
             };
             last.record.supersedes = std::mem::take(&mut save.removals);
-            guard_own(|| write(&store, save, &timeout)).inspect_err(|_| store.abandon())?;
-            store.publish()
+            guard_own(|| write(storage.as_ref(), save, &timeout)).inspect_err(|_| storage.abort())?;
+            storage.commit()
         })
     }
 
     /// The part of a rank other than 0.
     fn start_shard(&mut self, mut shard: Shard) -> Result<()> {
         self.pin(|| shard.clone());
-        self.spawn(move || guard_own(|| shard.write()))
+        let storage = self.storage.clone();
+        self.spawn(move || guard_own(|| shard.write(storage.as_ref())))
     }
 
     fn pin<T: Send + 'static>(&mut self, handles: impl FnOnce() -> T) {
@@ -164,7 +168,7 @@ impl Writer {
 
     fn spawn(&mut self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         let thread = thread::Builder::new().name("fulmen-checkpoint".to_owned()).spawn(work);
-        self.in_flight = Some(thread.map_err(Error::io("start a thread to write", self.store.dir()))?);
+        self.in_flight = Some(thread.map_err(Error::io("start a thread to write", &self.storage.path("")))?);
         Ok(())
     }
 
@@ -196,17 +200,18 @@ impl Writer {
     /// Waits for this rank's files however long they take, and then up to `timeout` for other ranks'.
     fn join(&mut self, timeout: Duration) -> Result<()> {
         self.timeout.get_or_init(|| timeout);
-        let died = |_| Err(Error::checkpoint(self.store.dir(), "the thread that writes checkpoints died"));
+        let died =
+            |_| Err(Error::checkpoint(&self.storage.path(""), "the thread that writes checkpoints died"));
         let written = self.in_flight.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(died));
         self.pinned.iter_mut().for_each(Vec::clear);
         written
     }
 }
 
-fn write(store: &Store, save: Save, timeout: &OnceLock<Duration>) -> Result<()> {
+fn write(storage: &dyn Storage, save: Save, timeout: &OnceLock<Duration>) -> Result<()> {
     let Save { snapshots, tensor_sink, shard, .. } = save;
     let (mut unwritten, mut state) = (Some((tensor_sink, shard)), None);
-    for (dir, snapshot) in store.stage(snapshots.len())?.into_iter().zip(snapshots) {
+    for (dir, snapshot) in storage.stage(snapshots.len())?.into_iter().zip(snapshots) {
         let mut manifest = Manifest::new(snapshot.version());
         let Snapshot { mut record, weights, training_weights } = snapshot;
         record.version = Some(manifest.version()).filter(|&version| version > 1);
@@ -214,24 +219,26 @@ fn write(store: &Store, save: Save, timeout: &OnceLock<Duration>) -> Result<()> 
         for (file, tensors) in
             [(MODEL_FILE, Some(weights)), (TRAINING_FILE, training_weights), (TENSORS_FILE, no_state)]
         {
-            store.require_lock()?;
-            tensors.map_or(Ok(()), |tensors| manifest.add(&dir, file, |out| encode(tensors, out)))?;
+            if let Some(tensors) = tensors {
+                manifest.list(file, write_file(storage, &dir.join(file), |out| encode(tensors, out))?);
+            }
         }
         if record.run.is_some() {
             if let Some((tensor_sink, shard)) = unwritten.take() {
-                state = Some(WrittenState::write(&dir, tensor_sink, shard, timeout)?);
+                state = Some(WrittenState::write(storage, &dir, tensor_sink, shard, timeout)?);
             }
-            record.scalars = state.as_ref().expect("it is written").share_with(&dir, &mut manifest)?;
+            record.scalars =
+                state.as_ref().expect("it is written").share_with(storage, &dir, &mut manifest)?;
         }
-        store.require_lock()?;
-        manifest.add(&dir, RECORD_FILE, |out| Ok(serde_json::to_writer_pretty(out, &record)?))?;
-        manifest.write(&dir)?;
+        let fill = |out: &mut dyn std::io::Write| Ok(serde_json::to_writer_pretty(out, &record)?);
+        manifest.list(RECORD_FILE, write_file(storage, &dir.join(RECORD_FILE), fill)?);
+        manifest.write(storage, &dir)?;
     }
     Ok(())
 }
 
 impl Snapshot {
-    /// The oldest that can hold it, so that earlier releases open what they can.
+    /// The oldest format version that can hold it, so that earlier releases open as much as they can.
     fn version(&self) -> u64 {
         let Self { record, weights, training_weights } = self;
         let fits_version_1 = !weights.iter().any(|tensor| matches!(tensor.dtype, DType::QFloat(_)))
@@ -246,34 +253,40 @@ impl Snapshot {
 /// The state's files, in the first checkpoint of a save that has them.
 struct WrittenState {
     dir: PathBuf,
-    files: Vec<(String, Listing)>,
+    files: Vec<(String, FileInfo)>,
     scalars: BTreeMap<String, Scalar>,
 }
 
 impl WrittenState {
     fn write(
+        storage: &dyn Storage,
         dir: &Path,
         tensor_sink: TensorSink,
         shard: Option<Shard>,
         timeout: &OnceLock<Duration>,
     ) -> Result<Self> {
         let (tensors, mut scalars) = tensor_sink.unpack();
-        let listing = write_file(&dir.join(TENSORS_FILE), |out| encode(tensors, out))?;
-        let mut files = vec![(TENSORS_FILE.to_owned(), listing)];
+        let info = write_file(storage, &dir.join(TENSORS_FILE), |out| encode(tensors, out))?;
+        let mut files = vec![(TENSORS_FILE.to_owned(), info)];
         if let Some(mut shard) = shard {
-            shard.write()?;
-            scalars.extend(shard.collect(dir, &mut files, timeout)?);
+            shard.write(storage)?;
+            scalars.extend(shard.collect(storage, dir, &mut files, timeout)?);
         }
         Ok(Self { dir: dir.to_owned(), files, scalars })
     }
 
     /// Puts the files into `dir` and its manifest, and returns the numbers for its record.
-    fn share_with(&self, dir: &Path, manifest: &mut Manifest) -> Result<BTreeMap<String, Scalar>> {
-        for (name, listing) in &self.files {
+    fn share_with(
+        &self,
+        storage: &dyn Storage,
+        dir: &Path,
+        manifest: &mut Manifest,
+    ) -> Result<BTreeMap<String, Scalar>> {
+        for (name, info) in &self.files {
             if dir != self.dir {
-                share_file(&self.dir.join(name), &dir.join(name))?;
+                storage.copy(&self.dir.join(name), &dir.join(name))?;
             }
-            manifest.list(name.clone(), listing.clone());
+            manifest.list(name, info.clone());
         }
         Ok(self.scalars.clone())
     }

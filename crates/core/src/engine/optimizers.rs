@@ -73,7 +73,7 @@ impl Engine {
         &mut self,
         saved: &RunState,
         source: &TensorSource,
-        checkpoint: &Checkpoint,
+        checkpoint: &mut Checkpoint,
     ) -> anyhow::Result<()> {
         // The checkpoint may have changed what is frozen.
         self.prepare_sync(checkpoint.progress())?;

@@ -1,7 +1,7 @@
-//! Checkpoints that say who keeps them, so that no checkpoint has to list the others.
+//! Each kept checkpoint records its callback and its score, so that no checkpoint has to list the others.
 
 use crate::Context;
-use crate::checkpoint::Store;
+use crate::checkpoint::{LocalStorage, listing};
 use crate::error::Result;
 use crate::requests::Label;
 
@@ -13,7 +13,7 @@ pub fn label_checkpoint(ctx: &mut Context, name: &str, label: Label) {
 /// The name, the step and the label of each labelled checkpoint on disk. A collective.
 pub fn labelled_checkpoints(ctx: &Context) -> Result<Vec<(String, u64, Label)>> {
     let dir = ctx.run_dir().filter(|_| ctx.is_global_zero());
-    ctx.broadcast(dir.map(|dir| Store::of_run(dir).labels()).unwrap_or_default())
+    ctx.broadcast(dir.map(|dir| listing::labels(&LocalStorage::of_run(dir))).unwrap_or_default())
 }
 
 /// The key of the callback whose hook is running.

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::Store;
+use crate::checkpoint::LocalStorage;
 use crate::run::RunFolder;
 
 /// Whether the run in `dir` has saved anything.
 pub fn has_checkpoints(dir: &Path) -> bool {
-    Store::of_run(dir).is_used()
+    LocalStorage::of_run(dir).is_used()
 }
 
 /// The file with the configuration of the run in `dir`.
@@ -17,5 +17,5 @@ pub fn config_of_run(dir: &Path) -> PathBuf {
 
 /// The folder of the run that `checkpoint` lies in.
 pub fn run_around(checkpoint: &Path) -> Option<PathBuf> {
-    Store::run_around(checkpoint)
+    LocalStorage::run_around(checkpoint)
 }

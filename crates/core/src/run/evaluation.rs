@@ -109,7 +109,8 @@ impl<'a, 't> Evaluator<'a, 't> {
             let mut has_more = true;
             while has_more {
                 let mut batch = feed.next()?;
-                // The ranks exchange flags at every batch, so that they call the same hooks and notice a dead rank at once.
+                // The ranks exchange flags at every batch, so that they call the same hooks and notice a dead rank at
+                // once.
                 let is_signalled = signals.and_then(Signals::received).is_some();
                 // A hook that has swapped the weights for the pass must get to swap them back.
                 let is_changed = self.ctx.engine.model.revision() != revision_before;

@@ -8,7 +8,7 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{Lock, Store};
+use crate::checkpoint::{LocalStorage, Lock};
 use crate::error::{Error, Result, refuse};
 use crate::fs::WholeFile;
 use crate::options::Options;
@@ -22,7 +22,7 @@ const SUMMARY_FILE: &str = "summary.json";
 pub(crate) struct RunFolder {
     pub(super) dir: PathBuf,
     pub(super) lock: Lock,
-    store_lock: Option<Lock>,
+    storage_lock: Option<Lock>,
     is_new: bool,
 }
 
@@ -45,8 +45,8 @@ impl Summary {
         serde_json::from_slice(&fs::read(dir.join(SUMMARY_FILE)).ok()?).ok()
     }
 
-    /// A `fit` that has ended gives a reason.
-    fn is_of_no_fit(&self) -> bool {
+    /// Whether only an evaluation wrote it. A `fit` that has ended gives a reason.
+    fn is_from_evaluation_only(&self) -> bool {
         self.global_step == 0 && self.status == "completed" && self.reason.is_none()
     }
 }
@@ -54,7 +54,7 @@ impl Summary {
 /// Whether the run failed by its first step and saved nothing, as after a mistake in its command.
 fn was_rejected(dir: &Path) -> bool {
     Summary::of(dir).is_some_and(|summary| summary.status == "failed" && summary.global_step <= 1)
-        && !Store::of_run(dir).is_used()
+        && !LocalStorage::of_run(dir).is_used()
 }
 
 impl RunFolder {
@@ -95,37 +95,38 @@ impl RunFolder {
     }
 
     fn lock(dir: &Path, is_new: bool) -> Result<Self> {
-        let (store, summary) = (Store::of_run(dir), dir.join(SUMMARY_FILE));
+        let (storage, summary) = (LocalStorage::of_run(dir), dir.join(SUMMARY_FILE));
         if fs::metadata(&summary).is_ok_and(|file| file.len() > 0)
             && Summary::of(dir).is_none()
-            && !store.is_used()
+            && !storage.is_used()
         {
             refuse!(
                 "{} is not a run's summary, and a run would replace it; choose another run_dir",
                 summary.display()
             );
         }
-        let mut folder = Self { dir: dir.to_owned(), lock: Lock::acquire(dir)?, store_lock: None, is_new };
+        let mut folder = Self { dir: dir.to_owned(), lock: Lock::acquire(dir)?, storage_lock: None, is_new };
         // The folders of two runs may link to the same place.
-        if store.dir().is_symlink() {
-            folder.store_lock = Some(Lock::acquire(store.dir())?);
+        if storage.dir().is_symlink() {
+            folder.storage_lock = Some(Lock::acquire(&storage.dir())?);
         }
-        folder.store().recover()?;
+        folder.storage().recover()?;
         Ok(folder)
     }
 
-    /// A configuration alone is no run, and neither is an evaluation of untrained weights alone.
+    /// A folder with only a configuration, or only an evaluation of untrained weights, does not hold a run.
     pub(super) fn holds_a_run(&self) -> bool {
-        let is_void = was_rejected(&self.dir) || self.read_summary().is_some_and(|it| it.is_of_no_fit());
+        let is_empty_run =
+            was_rejected(&self.dir) || self.read_summary().is_some_and(|it| it.is_from_evaluation_only());
         let has = |file| self.dir.join(file).exists();
-        self.store().is_used() || ((has(SUMMARY_FILE) || has("metrics.csv")) && !is_void)
+        self.storage().is_used() || ((has(SUMMARY_FILE) || has("metrics.csv")) && !is_empty_run)
     }
 
     pub(super) fn holds_a_finished_run(&self) -> bool {
         self.read_summary().is_some_and(|summary| summary.status == "completed" && summary.global_step > 0)
     }
 
-    /// Such a run has steps left, since no limit or callback stopped it.
+    /// Whether `Fit::finish` ended the run. It then has steps left, since no limit or callback stopped it.
     pub(super) fn was_finished_by_the_caller(&self) -> bool {
         let reason = self.read_summary().and_then(|summary| summary.reason);
         reason == Some(StopReason::by_the_caller().to_string())
@@ -133,24 +134,24 @@ impl RunFolder {
 
     pub(super) fn contains(&self, path: &Path) -> bool {
         let is_in = |dir: &Path| matches!((path.canonicalize(), dir.canonicalize()), (Ok(path), Ok(dir)) if path.starts_with(&dir));
-        is_in(&self.dir) || is_in(self.store().dir())
+        is_in(&self.dir) || is_in(&self.storage().dir())
     }
 
-    pub(super) fn store(&self) -> Store {
-        Store::of_run(&self.dir).with_lock(Some(self.lock.clone()))
+    pub(super) fn storage(&self) -> LocalStorage {
+        LocalStorage::of_run(&self.dir).with_lock(Some(self.lock.clone()))
     }
 
     /// Writes `config.toml`, or beside one that the user wrote, `config.resolved.toml`.
     pub(super) fn write_config(&self, text: &str) -> Result<()> {
         let path = Self::config_path(&self.dir);
-        let is_as_a_run_writes_it = || {
-            let (text, has_run) = (fs::read_to_string(&path).ok()?, !self.read_summary()?.is_of_no_fit());
+        let was_written_by_a_run = || {
+            let (text, has_run) =
+                (fs::read_to_string(&path).ok()?, !self.read_summary()?.is_from_evaluation_only());
             let table: toml::Table = text.parse().ok()?;
             let says_where = table.contains_key("run_dir") || table.contains_key("resume");
             Some(has_run && !says_where && !path.is_symlink() && table.to_string() == text)
         };
-        let is_free =
-            path.ends_with(CONFIG_FILE) && (!path.exists() || is_as_a_run_writes_it() == Some(true));
+        let is_free = path.ends_with(CONFIG_FILE) && (!path.exists() || was_written_by_a_run() == Some(true));
         self.replace(if is_free { CONFIG_FILE } else { RESOLVED_CONFIG_FILE }, text)
     }
 
@@ -180,7 +181,7 @@ impl Drop for RunFolder {
         {
             let _ = fs::remove_file(Lock::path(&self.dir)).and_then(|()| fs::remove_dir(&self.dir));
         }
-        self.store_lock.iter().chain([&self.lock]).for_each(Lock::release);
+        self.storage_lock.iter().chain([&self.lock]).for_each(Lock::release);
     }
 }
 

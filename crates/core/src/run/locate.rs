@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::components::{Components, LatestFit};
 use super::folder::RunFolder;
-use crate::checkpoint::{BEST, Checkpoint, LAST, RecordHeader, Store};
+use crate::checkpoint::listing::{self, RecordHeader};
+use crate::checkpoint::{BEST, Checkpoint, LAST, LocalStorage, Storage};
 use crate::engine::Origin;
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse};
 use crate::options::{Options, Resume};
 
 /// `best` and `last` mean those of the run folder.
@@ -16,12 +17,12 @@ fn as_name(path: &Path) -> Option<&str> {
 
 /// The checkpoint that a `fit` would resume now. Nothing is claimed or checked.
 pub(crate) fn resume_header(options: &Options) -> Option<RecordHeader> {
-    let store = || options.existing_run_dir().map(|dir| Store::of_run(&dir));
+    let storage = || options.existing_run_dir().map(|dir| LocalStorage::of_run(&dir));
     match options.resume.as_ref()? {
-        Resume::Auto => store()?.newest_header(),
+        Resume::Auto => listing::newest_header(&storage()?),
         Resume::From(path) => match as_name(path) {
-            Some(name) => RecordHeader::at(&store()?.path(name)),
-            None => RecordHeader::at(path),
+            Some(name) => storage().and_then(|storage| RecordHeader::read(&storage, &storage.path(name))),
+            None => RecordHeader::read(&LocalStorage::of_run(path), path),
         },
     }
 }
@@ -45,7 +46,7 @@ pub(super) fn locate(
         _ => options.existing_run_dir().filter(|_| is_auto || by_name.is_some()),
     });
     let path = match (by_name, &dir) {
-        (Some(name), Some(dir)) => Some(Store::of_run(dir).path(name)),
+        (Some(name), Some(dir)) => Some(LocalStorage::of_run(dir).path(name)),
         (Some(name), None) if latest_fit.is_some() && !is_fit => {
             refuse!(
                 "this trainer's last fit had no run folder to take `{name}` from; pass the model, or a checkpoint's path"
@@ -111,7 +112,12 @@ fn require_steps_left(latest_fit: &LatestFit, folder: &RunFolder) -> Result<()> 
 }
 
 fn newest(folder: &RunFolder) -> Result<Option<Checkpoint>> {
-    let checkpoint = folder.store().newest()?;
+    let storage = folder.storage();
+    let checkpoint = listing::newest(&storage)?;
+    if checkpoint.is_none() && storage.has_been_resumable() {
+        let reason = "this run had checkpoints, and they are gone; restore them, or start afresh in another run folder";
+        return Err(Error::checkpoint(&storage.dir(), reason));
+    }
     if checkpoint.is_none() && folder.holds_a_finished_run() {
         refuse!(
             "{} holds a run that finished with no checkpoint to resume; choose another run_dir",

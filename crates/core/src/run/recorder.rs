@@ -111,7 +111,7 @@ impl<'t> Recorder<'t> {
                 Media::Histogram(values) => logger.log_histogram(at, &name, values),
             })?;
         }
-        ctx.metrics.age();
+        ctx.metrics.end_step();
         ctx.lap(Activity::Logging);
         Ok(())
     }

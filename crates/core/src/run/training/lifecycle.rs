@@ -1,11 +1,12 @@
 //! How a `fit` starts, finishes and fails, around the loop.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::{Flags, Training};
-use crate::checkpoint::{Checkpoint, Settings, Store, Writer, Writers};
+use crate::checkpoint::{Checkpoint, LocalStorage, Settings, Writer, Writers};
 use crate::data::AnyData;
 use crate::engine::{Divergence, Origin};
 use crate::error::{Error, Result, guard_own};
@@ -168,7 +169,13 @@ fn checkpoint_writer(Run { ctx, recorder, .. }: &Run) -> Option<Writer> {
     let (engine, writers) = (&ctx.engine, ctx.engine.checkpoint_writers());
     let writes = ctx.options.enable_checkpointing && (ctx.is_global_zero() || writers == Writers::EveryRank);
     let lock = recorder.folder.as_ref().map(|folder| folder.lock.clone());
-    let store = Store::of_run(ctx.run_dir().filter(|_| writes)?).with_lock(lock);
+    let storage = LocalStorage::of_run(ctx.run_dir().filter(|_| writes)?).with_lock(lock);
     let device_queues = !engine.devices.iter().all(|device| device.processor.is_synchronous());
-    Some(Writer::new(store, engine.mesh.clone(), writers, engine.model.module().translation(), device_queues))
+    Some(Writer::new(
+        Arc::new(storage),
+        engine.mesh.clone(),
+        writers,
+        engine.model.module().translation(),
+        device_queues,
+    ))
 }

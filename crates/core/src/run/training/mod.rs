@@ -261,7 +261,7 @@ impl Training<'_> {
         if ctx.is_log_step
             && (self.flags.has_validated || (self.validation_feeds.is_empty() && report.updated))
         {
-            ctx.metrics.close_names(self.epoch_values.names());
+            ctx.metrics.know_all_names(self.epoch_values.names());
         }
         let has_validated_anew = self.validated_at > ctx.progress.global_step.checked_sub(self.steps_begun);
         if report.ends_epoch && (has_validated_anew || self.validation_feeds.is_empty()) {

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 
 use super::Training;
-use crate::checkpoint::{Checkpoint, LAST, RunState, Store};
+use crate::checkpoint::{Checkpoint, LAST, LocalStorage, RunState};
 use crate::error::{Error, Result, guard};
 use crate::metrics::Aggregator;
 use crate::requests::{Requests, StopRequest};
+use crate::run::RunFolder;
 use crate::state::TensorSource;
 
 impl Training<'_> {
@@ -25,12 +26,14 @@ impl Training<'_> {
     /// kill must find it, and not a later one.
     fn adopt(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let (mut is_saved, step) = (false, self.run.ctx.progress.global_step);
-        if let (Some(writer), true) = (&mut self.writer, self.run.recorder.folder.is_some()) {
-            if writer.store.holds(&checkpoint.path) {
-                is_saved = writer.store.repair(checkpoint)?;
-            } else if let Some(source) = Store::run_around(&checkpoint.path) {
-                writer.follow(&Store::of_run(&source));
-                writer.store.note_source(&source, step)?;
+        let folder = self.run.recorder.folder.as_ref().filter(|_| self.writer.is_some());
+        let storage = folder.map(RunFolder::storage);
+        if let (Some(writer), Some(storage)) = (&mut self.writer, &storage) {
+            if storage.holds(&checkpoint.path) {
+                is_saved = storage.repair(checkpoint)?;
+            } else if let Some(source) = LocalStorage::run_around(&checkpoint.path) {
+                writer.follow(&LocalStorage::of_run(&source));
+                storage.note_source(&source, step)?;
             }
         }
         self.flags.is_saved = self.run.mesh().broadcast(is_saved)?;
@@ -38,8 +41,7 @@ impl Training<'_> {
             self.save(Requests { checkpoints: [LAST.to_owned()].into(), ..Requests::default() })?;
         }
         self.wait_for_writer()?;
-        let first = self.writer.as_ref().filter(|_| self.run.recorder.folder.is_some());
-        first.map_or(Ok(()), |writer| writer.store.inherit_best(step))
+        storage.map_or(Ok(()), |storage| storage.inherit_best(step))
     }
 
     /// Restores everything but the weights and the progress, which the run started with.
@@ -93,7 +95,8 @@ impl Training<'_> {
         requests
     }
 
-    /// Callbacks that share a name get their states by order, so adding or removing one may give another the wrong state.
+    /// Callbacks that share a name get their states by order, so adding or removing one may give another the wrong
+    /// state.
     fn warn_of_shared_names(&self, state: &RunState) {
         let Some(earlier) = &state.listeners else { return };
         let name = |key: &String| key.split_once('#').map_or(key.clone(), |(name, _)| name.to_owned());
@@ -143,7 +146,7 @@ impl Training<'_> {
         &mut self,
         state: &RunState,
         source: &TensorSource,
-        checkpoint: &Checkpoint,
+        checkpoint: &mut Checkpoint,
     ) -> anyhow::Result<()> {
         const FIX: &str = "change that back to resume, or start a new run from its weights";
         let ctx = &mut self.run.ctx;

@@ -123,20 +123,16 @@ impl Training<'_> {
             };
             let (weights, training_weights) = (tensors(model), training.map(tensors));
             let record = Record {
-                version: None,
-                sequence: 0,
                 labels: names
                     .iter()
                     .filter_map(|name| Some((name.clone(), labels.get(name)?.clone())))
                     .collect(),
                 names,
-                supersedes: Vec::new(),
                 is_exact,
                 progress: ctx.progress.clone(),
                 run: run.clone(),
-                scalars: BTreeMap::new(),
-                pytorch: Default::default(),
                 omitted,
+                ..Record::default()
             };
             Snapshot { record, weights, training_weights }
         };

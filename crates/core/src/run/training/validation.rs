@@ -49,7 +49,7 @@ impl Training<'_> {
                 media: std::mem::take(&mut ctx.media),
                 requests: Requests::default(),
             });
-            ctx.metrics.age();
+            ctx.metrics.end_step();
         }
         Ok(is_whole)
     }

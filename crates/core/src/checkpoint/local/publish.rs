@@ -1,7 +1,6 @@
 //! Gives checkpoints their names, in steps that the next run can finish after a kill between any two.
 //!
-//! A save is written into `.staging`. One with several checkpoints has the others in numbered folders there. It
-//! counts as saved once `.staging` has its own manifest, and stays until all of its names are in place.
+//! A save counts as complete once `.staging` has its manifest. `.staging` stays until all names are in place.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -9,66 +8,43 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::manifest::{MANIFEST_FILE, may_list};
-use super::store::{PREVIOUS, RecordHeader, STAGING};
-use super::{BEST, Checkpoint, LAST, RECORD_FILE, Store, check_name};
+use super::{LocalStorage, MARKER, SHARDS, STAGING};
+use crate::checkpoint::listing::{RecordHeader, headers};
+use crate::checkpoint::names::{BEST, LAST, MANIFEST_FILE, PREVIOUS, RECORD_FILE, check_name, is_data_file};
+use crate::checkpoint::{Checkpoint, Storage};
 use crate::error::{Error, Result};
 
-const SHARDS: &str = ".shards";
 const LINKING: &str = ".linking";
 const RETIRING: &str = ".retiring";
 const TRASH: &str = ".trash";
 const DISPLACED: &str = ".displaced";
 const SOURCE: &str = ".resumed-at";
-/// The beginnings of the names that file systems and file managers leave in a folder.
-const NOT_THE_USERS: [&str; 4] = [".nfs", ".fuse_hidden", ".DS_Store", "._"];
+/// Prefixes of the files that file systems and file managers leave in a folder.
+const SYSTEM_FILES: [&str; 4] = [".nfs", ".fuse_hidden", ".DS_Store", "._"];
 
-impl Store {
-    /// An empty folder for each of the `count` checkpoints of a save. Write the last one last.
-    pub(super) fn stage(&self, count: usize) -> Result<Vec<PathBuf>> {
-        let staging = self.fresh_folder(STAGING)?;
-        let others = (1..count).map(|number| self.fresh_folder(&format!("{STAGING}/{number}")));
-        others.chain([Ok(staging)]).collect()
-    }
-
-    /// An empty hidden folder for the ranks' shards. It is named for this process, so that a rank of a
-    /// killed run that is still writing cannot reach it.
-    pub(crate) fn stage_shards(&self) -> Result<PathBuf> {
-        self.delete(SHARDS)?;
-        self.fresh_folder(&format!("{SHARDS}/{}", std::process::id()))
-    }
-
-    /// Frees the space that a failed write took.
-    pub(super) fn abandon(&self) {
-        let _ = (self.delete(STAGING), self.delete(SHARDS));
-    }
-
-    /// Gives the staged checkpoints their names.
-    pub(super) fn publish(&self) -> Result<()> {
-        self.publish_as(|_| u64::MAX)
-    }
-
-    /// The same, but for the names that hold a save as late as `sequence` gives.
-    fn publish_as(&self, sequence: fn(&RecordHeader) -> u64) -> Result<()> {
+impl LocalStorage {
+    /// Gives the staged checkpoints their names. A name that holds a save as late as `sequence` gives is left alone.
+    pub(super) fn publish(&self, sequence: fn(&RecordHeader) -> u64) -> Result<()> {
         let staging = self.path(STAGING);
-        let read = |dir: PathBuf| RecordHeader::at(&dir).map(|header| (dir, header));
+        let read = |dir: PathBuf| RecordHeader::read(self, &dir).map(|header| (dir, header));
         let own =
             read(staging.clone()).ok_or_else(|| Error::checkpoint(&staging, "it cannot be read back"))?;
         let mut all: Vec<_> = (1..).map_while(|number| read(staging.join(number.to_string()))).collect();
         all.push(own);
         for (dir, header) in &all {
-            self.link_lacking(dir, &header.names, sequence(header))?;
+            self.link_older(dir, &header.names, sequence(header))?;
         }
         if all.iter().any(|(_, header)| header.run.is_some()) {
             self.delete(SHARDS)?;
         }
         if all.iter().any(|(_, header)| header.is_exact) {
-            File::create(&self.marker).map_err(Error::io("write", &self.marker))?;
+            let marker = self.run_dir.join(MARKER);
+            File::create(&marker).map_err(Error::io("write", &marker))?;
         }
         for (_, header) in &all {
             self.remove_older(&header.supersedes, sequence(header))?;
         }
-        // First, so that what a kill leaves of the rest is never published.
+        // The manifest goes first, so that a partly deleted `.staging` is never published.
         let manifest = staging.join(MANIFEST_FILE);
         fs::remove_file(&manifest).map_err(Error::io("remove", &manifest))?;
         self.delete(STAGING)
@@ -77,8 +53,8 @@ impl Store {
     /// Publishes a save that was whole when its run was killed.
     pub(crate) fn recover(&self) -> Result<()> {
         let staging = self.path(STAGING);
-        let is_whole = staging.join(MANIFEST_FILE).exists() && Checkpoint::open(&staging).is_ok();
-        if is_whole { self.publish_as(|header| header.sequence) } else { Ok(()) }
+        let is_whole = staging.join(MANIFEST_FILE).exists() && Checkpoint::read(self, &staging).is_ok();
+        if is_whole { self.publish(|header| header.sequence) } else { Ok(()) }
     }
 
     /// Gives a checkpoint back the names that it has lost, and says whether `last` is this very checkpoint.
@@ -88,7 +64,7 @@ impl Store {
         if !record.names.iter().any(|name| checkpoint.path.ends_with(name)) {
             return Ok(false);
         }
-        let linked = self.link_lacking(&checkpoint.path, &record.names, record.sequence)?;
+        let linked = self.link_older(&checkpoint.path, &record.names, record.sequence)?;
         self.remove_older(&record.supersedes, record.sequence)?;
         Ok(checkpoint.path == self.path(LAST) || linked.contains(&LAST))
     }
@@ -108,7 +84,7 @@ impl Store {
         let other = Self::of_run(OsStr::from_bytes(&source).as_ref());
         let is_best =
             |name: &str| name.strip_prefix(BEST).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
-        for (name, header) in other.listing() {
+        for (name, header) in headers(&other) {
             let is_earlier = header.is_some_and(|header| header.progress.global_step <= step);
             if is_best(&name) && is_earlier && !self.path(&name).exists() {
                 self.link(&other.path(&name), &name)?;
@@ -117,7 +93,7 @@ impl Store {
         fs::remove_file(&note).map_err(Error::io("remove", &note))
     }
 
-    pub(super) fn remove(&self, name: &str) -> Result<()> {
+    pub(super) fn unpublish(&self, name: &str) -> Result<()> {
         self.delete(TRASH)?;
         self.displace_foreign(name)?;
         self.rename_if_present(name, TRASH)?;
@@ -127,15 +103,16 @@ impl Store {
     /// Those of `names` that hold an earlier save than `sequence`, or none.
     fn older<'a>(&self, names: &'a [String], sequence: u64) -> Result<Vec<&'a str>> {
         names.iter().try_for_each(|name| check_name(name))?;
-        let is_older =
-            |name: &&str| RecordHeader::at(&self.path(name)).is_none_or(|header| header.sequence < sequence);
+        let is_older = |name: &&str| {
+            RecordHeader::read(self, &self.path(name)).is_none_or(|header| header.sequence < sequence)
+        };
         Ok(names.iter().map(String::as_str).filter(is_older).collect())
     }
 
-    fn link_lacking<'a>(&self, source: &Path, names: &'a [String], sequence: u64) -> Result<Vec<&'a str>> {
-        let lacking = self.older(names, sequence)?;
-        lacking.iter().try_for_each(|name| self.link(source, name))?;
-        Ok(lacking)
+    fn link_older<'a>(&self, source: &Path, names: &'a [String], sequence: u64) -> Result<Vec<&'a str>> {
+        let older = self.older(names, sequence)?;
+        older.iter().try_for_each(|name| self.link(source, name))?;
+        Ok(older)
     }
 
     fn remove_older(&self, names: &[String], sequence: u64) -> Result<()> {
@@ -146,7 +123,7 @@ impl Store {
     fn link(&self, source: &Path, name: &str) -> Result<()> {
         let linking = self.fresh_folder(LINKING)?;
         for file in entries(source).map_err(Error::io("read", source))?.into_iter().filter(is_own_file) {
-            share_file(&source.join(&file), &linking.join(&file))?;
+            self.copy(&source.join(&file), &linking.join(&file))?;
         }
         sync_folder(&linking)?;
         // Nothing is removed until the new checkpoint has its name.
@@ -158,7 +135,7 @@ impl Store {
             self.rename_if_present(name, RETIRING)?;
             self.rename_if_present(LINKING, name)?;
         }
-        sync_folder(self.dir())?;
+        sync_folder(&self.dir())?;
         if name == LAST && self.path(RETIRING).exists() {
             self.remove(PREVIOUS)?;
             self.rename_if_present(RETIRING, PREVIOUS)?;
@@ -171,7 +148,7 @@ impl Store {
         let path = self.path(name);
         let is_foreign = entries(&path).map_or(path.is_file(), |mut files| {
             files.retain(|file| {
-                !NOT_THE_USERS.iter().any(|start| file.as_bytes().starts_with(start.as_bytes()))
+                !SYSTEM_FILES.iter().any(|start| file.as_bytes().starts_with(start.as_bytes()))
             });
             let is_checkpoint = files.iter().any(|file| file == MANIFEST_FILE || file == RECORD_FILE);
             files.iter().any(|file| !(is_checkpoint && is_own_file(file)))
@@ -190,14 +167,14 @@ impl Store {
         self.rename_if_present(name, &target)
     }
 
-    fn fresh_folder(&self, name: &str) -> Result<PathBuf> {
+    pub(super) fn fresh_folder(&self, name: &str) -> Result<PathBuf> {
         self.delete(name)?;
         let path = self.path(name);
         fs::create_dir_all(&path).map_err(Error::io("create", &path))?;
         Ok(path)
     }
 
-    fn delete(&self, name: &str) -> Result<()> {
+    pub(super) fn delete(&self, name: &str) -> Result<()> {
         self.require_lock()?;
         let path = self.path(name);
         unless_absent(fs::remove_dir_all(&path)).map_err(Error::io("remove", &path))
@@ -230,13 +207,7 @@ fn entries(dir: &Path) -> io::Result<Vec<OsString>> {
 }
 
 fn is_own_file(file: &OsString) -> bool {
-    file.to_str().is_some_and(|file| file == MANIFEST_FILE || may_list(file))
-}
-
-/// A hard link, or a copy on a file system that has none.
-pub(super) fn share_file(from: &Path, to: &Path) -> Result<()> {
-    let copy = |_| fs::copy(from, to).and_then(|_| File::open(to)?.sync_all());
-    fs::hard_link(from, to).or_else(copy).map_err(Error::io("write", to))
+    file.to_str().is_some_and(|file| file == MANIFEST_FILE || is_data_file(file))
 }
 
 fn sync_folder(dir: &Path) -> Result<()> {

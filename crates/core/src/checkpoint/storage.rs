@@ -1,0 +1,53 @@
+//! The contract for a place that keeps a run's checkpoints.
+
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use crate::error::Result;
+
+/// Writes the content of a file.
+pub(super) type Fill<'a> = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + 'a>;
+
+pub(crate) trait Reader: Read + Seek + Send + Sync {}
+impl<T: Read + Seek + Send + Sync> Reader for T {}
+
+/// A save is staged, filled with `put`, and then committed. Only a commit gives a checkpoint a name, so whatever
+/// has a name is complete. A path here need only mean something to the storage itself.
+pub(crate) trait Storage: Send + Sync {
+    /// Where the checkpoint called `name` is or would be.
+    fn path(&self, name: &str) -> PathBuf;
+
+    /// The names of the committed checkpoints.
+    fn list(&self) -> Vec<String>;
+
+    /// Opens a file and gives its size, or says why it cannot. The reader keeps this content even if the file is
+    /// replaced or removed later.
+    fn get(&self, file: &Path) -> Result<(Box<dyn Reader>, u64), String>;
+
+    /// Writes a staged file. It is durable when this returns.
+    fn put(&self, file: &Path, fill: Fill) -> Result<()>;
+
+    /// Writes a small staged file that `get` sees whole or not at all.
+    fn put_atomically(&self, file: &Path, content: &[u8]) -> Result<()>;
+
+    /// Gives a staged file a second path, or with `rename` another.
+    fn copy(&self, from: &Path, to: &Path) -> Result<()>;
+    fn rename(&self, from: &Path, to: &Path) -> Result<()>;
+
+    /// An empty folder for each of the `count` checkpoints of one save. The last one's manifest must be put last.
+    fn stage(&self, count: usize) -> Result<Vec<PathBuf>>;
+
+    /// An empty folder that every rank can put its shard of one save into.
+    fn stage_shards(&self) -> Result<PathBuf>;
+
+    /// Gives the staged checkpoints the names in their records, and removes those that they supersede.
+    fn commit(&self) -> Result<()>;
+
+    /// Frees the space that a failed save took.
+    fn abort(&self);
+
+    fn remove(&self, name: &str) -> Result<()>;
+
+    /// Whether this process sees the same storage as rank 0, which has claimed it.
+    fn is_shared(&self) -> bool;
+}
