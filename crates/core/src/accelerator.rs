@@ -33,6 +33,7 @@ pub trait Accelerator: Send + Sync {
 /// The devices that a machine offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "device_count")]
 pub enum Inventory {
     /// Separate devices, such as GPUs. `devices = "auto"` takes all, and more is an error.
     Devices(usize),
@@ -41,6 +42,7 @@ pub enum Inventory {
 }
 
 /// An open device.
+#[doc(alias = "device")]
 pub trait Processor: Send + Sync {
     /// The burn device, without autodiff.
     fn device(&self) -> Device;
@@ -56,7 +58,7 @@ pub trait Processor: Send + Sync {
         self.run(work);
     }
 
-    /// Hears the `stochastic_rounding` option, and says whether the device now rounds 16-bit results at random
+    /// Takes the `stochastic_rounding` option, and says whether the device now rounds 16-bit results at random
     /// itself. If not, the trainer does that to the updates.
     fn round_stochastically(&self, _is_wanted: bool) -> bool {
         false
@@ -83,7 +85,7 @@ pub trait Processor: Send + Sync {
         Ok(())
     }
 
-    /// Whether `error`, which is ending a run, came of this device's memory running out.
+    /// Whether `error`, which is ending a run, was caused by this device's memory running out.
     fn is_out_of_memory(&self, _error: &Error) -> bool {
         false
     }

@@ -17,7 +17,7 @@ use crate::{Context, Error, Planner, Predictions, Progress, Span, Stage, State, 
 ///     [on_train_epoch_start]                        once an epoch, even across a resume
 ///     on_train_batch_start
 ///     for each phase:
-///         for each accumulated batch:  forward, on_before_backward, backward, on_after_backward
+///         for each round:  forward, on_before_backward, backward, on_after_backward
 ///         reduce, on_before_optimizer_step, clip, update, on_after_optimizer_step
 ///     on_train_batch_end
 ///     [validation]
@@ -83,20 +83,22 @@ pub trait Callback: Any + Send {
         Ok(())
     }
 
-    /// This process has run the forward pass of one accumulated batch, with a loss for each slice
-    /// that was not skipped. A rank with no items has no such batch, so use no collective here.
-    /// A pipeline interleaves the two passes, so there the backward pass has run too.
+    /// This process has run the forward passes of one round of micro-batches, with a loss for each that was not
+    /// skipped. A rank with no items has no round, so use no collective here.
+    ///
+    /// Hooks come in the same order under every strategy. But a pipeline interleaves its forward and backward
+    /// passes, so under `pipeline` the round's backward passes have also run by now.
     fn on_before_backward(&mut self, ctx: &mut Context, losses: &[Tensor<1>]) -> Result<()> {
         Ok(())
     }
 
-    /// That batch's gradients have been added to the sum. Use no collective here either.
+    /// That round's gradients have been added to the sum. Use no collective here either.
     fn on_after_backward(&mut self, ctx: &mut Context) -> Result<()> {
         Ok(())
     }
 
     /// The global batch's mean gradients are known, the same on all ranks and not yet clipped.
-    /// It is not called when every slice was skipped, or f16 overflowed. Under `sharded` a rank sees only
+    /// It is not called when every micro-batch was skipped, or f16 overflowed. Under `sharded` a rank sees only
     /// its share of them; [`Context::norm`] covers all.
     fn on_before_optimizer_step(&mut self, ctx: &mut Context, gradients: &mut Tensors) -> Result<()> {
         Ok(())
@@ -118,7 +120,7 @@ pub trait Callback: Any + Send {
         Ok(())
     }
 
-    /// Everything that belongs to this step has happened. The place to judge scores.
+    /// Everything that belongs to this step has happened, so this is the place to act on scores.
     fn on_step_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
         Ok(())
     }
@@ -187,7 +189,7 @@ impl StepReport {
         &self.before
     }
 
-    /// Whether any weights were updated, that is, not every slice was skipped and f16 did not overflow.
+    /// Whether any weights were updated, that is, not every micro-batch was skipped and f16 did not overflow.
     pub fn updated(&self) -> bool {
         self.updated
     }
@@ -220,7 +222,7 @@ impl StepReport {
         if self.updated { ctx.progress.require_unit(span) } else { Ok(()) }
     }
 
-    /// The weighted mean loss of this process's slices in the first phase. It waits for the device.
+    /// The weighted mean loss of this process's micro-batches in the first phase. It waits for the device.
     pub fn read_loss(&self) -> Option<f64> {
         let weighted = self.losses.iter().map(|(loss, weight)| loss.clone().into_scalar::<f64>() * weight);
         let weight: f64 = self.losses.iter().map(|(_, weight)| weight).sum();
@@ -231,6 +233,7 @@ impl StepReport {
 /// Where an evaluation pass stands.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
+#[doc(alias = "evaluation_epoch")]
 pub struct Pass {
     /// What the pass is for.
     pub stage: Stage,

@@ -9,6 +9,7 @@ use burn::tensor::FloatDType;
 use crate::model::evaluation_copy_in;
 
 /// The frozen modules on one device. Steps reach them with [`Step::companion`](crate::Step::companion).
+#[doc(alias("teacher", "frozen_modules"))]
 pub struct Companions {
     pub(crate) modules: BTreeMap<String, Box<dyn Any + Send + Sync>>,
     dtype: FloatDType,

@@ -1,13 +1,13 @@
-//! Whose hook is running, so that what it asks for can be credited to it.
+//! Which callback and hook are running, so that a change or a request can be recorded with its author.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// The key of the code that drives a [`Fit`](crate::Fit), which is there in every attempt.
+/// The key for the code that drives a [`Fit`](crate::Fit). Unlike a callback, that code is in every resumed run.
 pub(crate) const CALLER: &str = "";
 
-/// The two hooks that every attempt at a run calls again, and all others.
+/// `Setup` and `FitStart` run again when a run resumes. `Later` is any other hook.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Hook {

@@ -81,7 +81,7 @@ impl Error {
 }
 
 /// Runs code that may panic. burn reports shape mismatches that way, and the other ranks, the
-/// exception hooks and the run folder all need to hear of it.
+/// exception hooks and the run folder must all be told.
 pub(crate) fn guard<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
         let text = payload.downcast_ref::<String>().map(String::as_str);

@@ -1,8 +1,8 @@
 //! Fulmen's [`Trainer`], its loop, and the contracts that extend it.
 //!
 //! A [`Task`] says how to build a model and what one step computes. The trainer supplies the rest
-//! through four contracts: an [`Accelerator`] opens devices, a [`Strategy`] decides where the slices
-//! of a batch run and how their sums meet, a [`Callback`] reacts to hooks, and a [`Logger`] records.
+//! through four contracts: an [`Accelerator`] opens devices, a [`Strategy`] groups them into processes
+//! and connects those, a [`Callback`] reacts to hooks, and a [`Logger`] records.
 //!
 //! This crate names no backend. Most programs depend on `fulmen`, which adds the defaults; this crate
 //! with `fulmen-cpu` is enough to train, starting from [`Trainer::on`].

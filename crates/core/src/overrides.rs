@@ -1,7 +1,7 @@
 //! What hooks have changed about the task's own choices: what is frozen, and the learning rate.
 //!
-//! A resumed run starts from what its task says now, and makes these changes again. A change lapses when its
-//! callback is gone. One from `setup` or `on_fit_start` also gives way to what that hook says this time.
+//! A resumed run starts from what its task says now, and makes these changes again. A change is dropped if its
+//! callback is gone. A change from `setup` or `on_fit_start` is replaced by what that hook does on the resume.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,15 +26,16 @@ pub(crate) struct Overrides {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Changes<T> {
+    /// Made by `setup` or `on_fit_start`.
     at_start: BTreeMap<String, Change<T>>,
-    /// These take precedence.
+    /// Made by any other hook. They take precedence.
     later: BTreeMap<String, Change<T>>,
-    /// The hooks that have made a change in this attempt.
+    /// The hooks that have made a change since the run began or resumed.
     #[serde(skip)]
     active: BTreeSet<Author>,
-    /// Each later change that a starting hook has set aside in this attempt, with the one that it had followed.
+    /// The `later` changes that a starting hook has overruled, each after the `at_start` change that preceded it.
     #[serde(skip)]
-    set_aside: BTreeMap<String, (Option<Change<T>>, Change<T>)>,
+    overruled: BTreeMap<String, (Option<Change<T>>, Change<T>)>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -60,9 +61,9 @@ impl<T: Copy + PartialEq> Changes<T> {
         } else {
             let earlier = self.at_start.insert(name.to_owned(), change.clone());
             if let Some(later) = self.later.remove(name) {
-                self.set_aside.entry(name.to_owned()).or_insert((earlier, later));
+                self.overruled.entry(name.to_owned()).or_insert((earlier, later));
             }
-            let repeated = self.set_aside.get(name).filter(|(earlier, _)| earlier.as_ref() == Some(&change));
+            let repeated = self.overruled.get(name).filter(|(earlier, _)| earlier.as_ref() == Some(&change));
             self.later.extend(repeated.map(|(_, later)| (name.to_owned(), later.clone())));
         }
         self.later.get(name).map_or(to, |later| later.to)
@@ -77,7 +78,7 @@ impl<T: Copy + PartialEq> Changes<T> {
         self.later.extend(saved.later.into_iter().filter(holds));
     }
 
-    /// The changes that hold though their starting hook has made none in this attempt.
+    /// The saved `at_start` changes that still hold, though their hook has changed nothing since the resume.
     fn unrepeated(&self) -> impl Iterator<Item = (&String, &Change<T>)> {
         self.at_start
             .iter()

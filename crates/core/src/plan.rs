@@ -11,7 +11,7 @@ use crate::{Bound, Progress, Span, Topology};
 pub(crate) type Accumulation = BTreeMap<u64, usize>;
 
 /// The steps of a `fit`, from the options, the data and the topology. It is exactly what runs, unless
-/// a stream runs dry or something stops the run early. A resumed run's plan counts the steps that were
+/// a stream ends or something stops the run early. A resumed run's plan counts the steps that were
 /// taken, whatever their batch size was.
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -26,7 +26,7 @@ pub struct Plan {
     start: Start,
 }
 
-/// Where this attempt at the run begins.
+/// Where the run begins or resumes.
 #[derive(Clone, Copy, Debug, Default)]
 struct Start {
     epoch: u64,
@@ -60,7 +60,7 @@ impl<'a> Planner<'a> {
         self.options
     }
 
-    /// Puts `batches` behind each update, from `epoch` on.
+    /// Accumulates so many `batches` for each update, from `epoch` on.
     pub fn accumulate_from(&mut self, epoch: u64, batches: usize) -> Result<()> {
         if self.options.global_batch_size.is_some() || self.options.accumulate_grad_batches != 1 {
             refuse!(
@@ -113,7 +113,8 @@ impl Plan {
         })
     }
 
-    /// The plan from `progress` on, for which an earlier one gave these [`planned_steps`](Self::planned_steps).
+    /// The plan for a run that resumes at `progress`, where the earlier plan had counted these
+    /// [`planned_steps`](Self::planned_steps).
     pub(crate) fn resumed(self, progress: &Progress, planned_steps: Option<u64>) -> Self {
         let Progress { epoch, position, step_in_epoch, global_step, .. } = *progress;
         let steps = planned_steps.or((!self.batching.is_stream).then_some(global_step));
@@ -121,7 +122,7 @@ impl Plan {
         Self { start: start.unwrap_or_default(), ..self }
     }
 
-    /// The steps up to `progress` by this plan. That is more than were taken if a stream ran dry, and a resumed
+    /// The steps up to `progress` by this plan. That is more than were taken if a stream ended early, and a resumed
     /// run's total must not change for that.
     pub(crate) fn planned_steps(&self, progress: &Progress) -> u64 {
         let done = if progress.epoch == self.start.epoch { self.start.step_in_epoch } else { 0 };
@@ -154,7 +155,7 @@ impl Plan {
         self.batching.batches()
     }
 
-    /// Items behind one update in `epoch`. The epoch's last may have fewer.
+    /// The items in one update in `epoch`. The epoch's last may have fewer.
     pub fn global_batch_size(&self, epoch: u64) -> u64 {
         self.batching.batch * self.batches_per_step(epoch) as u64
     }
@@ -218,7 +219,7 @@ impl Plan {
 
     /// The most training items that a process takes at once.
     pub(crate) fn items_at_once(&self) -> u64 {
-        self.batching.batch.div_ceil((self.topology.batches() * self.batching.cuts) as u64)
+        self.batching.batch.div_ceil((self.topology.batches() * self.batching.rounds) as u64)
     }
 
     pub(crate) fn batches_per_step(&self, epoch: u64) -> usize {

@@ -71,7 +71,7 @@ impl Progress {
         multiples(self) > multiples(earlier)
     }
 
-    /// A span in a counter that no step keeps would never end.
+    /// Refuses a span in a counter that no step has counted, since it would never end.
     pub(crate) fn require_unit(&self, span: &Span) -> Result<()> {
         if let Span::Counted(_, name) = span
             && self.counter(name).is_none()

@@ -9,7 +9,7 @@ use crate::metrics::Monitor;
 /// What has been asked for since the last step ended.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Requests {
-    /// Each with its callback's key. One with no reason withdraws that callback's request.
+    /// A callback's key and its reason to stop. With no reason, it withdraws that callback's request.
     pub(crate) stops: Vec<(String, Option<String>)>,
     pub(crate) signal: Option<i32>,
     /// A value was logged that is not finite.
@@ -42,10 +42,10 @@ impl Requests {
     }
 }
 
-/// A request to stop that stands. It waits for `min_epochs` and `min_steps`.
+/// A request to stop that has not been withdrawn. It waits for `min_epochs` and `min_steps`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct StopRequest {
-    /// The key of its callback, which a checkpoint of the first release does not tell.
+    /// The key of its callback. Checkpoints of the first release do not record that.
     pub(crate) owner: Option<String>,
     pub(crate) reason: String,
 }

@@ -29,8 +29,8 @@ pub(crate) fn derive(seed: u64, purpose: Purpose, position: &[u64]) -> u64 {
 }
 
 /// Each stage has a seed of its own, so it draws the same on whichever device it runs.
-pub(crate) fn of_stage(slice_seed: u64, stage: usize) -> u64 {
-    derive(slice_seed, Purpose::Stage, &[stage as u64])
+pub(crate) fn of_stage(micro_batch_seed: u64, stage: usize) -> u64 {
+    derive(micro_batch_seed, Purpose::Stage, &[stage as u64])
 }
 
 /// One round of SplitMix64.

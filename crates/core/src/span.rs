@@ -15,6 +15,7 @@ use crate::error::{Error, Result, refuse};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 #[non_exhaustive]
+#[doc(alias = "duration")]
 pub enum Span {
     /// Global batches, skipped ones included.
     Steps(u64),

@@ -1,4 +1,4 @@
-//! What a step is told about its slice, and what it reports back.
+//! What a step is told about its micro-batch, and what it reports back.
 
 use std::any::type_name;
 
@@ -14,10 +14,10 @@ use crate::seed::{self, HostRng, Purpose};
 use crate::suggest::suggest;
 use crate::{Companions, Progress, Stage};
 
-/// A slice's mean loss, and how much it counts.
+/// A micro-batch's mean loss, and how much it counts.
 ///
-/// The update follows the weighted mean over all slices of the global batch, so it does not depend on
-/// how the batch was cut. `tensor.into()` weighs a slice by its number of items.
+/// The update follows the weighted mean over all micro-batches of the global batch, so it does not depend on
+/// how the batch was split. `tensor.into()` weighs a micro-batch by its number of items.
 #[must_use]
 pub struct Loss {
     pub(crate) mean: Option<Tensor<1>>,
@@ -25,12 +25,12 @@ pub struct Loss {
 }
 
 impl Loss {
-    /// A loss that is the mean over `count` things, such as the slice's unpadded tokens.
+    /// A loss that is the mean over `count` things, such as the micro-batch's unpadded tokens.
     pub fn mean_over(mean: Tensor<1>, count: usize) -> Self {
         Self { mean: (count > 0).then_some(mean), count: Some(count) }
     }
 
-    /// Leaves this slice out of the update. When every slice is skipped there is no update.
+    /// Leaves this micro-batch out of the update. When every micro-batch is skipped there is no update.
     pub fn skip() -> Self {
         Self { mean: None, count: None }
     }
@@ -75,8 +75,8 @@ impl From<&Tensor<1>> for Value {
 pub struct Logged<'a>(&'a mut Entry);
 
 impl Logged<'_> {
-    /// Sets its weight in the mean. The default is the weight of the slice's loss, which is 0 for a
-    /// skipped slice, and in evaluation its items.
+    /// Sets its weight in the mean. The default is the weight of the micro-batch's loss, which is 0 for a
+    /// skipped micro-batch, and in evaluation its items.
     pub fn weight(self, weight: f64) -> Self {
         self.0.weight = Some(weight);
         self
@@ -89,7 +89,7 @@ impl Logged<'_> {
     }
 }
 
-/// What all slices of one global batch have in common.
+/// What all micro-batches of one round have in common.
 #[derive(Clone, Copy)]
 pub(crate) struct StepInfo<'a> {
     pub(crate) stage: Stage,
@@ -130,7 +130,7 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// The device that holds this slice and its replica of the model; in a pipeline, the last stage.
+    /// The device that holds this micro-batch and its replica of the model; in a pipeline, the last stage.
     pub fn device(&self) -> &'a Device {
         self.device
     }
@@ -156,17 +156,17 @@ impl<'a> Step<'a> {
         self.info.phase
     }
 
-    /// The name of the loader that this slice came from.
+    /// The name of the loader that this micro-batch came from.
     pub fn loader(&self) -> &'a str {
         self.info.loader
     }
 
-    /// Items in this slice; never 0.
+    /// Items in this micro-batch; never 0.
     pub fn items(&self) -> usize {
         self.items
     }
 
-    /// This process's rank. Collectives are for hooks: a rank with an empty slice runs no step.
+    /// This process's rank. Collectives are for hooks: a rank with an empty micro-batch runs no step.
     pub fn rank(&self) -> usize {
         self.info.rank
     }
@@ -176,12 +176,12 @@ impl<'a> Step<'a> {
         self.info.world_size
     }
 
-    /// A host generator derived from the seed, the step, the phase and the slice.
+    /// A host generator derived from the seed, the step, the phase and the micro-batch.
     pub fn rng(&mut self) -> &mut HostRng {
         self.host_rng.get_or_insert_with(|| seed::host_rng(seed::derive(self.seed, Purpose::Host, &[])))
     }
 
-    /// The result of [the task's stages](crate::Task::configure_stages) for this slice, whose type `T` is
+    /// The result of [the task's stages](crate::Task::configure_stages) for this micro-batch, whose type `T` is
     /// what the last one returns. A step can call it once.
     pub fn run_stages<T: Carry>(&mut self) -> Result<T> {
         let StagesLeft { stages, model, first, input } = self.stages.take().context(
@@ -207,7 +207,7 @@ impl<'a> Step<'a> {
             .with_context(|| format!("the companion `{name}` is not a {}", type_name::<M>()))
     }
 
-    /// Logs a value under `name`. Its weighted mean over all slices and ranks is reported: in training
+    /// Logs a value under `name`. Its weighted mean over all micro-batches and ranks is reported: in training
     /// for the global batch at each log step, and in evaluation for the whole pass.
     pub fn log(&mut self, name: &str, value: impl Into<Value>) -> Logged<'_> {
         let entry = Entry { name: name.to_owned(), reading: value.into().0, weight: None, per_epoch: false };
@@ -215,7 +215,7 @@ impl<'a> Step<'a> {
     }
 
     /// Feeds `input` to the metric called `name`, which starts as `empty`. It is computed over all
-    /// slices and ranks at the end of the training epoch or of the evaluation pass.
+    /// micro-batches and ranks at the end of the training epoch or of the evaluation pass.
     pub fn track<M: Metric>(&mut self, name: &str, empty: M, input: M::Input) {
         let reading = Reading::tracked(empty, input);
         self.logs.entries.push(Entry { name: name.to_owned(), reading, weight: None, per_epoch: true });

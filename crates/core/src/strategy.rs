@@ -1,4 +1,4 @@
-//! The contract that decides where slices run and how their sums meet.
+//! The contract that groups devices into processes, and connects the processes.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -44,7 +44,7 @@ pub trait Strategy: Send + Sync {
     }
 
     /// Runs one piece of work for each of this process's devices, and returns when all have finished.
-    /// By default they take turns.
+    /// By default they run one after another.
     fn run_replicas(&self, replicas: &mut [Work<'_>]) {
         match self.inner() {
             Some(inner) => inner.run_replicas(replicas),

@@ -17,13 +17,15 @@ use crate::{Callback, Companions, Loss, Optimization, Plan, Stage, Step, codec};
 
 /// A training recipe. The model stays a plain burn module that knows nothing of Fulmen.
 ///
-/// A step sees one *slice* of a global batch, and several slices may run at once on different
+/// A step sees one *micro-batch* of a global batch, and several micro-batches may run at once on different
 /// devices, so steps take `&self` and report through their [`Step`].
 #[allow(unused_variables)]
+#[doc(alias = "LightningModule")]
 pub trait Task: Send + Sync + 'static {
     /// The model that is trained and saved.
     type Model: Module + 'static;
-    /// What a loader collates a slice's items into.
+    /// What a loader collates a micro-batch's items into.
+    #[doc(alias = "micro_batch")]
     type Batch: Send + 'static;
 
     /// Builds the model. The device is seeded, so the initial weights follow from the `seed` option.
@@ -51,15 +53,15 @@ pub trait Task: Send + Sync + 'static {
     /// Chooses the optimizer, its parameter groups and its schedules.
     fn configure_optimizers(&self, model: &Self::Model, plan: &Plan) -> Result<Optimization>;
 
-    /// Computes the mean loss of one slice.
+    /// Computes the mean loss of one micro-batch.
     fn training_step(&self, model: &Self::Model, batch: Self::Batch, step: &mut Step) -> Result<Loss>;
 
-    /// Logs one slice's validation metrics, with dropout and autodiff off.
+    /// Logs one micro-batch's validation metrics, with dropout and autodiff off.
     fn validation_step(&self, model: &Self::Model, batch: Self::Batch, step: &mut Step) -> Result<()> {
         bail!("the task does not implement `validation_step`; implement it, or give no {} data", step.stage())
     }
 
-    /// Logs one slice's test metrics. The default runs `validation_step` and renames its `val_*`
+    /// Logs one micro-batch's test metrics. The default runs `validation_step` and renames its `val_*`
     /// metrics to `test_*`.
     fn test_step(&self, model: &Self::Model, batch: Self::Batch, step: &mut Step) -> Result<()> {
         self.validation_step(model, batch, step)?;
@@ -79,7 +81,7 @@ pub trait Predict: Task {
     /// One row of output. It is serialized to reach other ranks and prediction writers.
     type Output: Serialize + DeserializeOwned + Send + 'static;
 
-    /// Computes one slice's rows, usually one for each item.
+    /// Computes one micro-batch's rows, usually one for each item.
     fn predict_step(
         &self,
         model: &Self::Model,

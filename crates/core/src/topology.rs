@@ -3,6 +3,7 @@
 /// How a job's devices are grouped into processes. `batch_size` counts per process, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "DeviceMesh")]
 pub struct Topology {
     /// Nodes in the job.
     pub nodes: usize,
@@ -19,6 +20,7 @@ pub struct Topology {
 /// How the model and its optimizer state are divided among the devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("parallelism", "ShardingStrategy"))]
 pub enum Division {
     /// Each device has a replica of the model, and each process all of the optimizer state.
     Replicas,
@@ -53,7 +55,7 @@ impl Topology {
         Self { has_a_batch_per_device: true, ..self }
     }
 
-    /// How many times `batch_size` the job takes at once.
+    /// How many batches of `batch_size` the job takes at once.
     pub(crate) fn batches(&self) -> usize {
         self.world_size() * if self.has_a_batch_per_device { self.devices_per_process } else { 1 }
     }
@@ -67,6 +69,7 @@ impl Topology {
 /// One process's place in its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias("rank", "local_rank"))]
 pub struct Place {
     /// Its rank in the job.
     pub rank: usize,
@@ -92,6 +95,7 @@ impl Default for Place {
 /// Which device to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(alias = "device_index")]
 pub struct Seat {
     /// The device's index in the inventory.
     pub index: usize,

@@ -35,6 +35,7 @@ pub trait Interconnect: Send + Sync {
 /// The devices that an [`Interconnect`] joins, and a way for their processes to talk.
 #[derive(Clone)]
 #[non_exhaustive]
+#[doc(alias = "process_group")]
 pub struct Peers {
     /// This process's devices, which are open. Every process has as many.
     pub seats: Vec<Seat>,

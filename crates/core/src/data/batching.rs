@@ -13,8 +13,8 @@ const MOST_WORKERS: usize = 1024;
 pub(crate) struct Batching {
     /// Positions in one batch, over all processes.
     pub(crate) batch: u64,
-    /// The parts, run one after another, into which a process cuts its share of a batch.
-    pub(crate) cuts: usize,
+    /// The rounds into which a process splits its share of a batch.
+    pub(crate) rounds: usize,
     /// The position at which an epoch ends. A stream may end sooner.
     pub(crate) end: Option<u64>,
     pub(crate) is_stream: bool,
@@ -25,7 +25,7 @@ impl Batching {
     pub(crate) fn new(loader: &Loader, options: &Options, stage: Stage, processes: usize) -> Result<Self> {
         let loader = &loader.clone().for_stage(options, stage);
         check(loader, stage)?;
-        let (batch, cuts) =
+        let (batch, rounds) =
             batch_and_cuts(options.batch_size.or(loader.batch_size), options, stage, processes)?;
         // Evaluation counts in global batches too, so that it sees the same items on any hardware.
         let (run_as, batch) = (batch, options.global_batch_size.map_or(batch, |global| global as u64));
@@ -38,7 +38,7 @@ impl Batching {
             }
             *length -= *length % batch;
         }
-        let whole = Self { batch, cuts, end, is_stream: end.is_none(), drop_last: loader.drop_last };
+        let whole = Self { batch, rounds, end, is_stream: end.is_none(), drop_last: loader.drop_last };
         let (name, limit) = match stage {
             Stage::Fit => ("limit_train_batches", options.limit_train_batches),
             Stage::SanityCheck | Stage::Validate => ("limit_val_batches", options.limit_val_batches),

@@ -1,4 +1,4 @@
-//! Hands a run its slices in order, loaded on the spot or ahead by workers.
+//! Gives a run its micro-batches in order. They are loaded when needed, or ahead of time by worker threads.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,9 +16,9 @@ use crate::options::Options;
 use crate::seed::{self, Purpose};
 use crate::{Stage, Topology};
 
-/// This process's part of one step.
+/// This process's part of one global batch.
 pub(crate) struct LocalBatch {
-    /// Rounds run in turn. MicroBatch `i` of a round runs on this process's device `i`.
+    /// The rounds run one after another, and the micro-batches of a round at once.
     pub(crate) rounds: Vec<Vec<MicroBatch>>,
     /// The positions that the step covers, over all processes.
     pub(crate) positions: Range<u64>,
@@ -26,7 +26,7 @@ pub(crate) struct LocalBatch {
     pub(crate) has_more: bool,
 }
 
-/// The items of one call of a step; never none.
+/// The items for one call of the task's step. There is at least one.
 pub(crate) struct MicroBatch {
     items: Vec<ItemRef>,
     prefetched: Option<Receiver<anyhow::Result<AnyBatch>>>,
@@ -58,7 +58,7 @@ impl LocalBatch {
     }
 
     pub(crate) fn items(&self) -> u64 {
-        self.rounds.iter().flatten().map(|slice| slice.items() as u64).sum()
+        self.rounds.iter().flatten().map(|micro_batch| micro_batch.items() as u64).sum()
     }
 }
 
@@ -151,20 +151,20 @@ impl Feed {
     }
 
     pub(crate) fn next(&mut self) -> Result<LocalBatch> {
-        let draw = match self.epoch.as_mut().expect("an epoch is open") {
-            Epoch::Inline(sampler) => sampler.next().map(|window| draw(window, |_, _| None)),
-            Epoch::Prefetched(draws) => {
-                draws.recv().unwrap_or_else(|_| Err(anyhow!("the reader thread has ended")))
+        let batch = match self.epoch.as_mut().expect("an epoch is open") {
+            Epoch::Inline(sampler) => sampler.next().map(|step| local_batch(step, |_, _| None)),
+            Epoch::Prefetched(batches) => {
+                batches.recv().unwrap_or_else(|_| Err(anyhow!("the reader thread has ended")))
             }
         };
-        draw.map_err(|cause| self.failed(cause))
+        batch.map_err(|cause| self.failed(cause))
     }
 
     /// The batches of one round. Batches need not be `Clone`, so a second call loads them again.
     pub(crate) fn collate(&self, round: &mut [MicroBatch]) -> Result<Vec<AnyBatch>> {
-        let load = |(slice, device): (&mut MicroBatch, &Device)| match slice.prefetched.take() {
+        let load = |(micro_batch, device): (&mut MicroBatch, &Device)| match micro_batch.prefetched.take() {
             Some(batch) => batch.recv().unwrap_or_else(|_| Err(anyhow!("the worker threads have ended"))),
-            None => (self.loader.load)(&slice.items, self.config.epoch_seed, device),
+            None => (self.loader.load)(&micro_batch.items, self.config.epoch_seed, device),
         };
         let batches = round.iter_mut().zip(self.devices.iter()).map(load);
         batches.collect::<anyhow::Result<_>>().map_err(|cause| self.failed(cause))
@@ -179,10 +179,10 @@ impl Feed {
                 collators: Workers::spawn("fulmen-worker", workers)?,
             }),
         };
-        // About two slices in flight for each worker, as in PyTorch.
+        // About two micro-batches in flight for each worker, as in PyTorch.
         let SamplerConfig { batching, batches_per_step, devices, epoch_seed, .. } = self.config;
-        let (sender, draws) =
-            sync_channel((2 * workers).div_ceil(batches_per_step * batching.cuts * devices));
+        let (sender, batches) =
+            sync_channel((2 * workers).div_ceil(batches_per_step * batching.rounds * devices));
         let (collators, load, devices) =
             (threads.collators.clone(), self.loader.load.clone(), self.devices.clone());
         threads.reader.submit(move || {
@@ -196,14 +196,14 @@ impl Feed {
                 ))
             };
             loop {
-                let next = sampler.next().map(|window| draw(window, start));
+                let next = sampler.next().map(|step| local_batch(step, start));
                 let has_failed = next.is_err();
                 if sender.send(next).is_err() || has_failed {
                     return;
                 }
             }
         });
-        Ok(draws)
+        Ok(batches)
     }
 
     fn failed(&self, cause: anyhow::Error) -> Error {
@@ -229,9 +229,10 @@ fn start_loading(
     pending
 }
 
-fn draw(window: StepItems, start: impl Fn(&[ItemRef], usize) -> Option<Pending>) -> LocalBatch {
-    let slice =
+fn local_batch(step: StepItems, start: impl Fn(&[ItemRef], usize) -> Option<Pending>) -> LocalBatch {
+    let micro_batch =
         |(device, items): (usize, Vec<ItemRef>)| MicroBatch { prefetched: start(&items, device), items };
-    let rounds = window.rounds.into_iter().map(|round| round.into_iter().enumerate().map(slice).collect());
-    LocalBatch { rounds: rounds.collect(), positions: window.positions, has_more: window.has_more }
+    let rounds =
+        step.rounds.into_iter().map(|round| round.into_iter().enumerate().map(micro_batch).collect());
+    LocalBatch { rounds: rounds.collect(), positions: step.positions, has_more: step.has_more }
 }

@@ -155,7 +155,7 @@ impl fmt::Display for DataSize {
     }
 }
 
-/// The claim to one item of an epoch.
+/// One item of an epoch that has yet to be loaded.
 #[derive(Clone)]
 pub(super) struct ItemRef {
     pub(super) position: u64,

@@ -1,7 +1,7 @@
 //! From items to batches.
 //!
 //! An epoch is one order of the items, a pure function of the seed and the epoch. A step takes the
-//! next run of that order and cuts it into slices by position, before anything is loaded or collated.
+//! next run of that order and cuts it into micro-batches by position, before anything is loaded or collated.
 //! So a run's place in its data is a single number, and it means the same on any hardware.
 //!
 //! ```

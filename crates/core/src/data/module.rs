@@ -8,6 +8,7 @@ use crate::Stage;
 use crate::error::{Error, Result, guard, refuse};
 
 /// Builds loaders when a stage first needs them. Wrap it in [`Data::module`].
+#[doc(alias = "LightningDataModule")]
 pub trait DataModule: Send + Sync + 'static {
     /// What the loaders collate into.
     type Batch;

@@ -7,6 +7,7 @@ use crate::seed::{HostRng, shuffle};
 
 /// Chooses an epoch's indices. The result must depend on nothing but the arguments, because every
 /// rank and every resumed run computes it again.
+#[doc(alias = "Sampler")]
 pub trait Order: Send + Sync + 'static {
     /// How many indices an epoch has, for a dataset of `items`.
     fn epoch_length(&self, items: usize) -> usize {
@@ -71,7 +72,7 @@ impl Order for Weighted {
     }
 }
 
-/// Shuffles, but keeps items of like length together so that batches need little padding.
+/// Shuffles, but keeps items of similar length together so that batches need little padding.
 pub struct Bucketed {
     lengths: Vec<usize>,
     bucket: usize,

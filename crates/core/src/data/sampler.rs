@@ -1,4 +1,4 @@
-//! Cuts an epoch into this process's slices, step by step, without loading anything.
+//! Splits an epoch into this process's micro-batches, step by step, without loading any item.
 
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ use super::{Batching, Cursor};
 use crate::error::guard;
 use crate::seed::{self, Purpose};
 
-/// Which part of an epoch to cut, and for whom.
+/// Which part of an epoch to split, and for which rank.
 #[derive(Clone, Copy)]
 pub(super) struct SamplerConfig {
     pub(super) batching: Batching,
@@ -23,9 +23,9 @@ pub(super) struct SamplerConfig {
     pub(super) position: u64,
 }
 
-/// This process's part of one step.
+/// This process's items in one step.
 pub(super) struct StepItems {
-    /// Rounds run in turn. A round has a slice for each device, less any that would be empty.
+    /// For each round, the items of each micro-batch. Empty micro-batches are left out.
     pub(super) rounds: Vec<Vec<Vec<ItemRef>>>,
     /// The positions that the step covers, over all processes.
     pub(super) positions: Range<u64>,
@@ -68,11 +68,11 @@ impl Sampler {
                     let seed = seed::derive(epoch_seed, Purpose::Order, &[partition as u64]);
                     Cursor { partition, offset: 0, epoch, seed }
                 };
-                let mine = (config.rank..*partitions).step_by(config.processes).map(start).collect();
+                let own = (config.rank..*partitions).step_by(config.processes).map(start).collect();
                 ItemSource::Stream(StreamReader::new(
                     open,
                     *partitions,
-                    mine,
+                    own,
                     config.position,
                     loader.drop_last,
                 )?)
@@ -81,18 +81,18 @@ impl Sampler {
         Ok(Self { config, source, ahead: None })
     }
 
-    /// The next step's window. Past the end they are empty, for a rank that must keep up with others.
+    /// The next step's items. Past the end there are none, because other ranks may still have some.
     pub(super) fn next(&mut self) -> Result<StepItems> {
-        let mut window = self.ahead.take().map_or_else(|| self.cut(), Ok)?;
-        if window.has_more && matches!(&self.source, ItemSource::Stream(reader) if reader.drop_last) {
-            let ahead = self.cut()?;
-            window.has_more = ahead.has_more || !ahead.rounds.is_empty();
+        let mut step = self.ahead.take().map_or_else(|| self.sample(), Ok)?;
+        if step.has_more && matches!(&self.source, ItemSource::Stream(reader) if reader.drop_last) {
+            let ahead = self.sample()?;
+            step.has_more = ahead.has_more || !ahead.rounds.is_empty();
             self.ahead = Some(ahead);
         }
-        Ok(window)
+        Ok(step)
     }
 
-    fn cut(&mut self) -> Result<StepItems> {
+    fn sample(&mut self) -> Result<StepItems> {
         let SamplerConfig { batching, batches_per_step, devices, position: start, .. } = self.config;
         let end = batching.end.unwrap_or(u64::MAX);
         let mut rounds = Vec::new();
@@ -102,8 +102,8 @@ impl Sampler {
                 break;
             }
             self.config.position = end.min(from + batching.batch);
-            let share = self.share(from..self.config.position)?;
-            rounds.extend(split(share, batching.cuts).into_iter().map(|round| split(round, devices)));
+            let own_items = self.own_items(from..self.config.position)?;
+            rounds.extend(split(own_items, batching.rounds).into_iter().map(|round| split(round, devices)));
         }
         let is_exhausted = matches!(&self.source, ItemSource::Stream(reader) if reader.is_exhausted());
         Ok(StepItems {
@@ -113,10 +113,10 @@ impl Sampler {
         })
     }
 
-    fn share(&mut self, batch: Range<u64>) -> Result<Vec<ItemRef>> {
+    fn own_items(&mut self, batch: Range<u64>) -> Result<Vec<ItemRef>> {
         let SamplerConfig { rank, processes, .. } = self.config;
-        let mine = even_part((batch.end - batch.start) as usize, processes, rank);
-        let positions = mine.map(|offset| batch.start as usize + offset);
+        let own = even_part((batch.end - batch.start) as usize, processes, rank);
+        let positions = own.map(|offset| batch.start as usize + offset);
         let item = |position: usize, index| ItemRef { position: position as u64, key: Key::Index(index) };
         Ok(match &mut self.source {
             ItemSource::InOrder => positions.map(|position| item(position, position)).collect(),

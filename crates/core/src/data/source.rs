@@ -16,6 +16,7 @@ use crate::seed::{self, HostRng, Purpose};
 type Fetch<I> = Box<dyn Fn(&Key, u64) -> Result<I> + Send + Sync>;
 
 /// Items of type `I`, on their way to a [`DataLoader`].
+#[doc(alias = "Dataset")]
 pub struct Source<I> {
     extent: Extent,
     fetch: Fetch<I>,
@@ -77,12 +78,12 @@ impl<I: 'static> Source<I> {
         Source { extent, fetch: Box::new(fetch) }
     }
 
-    /// Makes a loader that collates each slice's items with a burn batcher.
+    /// Makes a loader that collates each micro-batch's items with a burn batcher.
     pub fn batcher<B: Send + 'static>(self, batcher: impl Batcher<I, B> + 'static) -> DataLoader<B> {
         self.collate(move |items, device| batcher.batch(items, device))
     }
 
-    /// Makes a loader that collates each slice's items with a function. It must draw nothing from
+    /// Makes a loader that collates each micro-batch's items with a function. It must draw nothing from
     /// the device's generator: put randomness in a transform or in the step.
     pub fn collate<B: Send + 'static>(
         self,
@@ -96,8 +97,9 @@ impl<I: 'static> Source<I> {
                 loaded.push(guard(|| fetch(&item.key, seed)).with_context(|| item.to_string())?);
             }
             let batch = guard(|| Ok(collate(loaded, device)));
-            Ok(Box::new(batch.with_context(|| format!("collating the slice that starts with {}", items[0]))?)
-                as _)
+            Ok(Box::new(
+                batch.with_context(|| format!("collating the micro-batch that starts with {}", items[0]))?,
+            ) as _)
         };
         DataLoader::from_erased(Loader::new(extent, Arc::new(load)))
     }

@@ -9,8 +9,9 @@ pub type Items<I> = Box<dyn Iterator<Item = Result<I>> + Send>;
 ///
 /// Position `p` of an epoch belongs to partition `p % partitions`, and partition `k` is read by rank
 /// `k % world_size`, so a global batch holds the same items on any number of ranks. A partition that
-/// has run dry leaves its positions empty, which shrinks the last batches: keep partitions of like
+/// has ended leaves its positions empty, which shrinks the last batches: keep partitions of similar
 /// length, and their number a multiple of the rank count.
+#[doc(alias = "IterableDataset")]
 pub trait Stream: Send + Sync + 'static {
     /// One item. It is cloned when it is collated.
     type Item: Clone + Send + Sync + 'static;

@@ -11,11 +11,11 @@ pub(super) struct StreamReader {
     partitions: u64,
     /// A partition that cannot fill all of its positions in a batch gives none.
     pub(super) drop_last: bool,
-    /// The ones that still have an item.
+    /// The partitions that still have an item.
     live: Vec<Partition>,
 }
 
-/// It is read one item ahead, so whether it is dry depends on the position alone, resumed or not.
+/// A partition is read one item ahead, so its end is noticed at the same position with or without a resume.
 struct Partition {
     cursor: Cursor,
     items: Items<Key>,

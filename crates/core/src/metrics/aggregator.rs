@@ -75,7 +75,7 @@ struct Part {
     metrics: Vec<Cbor>,
 }
 
-/// A ledger's sums without their types, for other ranks and for checkpoints.
+/// An aggregator's sums without their types, for other ranks and for checkpoints.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Parts(BTreeMap<String, Part>);
 
@@ -169,7 +169,7 @@ impl Aggregator {
         Ok(())
     }
 
-    /// Each name's value over all ranks, which empties the ledger. A collective.
+    /// Each name's value over all ranks, which empties the aggregator. A collective.
     pub(crate) fn compute(&mut self, mesh: &Mesh) -> Result<BTreeMap<String, f64>, Error> {
         let merged = self.merged(mesh)?;
         let mut values = BTreeMap::new();

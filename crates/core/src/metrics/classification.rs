@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Mean, Metric};
 
-/// A slice's predicted and actual classes.
+/// A micro-batch's predicted and actual classes.
 #[derive(Clone)]
 pub struct Classes {
     predicted: Tensor<1, Int>,

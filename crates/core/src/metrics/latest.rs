@@ -15,13 +15,13 @@ pub struct Metrics {
     /// The names that got their value in the running step.
     #[serde(skip)]
     fresh: BTreeSet<String>,
-    /// Once every kind of step has reported: the per-epoch names that are still being summed.
+    /// The per-epoch names that have no value yet. It is set once training and validation have both logged.
     #[serde(skip)]
     awaited: Option<BTreeSet<String>>,
     /// The names that have had no value since the run was resumed.
     #[serde(skip)]
     inherited: BTreeSet<String>,
-    /// Those that should have had one by the running step.
+    /// The inherited names that training and validation have both had the chance to log again, and have not.
     #[serde(skip)]
     overdue: BTreeSet<String>,
 }
@@ -54,7 +54,8 @@ impl Metrics {
         values.iter().for_each(|(name, value)| self.set(name, *value));
     }
 
-    pub(crate) fn age(&mut self) {
+    /// Ends the running step, so that no value is fresh any more.
+    pub(crate) fn end_step(&mut self) {
         self.fresh.clear();
         self.overdue.clear();
     }
@@ -63,13 +64,13 @@ impl Metrics {
         self.inherited = self.values.keys().cloned().collect();
     }
 
-    /// Every kind of step has reported since the run was resumed.
+    /// Call it once training and validation have both logged since the run was resumed.
     pub(crate) fn expect_inherited(&mut self) {
         self.overdue = std::mem::take(&mut self.inherited);
     }
 
     /// From now on a name that is neither logged nor `awaited` is a mistake.
-    pub(crate) fn close_names(&mut self, awaited: BTreeSet<String>) {
+    pub(crate) fn know_all_names(&mut self, awaited: BTreeSet<String>) {
         self.awaited = Some(awaited);
     }
 
@@ -143,8 +144,8 @@ impl Monitor {
         self.mode
     }
 
-    /// Whether `score` is strictly better than `other`. NaN is better than nothing, and worse than
-    /// any number.
+    /// Whether `score` is strictly better than `other`. NaN is never better, and any number is better
+    /// than NaN.
     pub fn prefers(&self, score: f64, other: f64) -> bool {
         let is_better = if self.mode == Mode::Min { score < other } else { score > other };
         is_better || (other.is_nan() && !score.is_nan())

@@ -32,10 +32,10 @@ use serde::de::DeserializeOwned;
 
 /// A figure over many batches. It is serialized to reach other ranks and checkpoints.
 pub trait Metric: Serialize + DeserializeOwned + Send + 'static {
-    /// What one slice contributes. It is held until the next log step, so keep it small.
+    /// What one micro-batch contributes. It is held until the next log step, so keep it small.
     type Input: Send + 'static;
 
-    /// Takes in one slice. The trainer defers this call, so it may read from the device.
+    /// Takes in one micro-batch. The trainer defers this call, so it may read from the device.
     fn update(&mut self, input: Self::Input) -> Result<()>;
 
     /// Takes in everything that `other` has seen.

@@ -6,10 +6,10 @@ use burn::tensor::Tensor;
 
 use crate::weights::{Fingerprints, fingerprint};
 
-/// A larger one is a pretrained weight, and not worth reading twice.
+/// A larger tensor is taken for a pretrained weight, which is not worth reading twice.
 const MOST_ELEMENTS: usize = 1 << 16;
 
-/// Of the frozen tensors that already have a value. A lazy one is drawn or read from a file.
+/// Fingerprints the frozen tensors that already have a value. A lazy tensor is random or pretrained, and no constant.
 pub(super) fn find(module: &impl Module) -> Fingerprints {
     let mut search = Search::default();
     module.visit(&mut search);

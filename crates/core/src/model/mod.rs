@@ -34,7 +34,7 @@ pub(crate) struct Model {
     layout: Arc<Layout>,
     /// The tensors that are still as `configure_model` built them. Empty if checkpoints hold all weights.
     base: Arc<Fingerprints>,
-    /// It rises whenever values are rewritten.
+    /// Counts the changes to the values.
     revision: u64,
     norms: Arc<OnceLock<Vec<Norm>>>,
     /// The layers that [`count_norm_calls`](Self::count_norm_calls) watches.
@@ -190,7 +190,7 @@ impl Model {
         tensors
     }
 
-    /// Passes on one value at a time, for a reader that has no room for all in f32.
+    /// Gives `take` one tensor at a time, so that a 16-bit model is never held whole in f32.
     pub(crate) fn read_each(&self, wanted: impl Fn(usize) -> bool, mut take: impl FnMut(usize, Tensor<1>)) {
         // Visiting sees batch-norm statistics one update late, until a copy brings them up to date.
         self.module().evaluation_copy().read(&mut |slot, read| {
@@ -202,7 +202,7 @@ impl Model {
     }
 
     pub(crate) fn set_tensors(&mut self, tensors: &Tensors) {
-        // Or a pending batch-norm update would overwrite the new statistics.
+        // Otherwise a pending batch-norm update would overwrite the new statistics.
         self.flush_buffers();
         let (layout, unchanged) = (self.layout.clone(), self.omitted_and_equal_to(tensors));
         let wanted = |index: usize| tensors.values[index].is_some() && !unchanged.contains(&index);
@@ -213,7 +213,7 @@ impl Model {
         });
     }
 
-    /// The base's weights to which `tensors` gives the value they have. Checkpoints can go on omitting those.
+    /// The weights that checkpoints omit and that `tensors` leaves unchanged. They can still be omitted.
     fn omitted_and_equal_to(&self, tensors: &Tensors) -> BTreeSet<usize> {
         let is_omitted = |&index: &usize| self.omits(&self.layout.parameters[index].paths[0]);
         let mut omitted: BTreeSet<usize> = tensors.indices().filter(is_omitted).collect();
@@ -229,8 +229,8 @@ impl Model {
         omitted
     }
 
-    /// Leaves the `wanted` parameters' storage to whoever else holds it, who can then write to it with no copy.
-    /// They are NaN until they are set again.
+    /// Drops the model's handles to the `wanted` parameters, so that another holder can write to their storage with
+    /// no copy. They are NaN until they are set again.
     pub(crate) fn release(&mut self, wanted: &dyn Fn(usize) -> bool) {
         let layout = self.layout.clone();
         self.rewrite(wanted, &mut |index, old| {

@@ -64,7 +64,7 @@ impl Model {
         if self.counted.is_empty() {
             return true;
         }
-        // A layer's last update is pending, so only an earlier one shows before they are settled.
+        // A layer's last update is pending until the buffers are flushed. So one that shows before that is its second.
         let twice = self.module().updated_variances();
         self.flush_buffers();
         let once = self.module().updated_variances();
@@ -204,12 +204,12 @@ impl Reparameterizer for Counters {
 pub(super) struct Counter {
     calls: Arc<Calls>,
     is_frozen: bool,
-    /// `valid` gives a layer statistics of its own.
+    /// Whether this is in a copy made by `valid`, which gives a layer statistics of its own.
     is_copy: bool,
 }
 
 impl Counter {
-    /// Whether a mapper is entering a counter, whose flag is none of the model's.
+    /// Whether a mapper is entering a counter, whose flag does not belong to the model.
     pub(super) fn is_entered(name: &str, container: &str) -> bool {
         (container, name) == ("Reparameterization", Self::NAME)
     }
@@ -231,7 +231,7 @@ impl Reparameterization for Counter {
 impl Module for Counter {
     fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
 
-    /// A mapper that turns any flag off is `freeze`.
+    /// `freeze` is the only mapper that turns a flag off, so that shows that the layer was frozen.
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         Self { is_frozen: !mapper.map_flag(Param::from_bool(!self.is_frozen)).is_enabled(), ..self }
     }

@@ -1,5 +1,5 @@
-//! Puts the parts of a module on different devices. Its lazy parameters are drawn where they go, because
-//! the whole may not fit on any one.
+//! Puts the parts of a module on different devices. Lazy parameters are initialized on their own device, because
+//! the whole module may not fit on any one device.
 
 use burn::module::{ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::prelude::*;
@@ -53,7 +53,8 @@ macro_rules! walk {
             walk!(@path);
             $(fn $map<const D: usize>(&mut self, param: Param<Tensor<D, $kind>>) -> Param<Tensor<D, $kind>> {
                 let param = param.fork(&(self.work)(&self.path.join(".")));
-                // Moving draws a tied weight, so all are drawn here to keep the order.
+                // Moving a tied weight initializes it. So all are initialized here, to keep the order of random
+                // numbers.
                 drop(param.val());
                 param
             })*

@@ -12,6 +12,7 @@ use crate::suggest::suggest;
 /// One flattened tensor for some or all of a model's [`Parameter`]s, on the device and without
 /// autodiff. 16-bit values are widened to f32. Cloning shares the storage.
 #[derive(Clone)]
+#[doc(alias("gradients", "state_dict"))]
 pub struct Tensors {
     pub(crate) layout: Arc<Layout>,
     pub(crate) values: Vec<Option<Tensor<1>>>,

@@ -36,6 +36,7 @@ use crate::{Bound, Span};
 
 /// How a model is updated. Mistakes in it are reported when `fit` starts.
 #[must_use]
+#[doc(alias = "Optimizer")]
 pub struct Optimization {
     phases: Vec<PhaseSpec>,
     mistake: Option<String>,
@@ -225,6 +226,7 @@ impl Optimization {
 
 /// Parameters with a learning rate, a weight decay or an optimizer of their own.
 #[must_use]
+#[doc(alias = "param_group")]
 pub struct Group {
     patterns: Vec<String>,
     lr: Option<f64>,

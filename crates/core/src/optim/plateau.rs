@@ -10,6 +10,7 @@ use crate::metrics::{Metrics, Mode, Monitor};
 
 /// PyTorch's `ReduceLROnPlateau`, with its defaults. It judges each new score once.
 #[must_use]
+#[doc(alias = "ReduceLROnPlateau")]
 pub struct Plateau {
     monitor: Monitor,
     factor: f64,

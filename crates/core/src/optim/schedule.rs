@@ -12,6 +12,7 @@ use crate::{Progress, Span, State};
 
 /// A factor on an optimizer's learning rates. A closure `|moment: &Moment| -> f64` is one.
 #[allow(unused_variables)]
+#[doc(alias = "LRScheduler")]
 pub trait Schedule: Send + 'static {
     /// The factor for the coming update. It may be asked more than once for one moment.
     fn factor(&mut self, moment: &Moment) -> f64;

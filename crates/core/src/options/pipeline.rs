@@ -11,7 +11,7 @@ use crate::error::{Result, refuse};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Balance {
-    /// So that the devices hold like amounts of weights.
+    /// So that the devices hold similar amounts of weights.
     Size,
     /// By size at first, and from the third step by the time that each stage took in the second.
     Time,
@@ -55,6 +55,7 @@ impl<'de> Deserialize<'de> for Balance {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
+#[doc(alias = "activation_checkpointing")]
 pub enum Recompute {
     /// Every chunk.
     Always,

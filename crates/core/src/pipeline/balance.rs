@@ -1,6 +1,6 @@
-//! Cuts a sequence of stages into runs of like cost.
+//! Splits a sequence of stages into parts of similar cost.
 
-/// The number of stages on each of `devices`, at least one, that makes the busiest as idle as it can be.
+/// The number of stages on each of `devices`, at least one, that minimizes the largest load.
 pub(super) fn even(costs: &[f64], devices: usize) -> Vec<usize> {
     let sum = |from: usize, to: usize| costs[from..to].iter().sum::<f64>();
     // `best[end]` is the load and the balance for `costs[..end]` on the devices so far.

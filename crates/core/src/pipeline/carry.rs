@@ -8,15 +8,17 @@ use crate::model::detach_to;
 
 /// Tensors of any kind, and tuples, `Vec`s and `Option`s of them. Gradients flow back through every
 /// float tensor. For a struct of your own, call `cross` on each of its tensors.
+#[doc(alias = "activations")]
 pub trait Carry: Clone + Send + 'static {
     /// The same value, on the other side of `border`.
     #[must_use]
     fn cross(self, border: &mut Border) -> Self;
 }
 
-/// The place between two stages.
+/// The boundary between two stages.
+#[doc(alias("stage_boundary", "split_point"))]
 pub struct Border<'a> {
-    /// There is none when the tensors are only being listed.
+    /// The device to move to. There is none when the tensors are only being listed.
     destination: Option<&'a Device>,
     wants_gradients: bool,
     /// A tensor that is at the destination already is left as it is.

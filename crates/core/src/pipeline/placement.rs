@@ -15,9 +15,9 @@ use crate::suggest::suggest;
 pub(crate) struct Placement {
     /// The device of each stage.
     devices: Vec<usize>,
-    /// The stages that use each path. It lives with the first.
+    /// The stages that use each parameter. It lives on the device of the first.
     users: HashMap<String, BTreeSet<usize>>,
-    /// The weights of each stage.
+    /// The size of each stage's weights.
     bytes: Vec<f64>,
     /// The memory of each device, where it is known.
     capacities: Vec<Option<u64>>,
@@ -76,7 +76,7 @@ impl Placement {
         Ok(placement)
     }
 
-    /// Running statistics are updated in place, so a copy on another device would go its own way.
+    /// Running statistics are updated in place, so a copy on another device would diverge.
     pub(crate) fn require_unshared_buffers(&self, parameters: &[Parameter]) -> Result<()> {
         let is_shared = |path: &&str| self.users.get(*path).is_some_and(|users| users.len() > 1);
         match parameters.iter().filter(|it| it.is_buffer()).map(Parameter::path).find(is_shared) {
@@ -97,7 +97,7 @@ impl Placement {
         })
     }
 
-    /// Moves the borders so that each device's stages take a like time, if they would fit.
+    /// Reassigns the stages so that all devices take a similar time, unless the weights would not fit.
     pub(crate) fn balance_by(&mut self, times: &[Duration]) {
         let costs: Vec<_> = times.iter().map(Duration::as_secs_f64).collect();
         let balance = balance::even(&costs, self.capacities.len());

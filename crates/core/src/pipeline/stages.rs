@@ -12,6 +12,7 @@ use crate::model::AnyModule;
 use crate::pattern::matches;
 
 /// The forward pass of a model `M` on a batch `B`, in stages.
+#[doc(alias = "Pipe")]
 pub struct Stages<M, B> {
     pub(crate) erased: AnyStages,
     types: PhantomData<fn(&M, &B)>,

@@ -23,6 +23,7 @@ use crate::codec;
 /// # anyhow::Ok(())
 /// ```
 #[derive(Clone)]
+#[doc(alias = "state_dict")]
 pub struct State {
     pub(crate) version: u32,
     pub(crate) value: serde_json::Value,

@@ -10,6 +10,7 @@ use crate::{Accelerator, Callback, Logger, Strategy};
 /// What a program has compiled in, and what it wants by default. The `fulmen` crate has the standard
 /// one; a test can describe hardware that it does not have with another.
 #[allow(unused_variables)]
+#[doc(alias = "registry")]
 pub trait Catalog: Send + Sync {
     /// Fills in options from the surroundings, such as the size of a job that a launcher started.
     fn adapt(&self, options: &mut Options) -> Result<()> {
@@ -34,7 +35,7 @@ pub trait Catalog: Send + Sync {
         Ok(Arc::new(Single))
     }
 
-    /// Hears, in every process, that a trainer has been built for a job of `devices` in all.
+    /// Called in every process once a trainer has been built for a job of `devices` in all.
     fn announce(&self, accelerator: &dyn Accelerator, devices: usize) {}
 
     /// The callbacks to add after the `given` ones.
@@ -48,7 +49,7 @@ pub trait Catalog: Send + Sync {
     }
 }
 
-/// Knows no names.
+/// A catalog with no names, for a trainer that is given its accelerator.
 pub(super) struct Bare;
 
 impl Catalog for Bare {

@@ -27,7 +27,7 @@ pub(super) fn assign<M: Module>(module: M, values: Vec<Option<Value>>, is_lazy: 
 struct Assign {
     values: std::vec::IntoIter<Option<Value>>,
     is_lazy: bool,
-    /// So that all uses of a tied weight share one tensor.
+    /// The tensors made so far, so that all uses of a tied weight share one.
     tied: HashMap<ParamId, Box<dyn Any>>,
     failure: Option<String>,
 }

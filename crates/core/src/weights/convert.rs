@@ -47,7 +47,7 @@ pub(super) fn transposed_if(is_wanted: bool, tensor: Tensor) -> Tensor {
 }
 
 fn transpose<const WIDTH: usize>(bytes: &[u8], rows: usize, columns: usize) -> Vec<u8> {
-    /// So many rows' cache lines stay loaded while their columns are copied.
+    /// The rows in a block, whose cache lines stay loaded while their columns are copied.
     const BAND: usize = 32;
     let (from, mut to) = (bytes.as_chunks::<WIDTH>().0, vec![[0; WIDTH]; rows * columns]);
     for top in (0..rows).step_by(BAND) {
@@ -60,7 +60,7 @@ fn transpose<const WIDTH: usize>(bytes: &[u8], rows: usize, columns: usize) -> V
     to.into_flattened()
 }
 
-/// One of `count` equal runs of its rows, unless they cannot be equal.
+/// One of `count` equal blocks of a tensor's rows. There is none if the rows do not divide evenly.
 pub(super) fn part(tensor: Tensor, index: usize, count: usize) -> Option<Tensor> {
     let (name, dtype, mut shape) = (tensor.name.clone(), tensor.dtype, tensor.shape.to_vec());
     *shape.first_mut().filter(|rows| rows.is_multiple_of(count))? /= count;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::slots::{self, Slot};
 
-/// What follows a weight's name in those of its two LoRA factors.
+/// The suffixes that turn a weight's name into the names of its two LoRA factors.
 pub(super) const LORA_FACTORS: [&str; 2] = [".lora.a", ".lora.b"];
 
 /// The tensors that PyTorch keeps differently. Only a model knows its layers, so a checkpoint saves this.
@@ -18,7 +18,7 @@ pub(crate) struct Translation(BTreeMap<String, InPyTorch>);
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct InPyTorch {
     pub(super) name: String,
-    /// Against the saved tensor.
+    /// Whether PyTorch's tensor is the transpose of the saved one.
     pub(super) is_transposed: bool,
     #[serde(flatten)]
     pub(super) details: Details,
@@ -104,7 +104,7 @@ fn joined<const N: usize>(fields: &[(&str, &str)], more: [&str; N]) -> String {
     fields.iter().map(|(_, name)| *name).chain(more).collect::<Vec<_>>().join(".")
 }
 
-/// A layer that lacks a part, or whose parts differ in shape, has no twin in PyTorch and stays unpacked.
+/// A layer that lacks a part, or whose parts differ in shape, has no counterpart in PyTorch and stays unpacked.
 fn packed_parts(slots: &[Slot]) -> Vec<Option<Part>> {
     let mut parts: Vec<_> = slots.iter().map(|slot| packed_part(&slot.fields())).collect();
     let mut sizes: HashMap<String, Vec<usize>> = HashMap::new();

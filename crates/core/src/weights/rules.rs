@@ -21,7 +21,8 @@ impl Rules {
         self.renames.iter().fold(name.to_owned(), |name, (from, to)| renamed(&name, from, to))
     }
 
-    /// What is not skipped, under its new name, with its old one. Two may get one name if they `are_equal`.
+    /// Maps the new name of each value that is not skipped to its old name and the value. Two values may get the same
+    /// name only if they `are_equal`.
     pub(super) fn apply<T>(
         &self,
         named: impl IntoIterator<Item = (String, T)>,

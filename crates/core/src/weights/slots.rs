@@ -7,7 +7,7 @@ use burn::tensor::{Bool, DType, Int, Tensor};
 
 /// One use of a tensor in a module. A tied weight has several, with one id.
 pub(super) struct Slot {
-    /// The way to it: each field, and the type that has the field.
+    /// The path to it: each field, and the type that has the field.
     pub(super) steps: Vec<Field>,
     pub(super) id: ParamId,
     pub(super) kind: Kind,
@@ -77,13 +77,13 @@ pub(super) fn of(module: &impl Module) -> Vec<Slot> {
     survey.slots
 }
 
-/// Whether it holds clones of a batch-norm layer. They have one set of statistics until the module is copied.
+/// Whether the module holds clones of a batch-norm layer. They have one set of statistics until the module is copied.
 pub(crate) fn has_cloned_statistics(module: &impl Module) -> bool {
     let mut seen = HashSet::new();
     of(module).iter().any(|slot| slot.is_running_statistic() && !seen.insert(slot.id))
 }
 
-/// Whether it changes on its way to or from a file. burn tells that only in its description.
+/// Whether a parameter is transformed when it is saved or loaded. burn shows that only in its `Debug` text.
 pub(super) fn has_mappers<T: Parameter>(param: &Param<T>) -> bool {
     format!("{param:?}").contains("true")
 }

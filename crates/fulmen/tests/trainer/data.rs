@@ -169,7 +169,7 @@ fn each_validation_loader_reports_under_its_own_name() -> Result<()> {
     Ok(())
 }
 
-/// Each step's items, whatever slices they came in.
+/// Each step's items, whatever micro-batches they came in.
 pub(crate) fn by_step(seen: Vec<(u64, Batch)>) -> Vec<Batch> {
     let mut steps = BTreeMap::<_, Batch>::new();
     seen.into_iter().for_each(|(step, slice)| steps.entry(step).or_default().extend(slice));

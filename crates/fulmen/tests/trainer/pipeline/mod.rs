@@ -15,7 +15,7 @@ fn two_devices() -> TrainerBuilder {
     quiet().strategy("pipeline").devices(2).max_epochs(1)
 }
 
-/// The first stage's input: the slice's first item.
+/// The first stage's input: the micro-batch's first item.
 fn first_item(batch: &Batch) -> Tensor<1> {
     Tensor::from_floats([batch[0] as f32], &Device::flex())
 }

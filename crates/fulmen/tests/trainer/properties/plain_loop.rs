@@ -1,4 +1,4 @@
-//! Any model, loss, precision, callbacks and topology train as a plain loop over the same slices does.
+//! Any model, loss, precision, callbacks and topology train as a plain loop over the same micro-batches does.
 
 use std::path::Path;
 use std::sync::mpsc::channel;

@@ -66,7 +66,7 @@ fn largest(tensor: &Tensor<1>) -> f32 {
 }
 
 impl Loop<'_> {
-    /// The slices of each replica, in order. A pipeline's chunks share one.
+    /// The micro-batches of each replica, in order. A pipeline's chunks share one.
     fn replicas<'w>(&self, window: &'w [usize]) -> BTreeMap<(usize, usize), Vec<&'w [usize]>> {
         let (case, mut replicas) = (self.case, BTreeMap::<_, Vec<_>>::new());
         for batch in window.chunks(case.batch_size * case.processes) {
@@ -93,7 +93,7 @@ impl Loop<'_> {
         !is_frozen && !self.is_late(path) && !STATISTICS.contains(&path)
     }
 
-    /// Returns whether any slice counted.
+    /// Returns whether any micro-batch counted.
     fn step(&mut self, window: &[usize]) -> bool {
         let weigh = |slice: &[usize]| self.case.recipe.weight(slice).map(|weight| weight as f64);
         let replicas = self.replicas(window);

@@ -147,7 +147,7 @@ fn ranks_start_from_the_weights_of_rank_0() {
     assert_eq!(fit(two_ranks(), task, numbers(2)).task.seen().len(), 1);
 }
 
-/// Batch norm of the items themselves. Its running mean moves a tenth of the way to a slice's mean.
+/// Batch norm of the items themselves. Its running mean moves a tenth of the way to a micro-batch's mean.
 fn normalizing(draws_from_step: u64) -> Script<BatchNorm> {
     Script::new(
         |device| BatchNormConfig::new(1).init(device),
@@ -165,7 +165,7 @@ fn normalizing(draws_from_step: u64) -> Script<BatchNorm> {
 #[test]
 fn buffers_follow_the_weighted_mean_of_the_replicas() {
     for builder in [two_ranks(), quiet().strategy("dp").devices(2)] {
-        // The slices are 0, 1, 2 and 3, 4, whose weighted mean is that of all five.
+        // The micro-batches are 0, 1, 2 and 3, 4, whose weighted mean is that of all five.
         let norm = fit(builder.global_batch_size(5), normalizing(u64::MAX), numbers(5)).model;
         assert_near(norm.running_mean.value().into_scalar::<f32>(), 0.2);
     }

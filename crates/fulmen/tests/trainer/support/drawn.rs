@@ -10,7 +10,7 @@ use rand::seq::IndexedRandom;
 use super::{Batch, Script};
 
 pub(crate) const WIDTH: usize = 3;
-/// Each item is this many rows, so that batch norm has a variance in a slice of one.
+/// Each item is this many rows, so that batch norm has a variance in a micro-batch of one.
 const ROWS: usize = 4;
 pub(crate) const RATE: f64 = 0.25;
 pub(crate) const LORA_SCALE: f64 = 1.5;
@@ -49,7 +49,7 @@ impl Recipe {
         }
     }
 
-    /// What the slice's loss weighs, unless it is skipped.
+    /// What the micro-batch's loss weighs, unless it is skipped.
     pub(crate) fn weight(&self, slice: &[usize]) -> Option<usize> {
         let weight = slice.iter().map(|item| if self.has_tokens { 300 * (1 + item % 5) } else { 1 }).sum();
         (!slice.iter().any(|&item| self.is_bad(item))).then_some(weight)

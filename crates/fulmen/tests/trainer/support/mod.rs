@@ -72,7 +72,7 @@ impl Pair {
 type StepFn<M, T> = Arc<dyn Fn(&M, Batch, &mut Step) -> Result<T> + Send + Sync>;
 type Configure<M> = Arc<dyn Fn(&Device) -> M + Send + Sync>;
 
-/// A task made of closures, which remembers each training slice.
+/// A task made of closures, which remembers each training micro-batch.
 #[derive(Clone)]
 pub(crate) struct Script<M = Pair> {
     model: Configure<M>,
@@ -153,7 +153,7 @@ impl<M> Script<M> {
         Self { stages: Some(Arc::new(stages)), ..self }
     }
 
-    /// This process's training slices so far, each with its step.
+    /// This process's training micro-batches so far, each with its step.
     pub(crate) fn seen(&self) -> Vec<(u64, Batch)> {
         self.seen.lock().unwrap().clone()
     }
