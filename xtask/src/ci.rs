@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use crate::api::{self, Crates, Mode};
 use crate::optional::{Action, CLUSTER_TESTS, JUNIT, MPI, OPTIONAL, Optional};
 use crate::shell::{self, Shell};
-use crate::{layers, report, setup};
+use crate::{layers, modules, report, setup};
 
 const CLUSTER_PACKAGES: &[&str] =
     &["iproute2", "libclang-dev", "libopenmpi-dev", "munge", "openmpi-bin", "slurm-wlm"];
@@ -27,7 +27,7 @@ const REQUIRED: &[(&str, Check)] = &[
         shell::run(ci.shell.command(&words).env("RUSTDOCFLAGS", "-Dwarnings"))
     }),
     ("api", |ci| api::run(ci.shell, Crates::ButAccelerators(ci.features()), Mode::Check)),
-    ("layers", |ci| layers::check(ci.shell)),
+    ("layers", |ci| layers::check(ci.shell).and_then(|()| modules::check(&ci.shell.root))),
 ];
 
 pub(crate) fn names() -> impl Iterator<Item = &'static str> {

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use cargo_metadata::{Dependency, DependencyKind, Metadata, Package};
 
-use crate::metadata::{Dependency, Metadata, Package};
+use crate::metadata;
 use crate::shell::Shell;
 
 const CORE: &str = "fulmen-core";
@@ -15,6 +16,7 @@ const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/core", Some(&[])),
     ("crates/collectives", Some(&[])),
     ("crates/kernels", Some(&[])),
+    ("crates/plot", Some(&[])),
     (
         "crates/accelerators/Cargo.toml",
         Some(&[CORE, "fulmen-cpu", "fulmen-cuda", "fulmen-ipu", "fulmen-tpu", "fulmen-wgpu", "fulmen-xla"]),
@@ -23,8 +25,8 @@ const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/accelerators/tpu", Some(&[CORE, "fulmen-xla"])),
     ("crates/accelerators/xla", Some(&[CORE, "fulmen-lazy"])),
     ("crates/accelerators", Some(&[CORE])),
-    ("crates/callbacks", Some(&[CORE])),
-    ("crates/loggers", Some(&[CORE])),
+    ("crates/callbacks", Some(&[CORE, "fulmen-plot"])),
+    ("crates/loggers", Some(&[CORE, "fulmen-plot"])),
     ("crates/models", Some(&[CORE, "fulmen-kernels"])),
     ("crates/strategies", Some(&[CORE, "fulmen-collectives"])),
     ("crates/fulmen", None),
@@ -55,8 +57,9 @@ const BACKENDS: &[&str] = &[
 ];
 
 pub(crate) fn check(shell: &Shell) -> Result<()> {
-    let Metadata { workspace_root, packages, .. } = Metadata::read(shell)?;
-    let faults: Vec<_> = packages.iter().flat_map(|package| package.faults(&workspace_root)).collect();
+    let Metadata { workspace_root, packages, .. } = metadata::read(shell)?;
+    let faults: Vec<_> =
+        packages.iter().flat_map(|package| faults(package, workspace_root.as_ref())).collect();
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     println!("{} crates keep to their layers", packages.len());
 
@@ -85,35 +88,33 @@ pub(crate) fn check(shell: &Shell) -> Result<()> {
     Ok(())
 }
 
-impl Package {
-    fn faults(&self, root: &Path) -> Vec<String> {
-        let name = &self.name;
-        let layer = LAYERS.iter().find(|(folder, _)| self.manifest_path.starts_with(root.join(folder)));
-        let Some((_, allowed)) = layer else {
-            return vec![format!("{name} is in no layer; add its folder to {}", file!())];
-        };
-        let is_forbidden =
-            |other: &&str| other.starts_with("fulmen") && allowed.is_some_and(|all| !all.contains(other));
-        let forbidden = self.shipped().map(|dependency| dependency.name.as_str()).filter(is_forbidden);
-        let backends = self.backends().filter(|_| name == CORE);
-        forbidden
-            .map(|other| format!("{name} must not depend on {other}"))
-            .chain(backends.map(|backend| format!("{name} must not name the backend {backend}")))
-            .collect()
-    }
+fn faults(package: &Package, root: &Path) -> Vec<String> {
+    let name = package.name.as_str();
+    let layer = LAYERS.iter().find(|(folder, _)| package.manifest_path.starts_with(root.join(folder)));
+    let Some((_, allowed)) = layer else {
+        return vec![format!("{name} is in no layer; add its folder to {}", file!())];
+    };
+    let is_forbidden =
+        |other: &&str| other.starts_with("fulmen") && allowed.is_some_and(|all| !all.contains(other));
+    let forbidden = shipped(package).map(|dependency| dependency.name.as_str()).filter(is_forbidden);
+    let backends = backends(package).filter(|_| name == CORE);
+    forbidden
+        .map(|other| format!("{name} must not depend on {other}"))
+        .chain(backends.map(|backend| format!("{name} must not name the backend {backend}")))
+        .collect()
+}
 
-    fn shipped(&self) -> impl Iterator<Item = &Dependency> {
-        self.dependencies.iter().filter(|dependency| dependency.kind.as_deref() != Some("dev"))
-    }
+fn shipped(package: &Package) -> impl Iterator<Item = &Dependency> {
+    package.dependencies.iter().filter(|dependency| dependency.kind != DependencyKind::Development)
+}
 
-    fn backends(&self) -> impl Iterator<Item = &str> {
-        let of_burn = self.shipped().filter(|dependency| dependency.name.starts_with("burn"));
-        let direct = of_burn
-            .flat_map(|burn| burn.features.iter().map(String::as_str).chain(burn.name.strip_prefix("burn-")));
-        let forwarded = self.features.values().flatten().filter(|feature| feature.starts_with("burn"));
-        let forwarded = forwarded.filter_map(|feature| Some(feature.split_once('/')?.1));
-        direct.chain(forwarded).filter(|name| BACKENDS.contains(name))
-    }
+fn backends(package: &Package) -> impl Iterator<Item = &str> {
+    let of_burn = shipped(package).filter(|dependency| dependency.name.starts_with("burn"));
+    let direct = of_burn
+        .flat_map(|burn| burn.features.iter().map(String::as_str).chain(burn.name.strip_prefix("burn-")));
+    let forwarded = package.features.values().flatten().filter(|feature| feature.starts_with("burn"));
+    let forwarded = forwarded.filter_map(|feature| Some(feature.split_once('/')?.1));
+    direct.chain(forwarded).filter(|name| BACKENDS.contains(name))
 }
 
 #[cfg(test)]
@@ -123,7 +124,7 @@ mod tests {
     use super::*;
 
     fn on(name: &str, kind: Option<&str>, features: &[&str]) -> Value {
-        json!({ "name": name, "kind": kind, "features": features })
+        json!({ "name": name, "kind": kind, "features": features, "req": "*", "optional": false, "uses_default_features": true })
     }
 
     fn faults(folder: &str, dependencies: &[Value], features: Value) -> Vec<String> {
@@ -132,8 +133,9 @@ mod tests {
             "manifest_path": format!("/repo/crates/{folder}/Cargo.toml"),
             "dependencies": dependencies,
             "features": features,
+            "id": "", "version": "0.1.0", "targets": [],
         });
-        serde_json::from_value::<Package>(package).unwrap().faults(Path::new("/repo"))
+        super::faults(&serde_json::from_value(package).unwrap(), Path::new("/repo"))
     }
 
     #[test]

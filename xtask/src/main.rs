@@ -6,6 +6,7 @@ mod ci;
 mod gpu;
 mod layers;
 mod metadata;
+mod modules;
 mod optional;
 mod package;
 mod programs;

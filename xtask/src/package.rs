@@ -4,9 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use cargo_metadata::Metadata;
 
 use crate::gpu::WITH_LLVM;
-use crate::metadata::Metadata;
+use crate::metadata;
 use crate::shell::{self, Shell};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -20,7 +21,7 @@ struct Outside<'a> {
 }
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
-    let outside = Outside { shell, metadata: Metadata::read(shell)?, folder: tempfile::tempdir()? };
+    let outside = Outside { shell, metadata: metadata::read(shell)?, folder: tempfile::tempdir()? };
     outside.unpack_packages()?;
     let (command, from_packages, from_git) =
         (outside.install()?, outside.path("packaged"), outside.path("cloned"));
@@ -55,12 +56,13 @@ impl Outside<'_> {
     }
 
     fn target(&self) -> PathBuf {
-        self.metadata.target_directory.join("outside")
+        self.metadata.target_directory.join("outside").into()
     }
 
     /// cargo builds each package as it makes it. The projects then find them in place of a registry's.
     fn unpack_packages(&self) -> Result<()> {
-        let names: Vec<_> = self.metadata.published().map(|package| package.name.as_str()).collect();
+        let names: Vec<_> =
+            metadata::published(&self.metadata).map(|package| package.name.as_str()).collect();
         let selection = names.iter().flat_map(|name| ["--package", name]);
         self.cargo(&self.shell.root, &Vec::from_iter(["package", "--locked"].into_iter().chain(selection)))?;
         let mut patches = "[patch.crates-io]\n".to_owned();
@@ -106,7 +108,7 @@ impl Outside<'_> {
     }
 
     fn check_each_feature(&self, project: &Path) -> Result<()> {
-        let fulmen = self.metadata.published().find(|package| package.name == "fulmen");
+        let fulmen = metadata::published(&self.metadata).find(|package| package.name == "fulmen");
         let features = fulmen.context("there is no package `fulmen`")?.features.keys();
         // `cargo add` looks in the registry, and overlooks the patches.
         let (path, usual) = (project.join("Cargo.toml"), format!("fulmen = \"{VERSION}\""));

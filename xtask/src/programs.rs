@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use serde::Deserialize;
+use cargo_metadata::Message;
 
 use crate::shell::Shell;
 
@@ -16,31 +16,32 @@ pub(crate) fn build<const N: usize>(shell: &Shell, words: &[&str], names: [&str;
 }
 
 fn executable(messages: &str, name: &str) -> Result<PathBuf> {
-    #[derive(Deserialize)]
-    struct Artifact {
-        target: Target,
-        executable: PathBuf,
-    }
-    #[derive(Deserialize)]
-    struct Target {
-        name: String,
-    }
-    let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Artifact>(line).ok());
-    let artifact = artifacts.find(|artifact| artifact.target.name == name);
-    Ok(artifact.with_context(|| format!("cargo built no program `{name}`"))?.executable)
+    let path = Message::parse_stream(messages.as_bytes()).find_map(|message| match message {
+        Ok(Message::CompilerArtifact(artifact)) if artifact.target.name == name => artifact.executable,
+        _ => None,
+    });
+    Ok(path.with_context(|| format!("cargo built no program `{name}`"))?.into())
 }
 
 #[cfg(test)]
 mod tests {
     use std::path::Path;
 
+    use serde_json::json;
+
     use super::*;
 
     #[test]
     fn a_program_is_told_from_a_library_of_the_same_name() {
-        let messages = r#"{"target": {"name": "cuda"}, "executable": null}
-            {"target": {"name": "cuda"}, "executable": "deps/cuda-1"}
-            {"reason": "build-finished"}"#;
+        let artifact = |executable: Option<&str>| {
+            json!({
+                "reason": "compiler-artifact", "package_id": "", "features": [], "filenames": [], "fresh": true,
+                "profile": { "opt_level": "0", "debug_assertions": true, "overflow_checks": true, "test": false },
+                "target": { "name": "cuda", "kind": [], "src_path": "" }, "executable": executable,
+            })
+        };
+        let finished = json!({ "reason": "build-finished", "success": true });
+        let messages = &format!("{}\n{}\n{finished}", artifact(None), artifact(Some("deps/cuda-1")));
         assert_eq!(executable(messages, "cuda").unwrap(), Path::new("deps/cuda-1"));
         assert!(executable(messages, "classify").is_err());
     }

@@ -5,11 +5,10 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
+use cargo_metadata::Package;
 use public_api::Builder;
 use regex::Regex;
 use serde_json::Value;
-
-use crate::metadata::Package;
 
 /// The auto traits that programs rely on. The others come and go with private fields.
 const AUTO_TRAITS: [&str; 2] = ["Send", "Sync"];

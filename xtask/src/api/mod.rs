@@ -6,10 +6,11 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use cargo_metadata::Package;
 
 use crate::ci::Ci;
 use crate::gpu::WITH_LLVM;
-use crate::metadata::{Metadata, Package};
+use crate::metadata;
 use crate::shell::{self, Shell};
 
 /// The crates whose API one build shows.
@@ -46,15 +47,15 @@ pub(crate) fn run(shell: &Shell, crates: Crates, mode: Mode) -> Result<()> {
     document.env("RUSTDOC", shell.root.join("scripts/rustdoc-json.sh"));
     shell::run(document.env("RUSTDOCFLAGS", "-Dwarnings -Zunstable-options --output-format=json"))?;
 
-    let metadata = Metadata::read(shell)?;
+    let metadata = metadata::read(shell)?;
     let is_shown = |package: &&Package| {
         package.manifest_path.starts_with(shell.root.join("crates/accelerators"))
             == matches!(crates, Crates::Accelerators)
     };
     let mut faults = Vec::new();
-    for package in metadata.published().filter(is_shown) {
+    for package in metadata::published(&metadata).filter(is_shown) {
         let json = metadata.target_directory.join(format!("doc/{}.json", package.name.replace('-', "_")));
-        let now = listing::of(package, &json).with_context(|| format!("cannot read {}", json.display()))?;
+        let now = listing::of(package, json.as_ref()).with_context(|| format!("cannot read {json}"))?;
         let path = shell.root.join(format!("api/{}.txt", package.name));
         match judge(&fs::read_to_string(&path).unwrap_or_default(), &now, mode) {
             Err(fault) => faults.push(format!("{} {fault}", package.name)),
