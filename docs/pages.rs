@@ -30,6 +30,7 @@ pages! {
     command_line: "command-line.md",
     data: "data.md",
     examples: "examples.md",
+    glossary: "glossary.md",
     kernels: "kernels.md",
     large_models: "large-models.md",
     loggers: "loggers.md",
