@@ -5,19 +5,12 @@ use std::{thread, time::Duration};
 use crate::{
     Cluster, Error, Group, Launcher, Result,
     cluster::{Hosts, process_var},
-    internal::history,
+    history::history,
     shape::Shape,
-    transport::{Solo, Transport},
+    transport::{MPI_ADVICE, Seat, Solo, Transport},
 };
 
 const TRANSPORT_VARIABLE: &str = "FULMEN_TRANSPORT";
-
-/// What it takes for ranks on several hosts to meet.
-pub(crate) const MPI_ADVICE: &str = if cfg!(feature = "mpi") {
-    "start the job with `mpirun` or `srun --mpi=pmix`, which the `mpi` feature needs"
-} else {
-    "turn on the cargo feature `mpi`, and start the job with `mpirun` or `srun --mpi=pmix`"
-};
 
 /// The job that a program asks for.
 #[derive(Clone, Debug)]
@@ -150,14 +143,6 @@ impl Drop for Job {
         }
         _ = self.group.close();
     }
-}
-
-/// A process's place in a job.
-#[derive(Clone, Copy)]
-pub(crate) struct Seat {
-    pub(crate) rank: usize,
-    pub(crate) shape: Shape,
-    pub(crate) timeout: Duration,
 }
 
 fn connect(seat: Seat, cluster: Option<&Cluster>) -> Result<Box<dyn Transport>> {

@@ -29,9 +29,11 @@ mod error;
 #[cfg(unix)]
 mod exit;
 mod group;
+mod history;
 #[doc(hidden)]
 pub mod internal;
 mod job;
+mod launcher;
 #[cfg(target_os = "linux")]
 mod local;
 #[cfg(feature = "mpi")]
@@ -40,7 +42,8 @@ mod shape;
 mod stopwatch;
 mod transport;
 
-pub use cluster::{Cluster, Launcher, SlurmJob};
+pub use cluster::{Cluster, SlurmJob};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use job::{Job, JobSpec};
+pub use launcher::Launcher;

@@ -3,10 +3,25 @@
 
 use std::time::Duration;
 
-use crate::{Error, Result};
+use crate::{Error, Result, shape::Shape};
 
 /// How long the ranks of a failed job get to report the failure and clean up.
 pub(crate) const GRACE: Duration = Duration::from_secs(3);
+
+/// What it takes for ranks on several hosts to meet.
+pub(crate) const MPI_ADVICE: &str = if cfg!(feature = "mpi") {
+    "start the job with `mpirun` or `srun --mpi=pmix`, which the `mpi` feature needs"
+} else {
+    "turn on the cargo feature `mpi`, and start the job with `mpirun` or `srun --mpi=pmix`"
+};
+
+/// A process's place in a job.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub(crate) rank: usize,
+    pub(crate) shape: Shape,
+    pub(crate) timeout: Duration,
+}
 
 /// Says which collective a message belongs to. Transports carry it and do not read it.
 pub(crate) type Header = [u64; 2];

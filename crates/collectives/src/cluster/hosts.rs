@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
 
-use super::{Cluster, Launcher};
-use crate::shape::Shape;
+use super::Cluster;
+use crate::{Launcher, shape::Shape};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Hosts {

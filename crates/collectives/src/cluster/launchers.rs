@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Cluster, Launcher, vars::Vars};
-use crate::{Result, shape::Shape};
+use super::{Cluster, vars::Vars};
+use crate::{Launcher, Result, shape::Shape};
 
 type Detector = fn(Vars<'_>) -> Result<Option<Cluster>>;
 

@@ -11,7 +11,7 @@ use std::{fmt, ops::Range, time::Duration};
 use self::call::{Call, Collective};
 use crate::{
     Error, Result,
-    internal::history,
+    history::history,
     shape::Shape,
     transport::{Failure, Outgoing, Patience, Stall, Transport},
 };

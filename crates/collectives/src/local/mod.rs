@@ -26,7 +26,9 @@ pub(crate) use self::rendezvous::withdraw;
 use self::{
     rendezvous::Door, segment::Segment, spawn::Children, supervisor::Supervisor, transport::SharedMemory,
 };
-use crate::{Cluster, Error, Launcher, Result, cluster::Hosts, error::Attempt, exit::at_exit, job::Seat};
+use crate::{
+    Cluster, Error, Launcher, Result, cluster::Hosts, error::Attempt, exit::at_exit, transport::Seat,
+};
 
 /// More than any host has devices for, and few enough that a mistyped count cannot exhaust the host.
 const MAX_RANKS: usize = 512;

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::orphan::tie_to_parent;
-use crate::{Error, Result, cluster::Invitation, error::Attempt, internal::history, shape::Shape};
+use crate::{Error, Result, cluster::Invitation, error::Attempt, history::history, shape::Shape};
 
 /// The spawned ranks that are still running. Dropping them kills and reaps them.
 #[derive(Default)]

@@ -19,9 +19,8 @@ use self::{
 use crate::{
     Error, Result,
     exit::at_exit,
-    job::Seat,
     stopwatch::Stopwatch,
-    transport::{Failure, GRACE, Header, Outgoing, Patience, Stall, Transport},
+    transport::{Failure, GRACE, Header, Outgoing, Patience, Seat, Stall, Transport},
 };
 
 /// Enough to hide a network's latency.

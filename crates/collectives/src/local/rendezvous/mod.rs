@@ -34,10 +34,9 @@ use crate::{
     Error, Result,
     cluster::Hosts,
     error::Attempt,
-    job::{MPI_ADVICE, Seat},
     shape::Shape,
     stopwatch::Stopwatch,
-    transport::Failure,
+    transport::{Failure, MPI_ADVICE, Seat},
 };
 
 const RETRY: Duration = Duration::from_millis(2);
