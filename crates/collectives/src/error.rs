@@ -79,7 +79,7 @@ pub enum Error {
     MissingVariable {
         /// The variable that is missing.
         name: &'static str,
-        /// The variable that gave the launcher away.
+        /// The variable by which the launcher was detected.
         because: &'static str,
     },
 
@@ -123,7 +123,7 @@ pub enum Error {
     System {
         /// What was attempted.
         action: String,
-        /// The refusal.
+        /// The underlying error.
         error: Arc<io::Error>,
     },
 }

@@ -22,7 +22,7 @@ pub(crate) fn at_exit(hook: impl FnOnce() + Send + 'static) {
 extern "C" fn run_hooks() {
     let hooks = mem::take(&mut *HOOKS.lock().unwrap_or_else(PoisonError::into_inner));
     for (owner, hook) in hooks.into_iter().rev() {
-        // A fork of a rank inherits its hooks, but must not speak for it.
+        // A fork of a rank inherits its hooks, but its exit must not mark the rank as gone.
         if owner == process::id() {
             hook();
         }

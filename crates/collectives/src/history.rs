@@ -5,12 +5,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub(crate) struct History {
     /// How often it has been allowed to [`work_alone`](crate::internal::work_alone).
     pub(crate) lone_runs: usize,
-    /// Kept because the invitation is void once the parent is gone.
+    /// Remembered, because `Cluster::detect` ignores the invitation once the parent is gone.
     pub(crate) is_spawned: bool,
-    /// It has reached rank 0, which therefore knows whatever fails the job.
+    /// It has connected to rank 0, so rank 0 learns of any failure of the job.
     pub(crate) has_joined: bool,
     pub(crate) has_failed: bool,
-    /// Rank 0 is stuck, and may never print the failure.
+    /// A collective timed out waiting for rank 0, which may therefore never print the failure.
     pub(crate) has_missed_rank_0: bool,
 }
 

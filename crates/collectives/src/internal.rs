@@ -5,10 +5,10 @@ use crate::{
     history::{History, history},
 };
 
-/// Asks to make a run of one process.
+/// Checks that this process may train without the other ranks.
 ///
-/// A spawned rank repeats its parent's program, so it may make as many as the parent had made when it spawned.
-/// One more means that it has read other options, and would train alone while the job waits for it.
+/// A spawned rank repeats its parent's program, so it may make as many such runs as the parent had made when it
+/// spawned. One more means that it has read other options, and would train alone while the job waits for it.
 pub fn work_alone() -> Result<()> {
     let invited = Cluster::detect().ok().flatten().filter(|cluster| cluster.launcher() == Launcher::Fulmen);
     let mut history = history();
@@ -33,7 +33,7 @@ pub fn share_failure(cause: &str) -> bool {
         return !cluster.is_first() && !has_missed_rank_0;
     }
     cfg_select! {
-        target_os = "linux" => { crate::local::withdraw(&cluster, cause) }
+        target_os = "linux" => { crate::local::report_early_failure(&cluster, cause) }
         _ => { false }
     }
 }

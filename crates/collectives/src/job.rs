@@ -7,7 +7,7 @@ use crate::{
     cluster::{Hosts, process_var},
     history::history,
     shape::Shape,
-    transport::{MPI_ADVICE, Seat, Solo, Transport},
+    transport::{MPI_ADVICE, RankConfig, SingleRank, Transport},
 };
 
 const TRANSPORT_VARIABLE: &str = "FULMEN_TRANSPORT";
@@ -19,6 +19,7 @@ pub struct JobSpec {
     /// The number of nodes.
     pub nodes: usize,
     /// The number of ranks on each node.
+    #[doc(alias = "nproc_per_node")]
     pub processes_per_node: usize,
     /// How long to wait for other ranks: at the start, in a collective and at the end. 30 minutes by default.
     /// Time in which this process is suspended does not count.
@@ -61,7 +62,7 @@ impl JobSpec {
     }
 }
 
-/// This process's membership of a job, and its charge of the ranks that it spawned.
+/// This process's membership of a job. It owns the ranks that this process spawned.
 ///
 /// Dropping it is [`close`](Self::close) without the result, and is fine in a thread-local destructor. Dropped
 /// by a panic, it aborts the job first.
@@ -83,12 +84,13 @@ impl Job {
     ///
     /// The launcher started another shape of job, ranks differ in [`JobSpec::identity`], a rank ends or does not
     /// arrive in time, or the ranks are on several hosts and MPI cannot connect them.
+    #[doc(alias = "init_process_group")]
     pub fn start(spec: JobSpec) -> Result<Self> {
         let shape = spec.shape()?;
         let cluster = Cluster::detect()?;
         let rank = cluster.as_ref().map_or(Ok(0), |cluster| cluster.rank_in(shape))?;
-        let seat = Seat { rank, shape, timeout: spec.timeout };
-        let transport = connect(seat, cluster.as_ref());
+        let config = RankConfig { rank, shape, timeout: spec.timeout };
+        let transport = connect(config, cluster.as_ref());
         let spawned = cluster.is_some_and(|cluster| cluster.launcher() == Launcher::Fulmen);
         if shape.size() > 1 && matches!(transport, Ok(_) | Err(Error::RankFailed { .. })) {
             let mut history = history();
@@ -96,7 +98,7 @@ impl Job {
             history.is_spawned |= spawned;
         }
         let mut job = Self { group: Group::new(rank, shape, spec.timeout, transport?), spawned };
-        job.group.meet(&spec.identity).inspect_err(|error| job.group.abort(&error.to_string()))?;
+        job.group.handshake(&spec.identity).inspect_err(|error| job.group.abort(&error.to_string()))?;
         Ok(job)
     }
 
@@ -131,6 +133,7 @@ impl Job {
     /// # Errors
     ///
     /// The job is known to have failed, which includes a spawned rank exiting with another status than 0.
+    #[doc(alias = "destroy_process_group")]
     pub fn close(mut self) -> Result<()> {
         self.group.close()
     }
@@ -145,17 +148,17 @@ impl Drop for Job {
     }
 }
 
-fn connect(seat: Seat, cluster: Option<&Cluster>) -> Result<Box<dyn Transport>> {
-    if seat.shape.size() == 1 {
-        return Ok(Box::new(Solo));
+fn connect(config: RankConfig, cluster: Option<&Cluster>) -> Result<Box<dyn Transport>> {
+    if config.shape.size() == 1 {
+        return Ok(Box::new(SingleRank));
     }
     match process_var(TRANSPORT_VARIABLE).as_deref() {
-        None | Some("" | "auto") => match cluster.map_or(Hosts::One, |cluster| cluster.hosts(seat.shape)) {
-            Hosts::Several => connect_mpi(seat, cluster, "the ranks are on several hosts"),
-            hosts => connect_locally(seat, cluster, hosts),
+        None | Some("" | "auto") => match cluster.map_or(Hosts::One, |cluster| cluster.hosts(config.shape)) {
+            Hosts::Several => connect_mpi(config, cluster, "the ranks are on several hosts"),
+            hosts => connect_locally(config, cluster, hosts),
         },
-        Some("shm") => connect_locally(seat, cluster, Hosts::One),
-        Some("mpi") => connect_mpi(seat, cluster, "FULMEN_TRANSPORT asks for MPI"),
+        Some("shm") => connect_locally(config, cluster, Hosts::One),
+        Some("mpi") => connect_mpi(config, cluster, "FULMEN_TRANSPORT asks for MPI"),
         Some(other) => Err(Error::Variable {
             name: TRANSPORT_VARIABLE,
             value: other.to_owned(),
@@ -165,20 +168,24 @@ fn connect(seat: Seat, cluster: Option<&Cluster>) -> Result<Box<dyn Transport>> 
 }
 
 #[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
-fn connect_mpi(seat: Seat, cluster: Option<&Cluster>, reason: &str) -> Result<Box<dyn Transport>> {
+fn connect_mpi(config: RankConfig, cluster: Option<&Cluster>, reason: &str) -> Result<Box<dyn Transport>> {
     #[cfg(feature = "mpi")]
     if cluster.is_some_and(|cluster| matches!(cluster.launcher(), Launcher::Mpirun | Launcher::Srun)) {
-        return Ok(Box::new(crate::mpi::Mpi::connect(seat)?));
+        return Ok(Box::new(crate::mpi::Mpi::connect(config)?));
     }
     Err(Error::NoTransport { reason: reason.to_owned(), fix: MPI_ADVICE })
 }
 
 #[cfg(target_os = "linux")]
-fn connect_locally(seat: Seat, cluster: Option<&Cluster>, hosts: Hosts) -> Result<Box<dyn Transport>> {
-    Ok(Box::new(crate::local::connect(seat, cluster, hosts)?))
+fn connect_locally(
+    config: RankConfig,
+    cluster: Option<&Cluster>,
+    hosts: Hosts,
+) -> Result<Box<dyn Transport>> {
+    Ok(Box::new(crate::local::connect(config, cluster, hosts)?))
 }
 
 #[cfg(not(target_os = "linux"))]
-fn connect_locally(seat: Seat, cluster: Option<&Cluster>, _: Hosts) -> Result<Box<dyn Transport>> {
-    connect_mpi(seat, cluster, "the shared-memory transport needs Linux")
+fn connect_locally(config: RankConfig, cluster: Option<&Cluster>, _: Hosts) -> Result<Box<dyn Transport>> {
+    connect_mpi(config, cluster, "the shared-memory transport needs Linux")
 }

@@ -1,7 +1,7 @@
 //! Measures a wait without the time in which this process was suspended.
 //!
-//! No clock stops with a process, and a library cannot take SIGCONT for itself. But a waiter that looks at the
-//! clock often can tell a suspension by the gap that it leaves.
+//! Every clock runs on while a process is suspended, and a library cannot install a SIGCONT handler. So a waiter
+//! reads the clock often, and takes a long gap between two readings for a suspension.
 
 use std::time::{Duration, Instant};
 

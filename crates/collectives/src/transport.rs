@@ -8,16 +8,16 @@ use crate::{Error, Result, shape::Shape};
 /// How long the ranks of a failed job get to report the failure and clean up.
 pub(crate) const GRACE: Duration = Duration::from_secs(3);
 
-/// What it takes for ranks on several hosts to meet.
+/// The fix that an error gives when the ranks are on several hosts.
 pub(crate) const MPI_ADVICE: &str = if cfg!(feature = "mpi") {
     "start the job with `mpirun` or `srun --mpi=pmix`, which the `mpi` feature needs"
 } else {
     "turn on the cargo feature `mpi`, and start the job with `mpirun` or `srun --mpi=pmix`"
 };
 
-/// A process's place in a job.
+/// What a transport needs in order to connect one rank.
 #[derive(Clone, Copy)]
-pub(crate) struct Seat {
+pub(crate) struct RankConfig {
     pub(crate) rank: usize,
     pub(crate) shape: Shape,
     pub(crate) timeout: Duration,
@@ -32,7 +32,7 @@ pub(crate) trait Transport: Send {
     fn capacity(&self) -> usize;
 
     /// Sends this rank's messages and waits for everyone else's. After a stall, no round follows.
-    fn exchange(&mut self, header: Header, outgoing: Outgoing<'_>, patience: Patience) -> Result<(), Stall>;
+    fn exchange(&mut self, header: Header, outgoing: Outgoing<'_>, limit: WaitLimit) -> Result<(), Stall>;
 
     /// The header that `peer` sent in the last round.
     fn header(&self, peer: usize) -> Header;
@@ -54,15 +54,15 @@ pub(crate) enum Outgoing<'a> {
     ToEach(&'a dyn Fn(usize) -> &'a [u8]),
 }
 
-/// How long a round waits.
+/// How long a round waits for the other ranks.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Patience {
+pub(crate) enum WaitLimit {
     Within(Duration),
     /// For as long as rank 0 is in the job.
     Parked,
 }
 
-impl Patience {
+impl WaitLimit {
     /// The time left after waiting for `waited`.
     pub(crate) fn remaining(self, waited: Duration) -> Duration {
         match self {
@@ -71,7 +71,7 @@ impl Patience {
         }
     }
 
-    /// Whether the wait ends if `rank` has left. Parked ranks leave one by one after rank 0, blamelessly.
+    /// Whether the wait ends if `rank` has left. Parked ranks leave after rank 0 does, which is no failure.
     pub(crate) fn depends_on(self, rank: usize) -> bool {
         self != Self::Parked || rank == 0
     }
@@ -82,7 +82,7 @@ pub(crate) enum Stall {
     Failed(Failure),
     /// This rank closed its job, or exited, before the round.
     Left(usize),
-    /// These ranks, at least one, had not arrived when patience ran out.
+    /// These ranks, at least one, had not arrived by the timeout.
     Missing(Vec<usize>),
 }
 
@@ -113,14 +113,14 @@ impl From<Failure> for Error {
 }
 
 /// The transport of a job with one rank.
-pub(crate) struct Solo;
+pub(crate) struct SingleRank;
 
-impl Transport for Solo {
+impl Transport for SingleRank {
     fn capacity(&self) -> usize {
         1 << 30
     }
 
-    fn exchange(&mut self, _: Header, _: Outgoing<'_>, _: Patience) -> Result<(), Stall> {
+    fn exchange(&mut self, _: Header, _: Outgoing<'_>, _: WaitLimit) -> Result<(), Stall> {
         Ok(())
     }
 

@@ -26,7 +26,7 @@ impl Cluster {
     }
 }
 
-/// Goes by the spelling, because a host's public name often resolves to loopback on that host.
+/// Does not resolve the name, because a host's public name often resolves to loopback on that host.
 fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }

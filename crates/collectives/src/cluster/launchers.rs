@@ -28,7 +28,7 @@ pub(super) fn detect(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Option<C
             return Ok(Some(cluster));
         }
         if marker == Invitation::VARIABLE {
-            // A rank's subprocess: any other launcher's variables are inherited too.
+            // This is a rank's subprocess, so any other launcher's variables are only inherited too.
             break;
         }
     }
@@ -144,7 +144,7 @@ fn kubeflow(vars: Vars<'_>) -> Result<Option<Cluster>> {
     Ok(Some(Cluster { nodes: Some(nodes), local_size, ..node }))
 }
 
-/// Pods with no master get no rank. Unnoticed, each would train alone.
+/// The pods of an elastic job get no rank, so without this error each would train alone.
 fn elastic_kubeflow(vars: Vars<'_>) -> Result<Option<Cluster>> {
     Err(vars.invalid("PET_RDZV_ENDPOINT", "a rank with it; run an elastic job under `torchrun --no-python`"))
 }

@@ -1,4 +1,4 @@
-//! Finding out which launcher started this process, and in what place.
+//! Finding out which launcher started this process, and as which rank.
 
 mod hosts;
 mod launchers;
@@ -15,6 +15,7 @@ use crate::{Error, Launcher, Result, shape::Shape};
 ///
 /// A launcher that starts one process per node may leave the counts to the program. They are `None` then.
 #[derive(Clone)]
+#[doc(alias = "ClusterEnvironment")]
 pub struct Cluster {
     launcher: Launcher,
     node_rank: usize,
@@ -65,6 +66,7 @@ impl Cluster {
     }
 
     /// Whether this process is, or will become, rank 0.
+    #[doc(alias = "is_global_zero")]
     pub fn is_first(&self) -> bool {
         self.node_rank() == 0 && self.local_rank() == 0
     }
@@ -80,6 +82,7 @@ impl Cluster {
     }
 
     /// The number of ranks on each node.
+    #[doc(alias = "local_world_size")]
     pub fn local_size(&self) -> Option<usize> {
         self.local_size
     }
@@ -100,7 +103,7 @@ impl Cluster {
             nodes: self.nodes.unwrap_or(requested.nodes.max(self.node_rank + 1)),
             per_node: self.local_size.unwrap_or(requested.per_node),
         };
-        // The ranks of one real node may play several nodes, just as spawned ranks do.
+        // The ranks of one real node may be grouped into several nodes, as spawned ranks can be.
         let regrouped =
             launched.nodes == 1 && launched.size() == requested.size() && !self.launcher.starts_nodes();
         if launched == requested || regrouped {

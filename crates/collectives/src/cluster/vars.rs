@@ -6,7 +6,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy)]
 pub(super) struct Vars<'a> {
     lookup: &'a dyn Fn(&str) -> Option<String>,
-    /// The variable that gave the launcher away, for errors about its missing companions.
+    /// The variable by which the launcher was detected. The error for a missing variable names it.
     marker: &'static str,
 }
 

@@ -16,7 +16,7 @@ impl Group {
     }
 
     /// The first collective of a job, which also waits for all ranks to join.
-    pub(crate) fn meet(&mut self, identity: &[Named]) -> Result<()> {
+    pub(crate) fn handshake(&mut self, identity: &[Named]) -> Result<()> {
         let mut values = vec![("the layout".to_owned(), self.shape.to_string())];
         values.extend_from_slice(identity);
         self.agree_as(Collective::Start, &values)

@@ -1,9 +1,9 @@
 //! Collectives over bytes, whose lengths the receivers do not know in advance.
 
-use super::{Call, Collective, Group, piece};
+use super::{Call, Collective, Group, chunk};
 use crate::{
     Error, Result,
-    transport::{Outgoing, Patience, Stall},
+    transport::{Outgoing, Stall, WaitLimit},
 };
 
 impl Group {
@@ -22,11 +22,12 @@ impl Group {
         }
         let capacity = self.transport.capacity();
         (0..bytes.len().div_ceil(capacity).max(1)).try_for_each(|index| {
-            self.round(call, Outgoing::ToAll(&bytes[piece(0..call.len, index, capacity)]))
+            self.round(call, Outgoing::ToAll(&bytes[chunk(0..call.len, index, capacity)]))
         })
     }
 
     /// Gives every rank the bytes of all ranks, in rank order. Their lengths may differ.
+    #[doc(alias = "all_gather_object")]
     pub fn all_gather_bytes(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.gather_as(Collective::AllGatherBytes, bytes)
     }
@@ -35,10 +36,10 @@ impl Group {
     pub(crate) fn park(&mut self) -> Result<Option<Vec<u8>>> {
         self.usable()?;
         let call = Call::broadcast(0, 0);
-        match self.transport.exchange(call.encode(), Outgoing::ToAll(&[]), Patience::Parked) {
+        match self.transport.exchange(call.encode(), Outgoing::ToAll(&[]), WaitLimit::Parked) {
             Err(Stall::Left(0)) => Ok(None),
             outcome => {
-                self.conclude(call, outcome)?;
+                self.check_outcome(call, outcome)?;
                 let mut bytes = Vec::new();
                 self.receive_broadcast(call, 0, &mut bytes)?;
                 Ok(Some(bytes))
@@ -50,7 +51,7 @@ impl Group {
         let (call, capacity) = (collective.call(own.len()), self.transport.capacity());
         let mut gathered = vec![Vec::new(); self.world_size()];
         for index in 0.. {
-            self.round(call, Outgoing::ToAll(&own[piece(0..own.len(), index, capacity)]))?;
+            self.round(call, Outgoing::ToAll(&own[chunk(0..own.len(), index, capacity)]))?;
             let mut complete = own.len() <= (index + 1) * capacity;
             for peer in self.peers() {
                 complete &= self.append_received(peer, &mut gathered[peer]);
@@ -63,7 +64,7 @@ impl Group {
         Ok(gathered)
     }
 
-    /// Follows a broadcast to its end, from just after its first round.
+    /// Receives a broadcast whose first round has just completed.
     fn receive_broadcast(&mut self, call: Call, root: usize, bytes: &mut Vec<u8>) -> Result<()> {
         bytes.clear();
         while !self.append_received(root, bytes) {
@@ -72,7 +73,7 @@ impl Group {
         Ok(())
     }
 
-    /// Appends the piece that `peer` just sent, and says whether its bytes are now complete.
+    /// Appends the chunk that `peer` just sent, and says whether its bytes are now complete.
     fn append_received(&self, peer: usize, bytes: &mut Vec<u8>) -> bool {
         let missing = Call::decode(self.transport.header(peer)).len - bytes.len();
         let payload = self.transport.payload(peer);

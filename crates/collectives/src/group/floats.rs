@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 
-use super::{Call, Collective, Group, piece};
+use super::{Call, Collective, Group, chunk};
 use crate::{Result, transport::Outgoing};
 
 /// While a rank receives at most this many values, summing them all is cheaper than a second round.
@@ -22,10 +22,10 @@ impl Group {
             self.sum_received(values);
             return Ok(());
         }
-        // Each piece is shared as soon as it is summed, while it is still in the cache.
+        // Each chunk is shared as soon as it is summed, while it is still in the cache.
         (0..self.rounds(call)).try_for_each(|index| {
-            self.reduce_piece(call, values, index)?;
-            self.gather_piece(call, values, index)
+            self.reduce_chunk(call, values, index)?;
+            self.gather_chunk(call, values, index)
         })
     }
 
@@ -33,14 +33,14 @@ impl Group {
     /// sum, whose range is returned. The rest of `values` is left as it was.
     pub fn reduce_scatter(&mut self, values: &mut [f32]) -> Result<Range<usize>> {
         let call = Collective::ReduceScatter.call(values.len());
-        (0..self.rounds(call)).try_for_each(|index| self.reduce_piece(call, values, index))?;
+        (0..self.rounds(call)).try_for_each(|index| self.reduce_chunk(call, values, index))?;
         Ok(self.shard(values.len()))
     }
 
     /// Fills `values` with every rank's own [`shard`](Self::shard) of it.
     pub fn all_gather(&mut self, values: &mut [f32]) -> Result<()> {
         let call = Collective::AllGather.call(values.len());
-        (0..self.rounds(call)).try_for_each(|index| self.gather_piece(call, values, index))
+        (0..self.rounds(call)).try_for_each(|index| self.gather_chunk(call, values, index))
     }
 
     /// This rank's part of a buffer of `len` values. Shards follow each other in rank order, and the first
@@ -59,24 +59,24 @@ impl Group {
     }
 
     /// For each rank, the part of its shard that travels in round `index`.
-    fn pieces(&self, call: Call, index: usize) -> impl Fn(usize) -> Range<usize> + use<> {
+    fn chunks(&self, call: Call, index: usize) -> impl Fn(usize) -> Range<usize> + use<> {
         let (size, capacity) = (self.world_size(), self.values_per_round());
-        move |rank| piece(shard(call.len, rank, size), index, capacity)
+        move |rank| chunk(shard(call.len, rank, size), index, capacity)
     }
 
-    fn reduce_piece(&mut self, call: Call, values: &mut [f32], index: usize) -> Result<()> {
-        let piece_of = self.pieces(call, index);
-        self.round(call, Outgoing::ToEach(&|peer| cast_slice(&values[piece_of(peer)])))?;
-        self.sum_received(&mut values[piece_of(self.rank)]);
+    fn reduce_chunk(&mut self, call: Call, values: &mut [f32], index: usize) -> Result<()> {
+        let chunk_of = self.chunks(call, index);
+        self.round(call, Outgoing::ToEach(&|peer| cast_slice(&values[chunk_of(peer)])))?;
+        self.sum_received(&mut values[chunk_of(self.rank)]);
         Ok(())
     }
 
-    fn gather_piece(&mut self, call: Call, values: &mut [f32], index: usize) -> Result<()> {
-        let piece_of = self.pieces(call, index);
-        self.round(call, Outgoing::ToAll(cast_slice(&values[piece_of(self.rank)])))?;
+    fn gather_chunk(&mut self, call: Call, values: &mut [f32], index: usize) -> Result<()> {
+        let chunk_of = self.chunks(call, index);
+        self.round(call, Outgoing::ToAll(cast_slice(&values[chunk_of(self.rank)])))?;
         for peer in self.peers() {
-            let piece = &mut values[piece_of(peer)];
-            piece.copy_from_slice(&self.received(peer)[..piece.len()]);
+            let chunk = &mut values[chunk_of(peer)];
+            chunk.copy_from_slice(&self.received(peer)[..chunk.len()]);
         }
         Ok(())
     }

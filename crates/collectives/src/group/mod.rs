@@ -13,7 +13,7 @@ use crate::{
     Error, Result,
     history::history,
     shape::Shape,
-    transport::{Failure, Outgoing, Patience, Stall, Transport},
+    transport::{Failure, Outgoing, Stall, Transport, WaitLimit},
 };
 
 /// This process's handle on all the ranks of a [`Job`](crate::Job).
@@ -25,6 +25,7 @@ use crate::{
 /// Any collective fails with [`Error::RankFailed`] when a rank has aborted, died or left, with
 /// [`Error::Timeout`] when one is late, and with [`Error::Mismatch`] when one calls something else. The
 /// contents of the caller's buffer are then unspecified, and every later collective fails with the same error.
+#[doc(alias("ProcessGroup", "communicator"))]
 pub struct Group {
     rank: usize,
     shape: Shape,
@@ -54,6 +55,7 @@ impl Group {
     }
 
     /// The number of ranks on each node.
+    #[doc(alias = "local_world_size")]
     pub fn local_size(&self) -> usize {
         self.shape.per_node
     }
@@ -101,11 +103,11 @@ impl Group {
     /// Exchanges one message with every peer, and checks that they are all in the same call.
     fn round(&mut self, call: Call, outgoing: Outgoing<'_>) -> Result<()> {
         self.usable()?;
-        let outcome = self.transport.exchange(call.encode(), outgoing, Patience::Within(self.timeout));
-        self.conclude(call, outcome)
+        let outcome = self.transport.exchange(call.encode(), outgoing, WaitLimit::Within(self.timeout));
+        self.check_outcome(call, outcome)
     }
 
-    fn conclude(&mut self, call: Call, outcome: Result<(), Stall>) -> Result<()> {
+    fn check_outcome(&mut self, call: Call, outcome: Result<(), Stall>) -> Result<()> {
         let failure = match outcome {
             Ok(()) => return self.require_same_call(call),
             Err(Stall::Failed(failure)) => failure,
@@ -153,7 +155,7 @@ impl fmt::Debug for Group {
 }
 
 /// The part of `whole` that travels in round `index`, when a round carries `capacity`. Empty past the end.
-fn piece(whole: Range<usize>, index: usize, capacity: usize) -> Range<usize> {
+fn chunk(whole: Range<usize>, index: usize, capacity: usize) -> Range<usize> {
     let start = whole.end.min(whole.start + index * capacity);
     start..whole.end.min(start + capacity)
 }

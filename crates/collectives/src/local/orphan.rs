@@ -1,8 +1,8 @@
 //! Making sure that a spawned rank does not outlive its parent, whatever code it is in.
 //!
-//! Until a rank joins, none of our code runs in it, so the kernel ends it with a parent-death signal. Once it
-//! has joined, it deserves a moment to fail in good order, so a thread takes over. The request for the signal
-//! cannot be withdrawn from another thread than the first, hence a signal that can be ignored, not `SIGKILL`.
+//! Until a rank joins, none of our code runs in it, so the kernel ends it with a parent-death signal. After it
+//! joins, a thread takes over, which gives the rank time to clean up. Only the main thread can cancel the
+//! parent-death signal, but any thread can ignore it, which is why the signal is not `SIGKILL`.
 #![allow(unsafe_code)]
 
 use std::{

@@ -1,4 +1,4 @@
-//! The shared memory of a job: a board, then two mailboxes for each rank.
+//! The shared memory of a job: the [`SharedState`], then two mailboxes (send buffers) for each rank.
 #![allow(unsafe_code)]
 
 use std::{
@@ -12,7 +12,7 @@ use rustix::{
     mm::{MapFlags, ProtFlags, mmap, munmap},
 };
 
-use super::board::{Board, Common, Desk};
+use super::state::{Common, RankSlot, SharedState};
 use crate::{Error, Result, error::Attempt};
 
 /// Larger messages would leave the second-level cache between being written and being read.
@@ -26,7 +26,7 @@ pub(super) struct Segment {
     pub(super) rank: usize,
 }
 
-// SAFETY: the mapping belongs to no thread. The board is all atomics, and mailboxes need `unsafe` to reach.
+// SAFETY: the mapping belongs to no thread. The state is all atomics, and mailboxes need `unsafe` to reach.
 unsafe impl Send for Segment {}
 // SAFETY: as above.
 unsafe impl Sync for Segment {}
@@ -43,9 +43,11 @@ impl Layout {
     }
 
     /// Where a message starts. A rank uses its two mailboxes in alternate rounds.
-    fn offset(self, sender: usize, round: u64, slot: usize) -> usize {
+    fn offset(self, sender: usize, round: u64, index: usize) -> usize {
         let mailbox = 2 * sender + (round % 2) as usize;
-        size_of::<Common>() + self.ranks * size_of::<Desk>() + (mailbox * self.ranks + slot) * self.capacity
+        size_of::<Common>()
+            + self.ranks * size_of::<RankSlot>()
+            + (mailbox * self.ranks + index) * self.capacity
     }
 
     fn len(self) -> usize {
@@ -79,41 +81,44 @@ impl Segment {
         self.layout.capacity
     }
 
-    pub(super) fn board(&self) -> Board<'_> {
-        // SAFETY: the mapping is page-aligned and starts with room for a `Common` and a `Desk` per rank, which
+    pub(super) fn state(&self) -> SharedState<'_> {
+        // SAFETY: the mapping is page-aligned and starts with room for a `Common` and a `RankSlot` per rank, which
         // have the same alignment. Both hold only atomics, so any bytes are valid and may change at any time.
-        let (common, desks) = unsafe {
+        let (common, slots) = unsafe {
             let common = self.base.cast::<Common>();
-            (common.as_ref(), slice::from_raw_parts(common.add(1).cast::<Desk>().as_ptr(), self.layout.ranks))
+            (
+                common.as_ref(),
+                slice::from_raw_parts(common.add(1).cast::<RankSlot>().as_ptr(), self.layout.ranks),
+            )
         };
-        Board::new(common, desks, self.rank)
+        SharedState::new(common, slots, self.rank)
     }
 
-    /// Puts `bytes` in a slot of this rank's mailbox for `round`.
+    /// Writes `bytes` as message `index` of this rank's mailbox for `round`.
     ///
     /// # Safety
     ///
     /// Nobody else, in any process, may use that mailbox meanwhile.
-    pub(super) unsafe fn write(&self, round: u64, slot: usize, bytes: &[u8]) {
+    pub(super) unsafe fn write(&self, round: u64, index: usize, bytes: &[u8]) {
         assert!(bytes.len() <= self.layout.capacity);
-        let message = self.message(self.rank, round, slot);
-        // SAFETY: the slot has room, and the caller has it to itself, so `bytes` does not lie in it.
+        let message = self.message(self.rank, round, index);
+        // SAFETY: `bytes` fits, and cannot overlap the mailbox, which the caller has to itself.
         unsafe { super::streaming::copy(bytes, message) }
     }
 
-    /// A slot of `sender`'s mailbox for `round`.
+    /// Message `index` of `sender`'s mailbox for `round`.
     ///
     /// # Safety
     ///
     /// `sender` may not write to that mailbox while the result lives.
-    pub(super) unsafe fn read(&self, sender: usize, round: u64, slot: usize) -> &[u8] {
-        // SAFETY: the slot is mapped and initialized, and the caller promises that it does not change.
-        unsafe { slice::from_raw_parts(self.message(sender, round, slot), self.layout.capacity) }
+    pub(super) unsafe fn read(&self, sender: usize, round: u64, index: usize) -> &[u8] {
+        // SAFETY: the message is mapped and initialized, and the caller promises that it does not change.
+        unsafe { slice::from_raw_parts(self.message(sender, round, index), self.layout.capacity) }
     }
 
-    fn message(&self, sender: usize, round: u64, slot: usize) -> *mut u8 {
-        assert!(sender < self.layout.ranks && slot < self.layout.ranks);
-        self.base.as_ptr().wrapping_add(self.layout.offset(sender, round, slot))
+    fn message(&self, sender: usize, round: u64, index: usize) -> *mut u8 {
+        assert!(sender < self.layout.ranks && index < self.layout.ranks);
+        self.base.as_ptr().wrapping_add(self.layout.offset(sender, round, index))
     }
 }
 

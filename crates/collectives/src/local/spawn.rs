@@ -59,7 +59,7 @@ fn this_program() -> Result<Command> {
         Some(test) => [&test, "--exact", "--nocapture", "--include-ignored"].map(OsString::from).to_vec(),
         None => env::args_os().skip(1).collect(),
     };
-    // The real path keeps the process's name in `ps`. After a rebuild only the link leads to this build.
+    // The real path keeps the process's name in `ps`. After a rebuild it is gone, and the link still works.
     let mut command = Command::new(if path.exists() { path } else { PathBuf::from("/proc/self/exe") });
     command.args(arguments);
     Ok(command)

@@ -1,4 +1,4 @@
-//! The thread that admits ranks, notices their deaths and ends the children of a failed job, whatever the
+//! The thread that accepts ranks, notices their deaths and ends the children of a failed job, whatever the
 //! program's own threads are doing.
 
 use std::{
@@ -16,10 +16,10 @@ use rustix::{
 };
 
 use super::{
-    board::Board,
-    rendezvous::{Door, Link},
+    rendezvous::{Link, Listener},
     segment::Segment,
     spawn::Children,
+    state::SharedState,
 };
 use crate::{
     Result,
@@ -28,10 +28,10 @@ use crate::{
     transport::{Failure, GRACE},
 };
 
-/// How long a vague account of a rank's end is held back, so that its parent can give the exit status.
+/// How long to delay the report that a rank is gone, so that its parent can report the exit status instead.
 pub(super) const EXIT_STATUS_DELAY: Duration = Duration::from_millis(500);
 
-/// Sockets wake the thread at once. Children and the board are looked at this often.
+/// Sockets wake the thread at once. Children and the shared state are polled this often.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: stopwatch::TICK.subsec_nanos() as _ };
 const CLOSING_TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
 
@@ -47,26 +47,26 @@ pub(super) struct Supervisor {
 impl Supervisor {
     pub(super) fn start(
         segment: Arc<Segment>,
-        door: Option<Door>,
+        listener: Option<Listener>,
         link: Option<Link>,
         children: Children,
     ) -> Result<Self> {
-        let (waker, alarm) = UnixStream::pair().attempting("create a socket")?;
+        let (waker, wake_signal) = UnixStream::pair().attempting("create a socket")?;
         let closing = Closing::default();
         let links = link.into_iter().collect();
-        let watch = Watch {
-            door,
+        let monitor = Monitor {
+            listener,
             links,
             children,
             lost: Vec::new(),
             since_failure: None,
             since_closing: None,
-            alarm,
+            wake_signal,
             closing: closing.clone(),
         };
         let thread = thread::Builder::new()
             .name("fulmen-watch".to_owned())
-            .spawn(move || watch.run(segment.board()))
+            .spawn(move || monitor.run(segment.state()))
             .attempting("start a thread")?;
         Ok(Self { closing, running: Some((thread, waker)) })
     }
@@ -81,46 +81,46 @@ impl Supervisor {
     }
 }
 
-struct Watch {
-    door: Option<Door>,
+struct Monitor {
+    listener: Option<Listener>,
     links: Vec<Link>,
     children: Children,
     /// Ranks whose link has closed, and when to report them unless more is known by then.
     lost: Vec<(usize, Instant)>,
     since_failure: Option<Stopwatch>,
     since_closing: Option<Stopwatch>,
-    alarm: UnixStream,
+    wake_signal: UnixStream,
     closing: Closing,
 }
 
-impl Watch {
-    fn run(mut self, board: Board<'_>) {
+impl Monitor {
+    fn run(mut self, state: SharedState<'_>) {
         while self.closing.get().is_none() || self.children.first_rank().is_some() {
-            self.await_news();
-            if let Some(door) = &mut self.door {
-                self.links.extend(door.admit(board));
+            self.wait_for_events();
+            if let Some(listener) = &mut self.listener {
+                self.links.extend(listener.accept(state));
             }
-            self.door.take_if(|door| !door.is_open());
+            self.listener.take_if(|listener| !listener.is_open());
             for (rank, status) in self.children.reap() {
-                record_exit(board, rank, status);
+                record_exit(state, rank, status);
             }
-            self.check_links(board);
-            self.enforce_deadlines(board);
+            self.check_links(state);
+            self.enforce_deadlines(state);
         }
     }
 
-    fn await_news(&self) {
+    fn wait_for_events(&self) {
         let is_closing = self.closing.get().is_some();
-        let mut sockets: Vec<_> = (self.door.iter().flat_map(Door::sockets))
+        let mut sockets: Vec<_> = (self.listener.iter().flat_map(Listener::sockets))
             .chain(self.links.iter().map(|link| link.socket.as_fd()))
-            .chain((!is_closing).then(|| self.alarm.as_fd()))
+            .chain((!is_closing).then(|| self.wake_signal.as_fd()))
             .map(|socket| PollFd::from_borrowed_fd(socket, PollFlags::IN))
             .collect();
-        // Whatever ends the wait, everything is looked at.
+        // The caller checks everything, whatever ends the wait.
         _ = poll(&mut sockets, Some(if is_closing { &CLOSING_TICK } else { &TICK }));
     }
 
-    fn check_links(&mut self, board: Board<'_>) {
+    fn check_links(&mut self, state: SharedState<'_>) {
         let now = Instant::now();
         let is_closed = |link: &mut Link| {
             !matches!(recv(&link.socket, &mut [0; 1], RecvFlags::empty()), Err(Errno::AGAIN | Errno::INTR))
@@ -129,20 +129,20 @@ impl Watch {
             self.lost.push((link.rank, if link.spawned { now + EXIT_STATUS_DELAY } else { now }));
         }
         for (rank, _) in self.lost.extract_if(.., |(_, due)| *due <= now) {
-            if !board.has_left(rank) {
-                board.report(&Failure::new(rank, "its process was killed or crashed"));
+            if !state.has_left(rank) {
+                state.report(&Failure::new(rank, "its process was killed or crashed"));
             }
         }
     }
 
-    fn enforce_deadlines(&mut self, board: Board<'_>) {
+    fn enforce_deadlines(&mut self, state: SharedState<'_>) {
         let Some(rank) = self.children.first_rank() else { return };
-        let overdue = if board.has_failed() {
+        let overdue = if state.has_failed() {
             self.since_failure.get_or_insert_with(Stopwatch::start).elapsed() >= GRACE
         } else if let Some(&timeout) = self.closing.get()
             && self.since_closing.get_or_insert_with(Stopwatch::start).elapsed() >= timeout
         {
-            board.report(&Failure::new(rank, &format!("it still ran {timeout:?} after the job was closed")));
+            state.report(&Failure::new(rank, &format!("it still ran {timeout:?} after the job was closed")));
             true
         } else {
             false
@@ -153,10 +153,10 @@ impl Watch {
     }
 }
 
-fn record_exit(board: Board<'_>, rank: usize, status: Option<ExitStatus>) {
-    let has_joined = board.has_reached(rank, 1);
-    if has_joined && status.map_or(board.has_left(rank), |status| status.success()) {
-        return board.mark_left(rank);
+fn record_exit(state: SharedState<'_>, rank: usize, status: Option<ExitStatus>) {
+    let has_joined = state.has_reached(rank, 1);
+    if has_joined && status.map_or(state.has_left(rank), |status| status.success()) {
+        return state.mark_left(rank);
     }
     let when = if has_joined { "" } else { " before joining the job" };
     let how = match status {
@@ -164,5 +164,5 @@ fn record_exit(board: Board<'_>, rank: usize, status: Option<ExitStatus>) {
         Some(status) => format!(" with {status}"),
         None => String::new(),
     };
-    board.report(&Failure::new(rank, &format!("its process ended{when}{how}")));
+    state.report(&Failure::new(rank, &format!("its process ended{when}{how}")));
 }

@@ -38,7 +38,7 @@ impl Comm {
             if stopwatch.elapsed() >= timeout {
                 return Err(Error::Start(format!("not all ranks answered over MPI within {timeout:?}")));
             }
-            pause(stopwatch.elapsed());
+            back_off(stopwatch.elapsed());
         }
         // SAFETY: the request has completed, so the handle is written and valid.
         unsafe {
@@ -66,7 +66,7 @@ pub(super) enum Tag {
 
 /// A reusable buffer, and the request that is using it.
 pub(super) struct Transfer {
-    /// Words, for their alignment.
+    /// `u64`, so that the payload is aligned.
     buffer: Vec<u64>,
     state: State,
 }
@@ -160,9 +160,9 @@ impl Drop for Transfer {
     }
 }
 
-/// MPI moves data only while it is polled, so a wait polls hard at first, then sleeps for a small share of the
-/// time that it has taken.
-pub(super) fn pause(waited: Duration) {
+/// The pause between two polls. MPI moves data only while it is polled, so this only yields at first, and then
+/// sleeps for a small share of the time waited.
+pub(super) fn back_off(waited: Duration) {
     if waited < Duration::from_millis(2) {
         thread::yield_now();
     } else {

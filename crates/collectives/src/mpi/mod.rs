@@ -13,14 +13,14 @@ use std::{
 };
 
 use self::{
-    comm::{Comm, Tag, Transfer, pause},
-    notice::{Herald, Listener},
+    comm::{Comm, Tag, Transfer, back_off},
+    notice::{NoticeReceiver, NoticeSender},
 };
 use crate::{
     Error, Result,
     exit::at_exit,
     stopwatch::Stopwatch,
-    transport::{Failure, GRACE, Header, Outgoing, Patience, Seat, Stall, Transport},
+    transport::{Failure, GRACE, Header, Outgoing, RankConfig, Stall, Transport, WaitLimit},
 };
 
 /// Enough to hide a network's latency.
@@ -34,7 +34,7 @@ pub(crate) struct Mpi {
     capacity: usize,
     /// In rank order, without this rank.
     peers: Vec<Peer>,
-    herald: Arc<Herald>,
+    notice_sender: Arc<NoticeSender>,
     /// The last round that was sent.
     posted: u64,
     has_failed: bool,
@@ -44,19 +44,19 @@ struct Peer {
     rank: usize,
     inbox: Transfer,
     outbox: Transfer,
-    listener: Listener,
+    notice_receiver: NoticeReceiver,
 }
 
 impl Mpi {
-    pub(crate) fn connect(seat: Seat) -> Result<Self> {
-        let comm = Comm::world(seat.timeout)?;
+    pub(crate) fn connect(config: RankConfig) -> Result<Self> {
+        let comm = Comm::world(config.timeout)?;
         let (rank, size) = comm.rank_and_size();
-        if (rank, size) != (seat.rank, seat.shape.size()) {
+        if (rank, size) != (config.rank, config.shape.size()) {
             return Err(Error::Start(format!(
                 "the launcher made this process rank {} of {}, but MPI calls it rank {rank} of {size}; \
                  under SLURM, use `srun --mpi=pmix`",
-                seat.rank,
-                seat.shape.size(),
+                config.rank,
+                config.shape.size(),
             )));
         }
         let capacity = (MAX_BUFFERS / size).min(MAX_MESSAGE).next_multiple_of(64);
@@ -64,15 +64,15 @@ impl Mpi {
             rank,
             inbox: Transfer::new(capacity),
             outbox: Transfer::new(capacity),
-            listener: Listener::new(comm, rank),
+            notice_receiver: NoticeReceiver::new(comm, rank),
         };
         let peers = (0..size).filter(|&peer| peer != rank).map(peer).collect();
 
-        let herald = Arc::new(Herald::new(comm));
-        let at_end = Arc::downgrade(&herald);
-        at_exit(move || _ = at_end.upgrade().inspect(|herald| herald.announce(None)));
-        runtime::set_exit_wait(seat.timeout);
-        Ok(Self { comm, rank, capacity, peers, herald, posted: 0, has_failed: false })
+        let notice_sender = Arc::new(NoticeSender::new(comm));
+        let at_end = Arc::downgrade(&notice_sender);
+        at_exit(move || _ = at_end.upgrade().inspect(|notice_sender| notice_sender.send(None)));
+        runtime::set_exit_wait(config.timeout);
+        Ok(Self { comm, rank, capacity, peers, notice_sender, posted: 0, has_failed: false })
     }
 
     fn inbox(&self, peer: usize) -> &Transfer {
@@ -91,10 +91,10 @@ impl Mpi {
         self.posted += 1;
     }
 
-    fn check_notices(&mut self, round: u64, patience: Patience) -> Result<(), Stall> {
-        let stalls = self.peers.iter_mut().filter_map(|peer| peer.listener.stall(round));
+    fn check_notices(&mut self, round: u64, limit: WaitLimit) -> Result<(), Stall> {
+        let stalls = self.peers.iter_mut().filter_map(|peer| peer.notice_receiver.stall(round));
         let mut relevant =
-            stalls.filter(|stall| !matches!(stall, Stall::Left(rank) if !patience.depends_on(*rank)));
+            stalls.filter(|stall| !matches!(stall, Stall::Left(rank) if !limit.depends_on(*rank)));
         relevant.next().map_or(Ok(()), Err)
     }
 
@@ -122,23 +122,23 @@ impl Transport for Mpi {
         self.capacity
     }
 
-    fn exchange(&mut self, header: Header, outgoing: Outgoing<'_>, patience: Patience) -> Result<(), Stall> {
-        let (round, mut stopwatch) = (self.herald.rounds.load(SeqCst) + 1, Stopwatch::start());
-        self.check_notices(round, patience)?;
+    fn exchange(&mut self, header: Header, outgoing: Outgoing<'_>, limit: WaitLimit) -> Result<(), Stall> {
+        let (round, mut stopwatch) = (self.notice_sender.rounds.load(SeqCst) + 1, Stopwatch::start());
+        self.check_notices(round, limit)?;
         if self.posted < round {
             self.post(header, outgoing);
         }
         loop {
             let missing = self.missing()?;
             if missing.is_empty() {
-                self.herald.rounds.store(round, SeqCst);
+                self.notice_sender.rounds.store(round, SeqCst);
                 return Ok(());
             }
-            self.check_notices(round, patience)?;
-            if patience.remaining(stopwatch.elapsed()).is_zero() {
+            self.check_notices(round, limit)?;
+            if limit.remaining(stopwatch.elapsed()).is_zero() {
                 return Err(Stall::Missing(missing));
             }
-            pause(stopwatch.elapsed());
+            back_off(stopwatch.elapsed());
         }
     }
 
@@ -153,14 +153,14 @@ impl Transport for Mpi {
     fn report(&mut self, failure: &Failure) {
         self.has_failed = true;
         runtime::set_exit_wait(GRACE);
-        self.herald.announce(Some(failure));
+        self.notice_sender.send(Some(failure));
     }
 
     fn close(&mut self, timeout: Duration) -> Result<()> {
         if !self.has_failed {
             runtime::set_exit_wait(timeout);
         }
-        self.herald.announce(None);
+        self.notice_sender.send(None);
         Ok(())
     }
 }

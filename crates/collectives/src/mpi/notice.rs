@@ -8,30 +8,29 @@ use std::{
 use super::comm::{Comm, Tag, Transfer};
 use crate::transport::{Failure, Stall};
 
-/// Small messages leave at once on a working link, and a broken one is not waited for.
+/// A working link sends a small message at once, so a longer wait would only be for a broken one.
 const SEND_WAIT: Duration = Duration::from_millis(5);
 
 /// Sends this rank's notice, at most once. It is shared with the hook that runs at exit.
-pub(super) struct Herald {
+pub(super) struct NoticeSender {
     comm: Comm,
-    /// The rounds that this rank has completed. Its notice does not spoil them for slower peers.
+    /// The rounds that this rank has completed. A slower peer can still finish those after the notice.
     pub(super) rounds: AtomicU64,
-    has_spoken: AtomicBool,
+    has_sent: AtomicBool,
 }
 
-impl Herald {
+impl NoticeSender {
     pub(super) fn new(comm: Comm) -> Self {
-        Self { comm, rounds: AtomicU64::new(0), has_spoken: AtomicBool::new(false) }
+        Self { comm, rounds: AtomicU64::new(0), has_sent: AtomicBool::new(false) }
     }
 
     /// Announces `failure`, or with none an orderly departure.
-    pub(super) fn announce(&self, failure: Option<&Failure>) {
-        if self.has_spoken.swap(true, SeqCst) {
+    pub(super) fn send(&self, failure: Option<&Failure>) {
+        if self.has_sent.swap(true, SeqCst) {
             return;
         }
         let cause = failure.map_or("", Failure::cause);
-        let culprit_and_len =
-            failure.map_or(0, |failure| (failure.rank as u64 + 1) << 32 | cause.len() as u64);
+        let rank_and_len = failure.map_or(0, |failure| (failure.rank as u64 + 1) << 32 | cause.len() as u64);
         let (rank, size) = self.comm.rank_and_size();
         let send = |peer| {
             let mut transfer = Transfer::new(cause.len());
@@ -39,7 +38,7 @@ impl Herald {
                 self.comm,
                 peer,
                 Tag::Notice,
-                [self.rounds.load(SeqCst), culprit_and_len],
+                [self.rounds.load(SeqCst), rank_and_len],
                 cause.as_bytes(),
             );
             transfer
@@ -53,12 +52,12 @@ impl Herald {
 }
 
 /// Waits for one peer's notice, for the life of the job.
-pub(super) struct Listener {
+pub(super) struct NoticeReceiver {
     peer: usize,
     transfer: Transfer,
 }
 
-impl Listener {
+impl NoticeReceiver {
     pub(super) fn new(comm: Comm, peer: usize) -> Self {
         let mut transfer = Transfer::new(Failure::MAX_CAUSE);
         transfer.receive(comm, peer, Tag::Notice);
@@ -70,9 +69,9 @@ impl Listener {
         if !self.transfer.is_done().ok()? {
             return None;
         }
-        let ([completed, culprit_and_len], cause) = self.transfer.message();
-        let (culprit, len) = ((culprit_and_len >> 32) as usize, culprit_and_len as u32 as usize);
-        (completed < round).then(|| match culprit.checked_sub(1) {
+        let ([completed, rank_and_len], cause) = self.transfer.message();
+        let (failed_rank, len) = ((rank_and_len >> 32) as usize, rank_and_len as u32 as usize);
+        (completed < round).then(|| match failed_rank.checked_sub(1) {
             Some(rank) => Stall::Failed(Failure::new(rank, &String::from_utf8_lossy(&cause[..len]))),
             None => Stall::Left(self.peer),
         })

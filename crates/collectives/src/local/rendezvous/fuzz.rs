@@ -1,4 +1,4 @@
-//! Rank 0's door under odd and damaged greetings. `cargo xtask fuzz` runs this for minutes.
+//! Rank 0's listener under odd and damaged greetings. `cargo xtask fuzz` runs this for minutes.
 
 use proptest::{
     prelude::*,
@@ -46,12 +46,13 @@ proptest! {
     #[test]
     fn only_a_true_greeting_gets_the_memory(packets in prop::collection::vec(greetings(), 1..8)) {
         let (segment, memory) = Segment::create(0, SHAPE.size()).unwrap();
-        let mut door = Door::open(&format!("fuzz {}", std::process::id()), SHAPE, Hosts::One, memory).unwrap();
-        door.proof = "proof".to_owned();
+        let secret = format!("fuzz {}", std::process::id());
+        let mut listener = Listener::bind(&secret, SHAPE, Hosts::One, memory).unwrap();
+        listener.proof = "proof".to_owned();
         let mut absent = vec![1, 2, 3];
         for packet in packets {
             let (ours, theirs) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).unwrap();
-            let admitted = door.answer(ours, &packet, segment.board()).map(|link| link.rank);
+            let admitted = listener.answer(ours, &packet, segment.state()).map(|link| link.rank);
 
             let said: serde_json::Value = serde_json::from_slice(&packet).unwrap_or_default();
             let fits = said["proof"] == "proof"
@@ -61,7 +62,7 @@ proptest! {
             absent.retain(|&rank| Some(rank) != expected);
             prop_assert_eq!(admitted, expected);
             prop_assert_eq!(receive_reply(&theirs).unwrap().1.is_some(), expected.is_some());
-            prop_assert_eq!(door.is_open(), !absent.is_empty());
+            prop_assert_eq!(listener.is_open(), !absent.is_empty());
         }
     }
 }

@@ -3,9 +3,9 @@
 //! The socket is in Linux's abstract namespace, so it leaves no file behind. Anyone can see its name, which is
 //! therefore only a hash of the job's secret, and both ends check that the other belongs to the same user.
 
+mod early_failure;
 #[cfg(test)]
 mod fuzz;
-mod withdrawal;
 
 use std::{
     collections::VecDeque,
@@ -27,16 +27,16 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-pub(crate) use self::withdrawal::withdraw;
-use self::withdrawal::{FAILED, Withdrawal};
-use super::board::Board;
+pub(crate) use self::early_failure::report_early_failure;
+use self::early_failure::{EarlyFailure, FAILED};
+use super::state::SharedState;
 use crate::{
     Error, Result,
     cluster::Hosts,
     error::Attempt,
     shape::Shape,
     stopwatch::Stopwatch,
-    transport::{Failure, MPI_ADVICE, Seat},
+    transport::{Failure, MPI_ADVICE, RankConfig},
 };
 
 const RETRY: Duration = Duration::from_millis(2);
@@ -44,11 +44,11 @@ const RETRY: Duration = Duration::from_millis(2);
 const MAX_PACKET: usize = 1024 + 6 * Failure::MAX_CAUSE;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Silent connections beyond this many push out the oldest.
-const MAX_STRAYS: usize = 64;
+/// How many connections besides the ranks' may stay silent before the oldest is dropped.
+const MAX_SILENT: usize = 64;
 
-/// How long rank 0 waits for a node that may be on another host, from where it could never come.
-const DOUBTFUL_NODE_WAIT: Duration = Duration::from_secs(10);
+/// How long rank 0 waits for a node that may be on another host, and so unable to reach this socket.
+const REMOTE_NODE_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Serialize, Deserialize)]
 struct Hello {
@@ -62,80 +62,81 @@ struct Hello {
 pub(super) struct Link {
     pub(super) socket: OwnedFd,
     pub(super) rank: usize,
-    /// Whether some rank is its parent, and so will learn its exit status.
+    /// Whether the peer is another rank's child, so that its exit status will be known.
     pub(super) spawned: bool,
 }
 
-/// Rank 0's side. It never blocks, so no visitor can delay another.
-pub(super) struct Door {
-    /// Closed once all ranks are in.
-    listener: Option<OwnedFd>,
-    visitors: VecDeque<OwnedFd>,
+/// Rank 0's side. It never blocks, so no client can delay another.
+pub(super) struct Listener {
+    /// Closed once all ranks have joined.
+    socket: Option<OwnedFd>,
+    /// Connections that have sent nothing yet.
+    pending: VecDeque<OwnedFd>,
     memory: OwnedFd,
     proof: String,
     shape: Shape,
     joined: Vec<bool>,
     /// Runs while nodes that may be on other hosts are awaited.
-    doubt: Option<Stopwatch>,
+    remote_wait: Option<Stopwatch>,
 }
 
-impl Door {
-    pub(super) fn open(secret: &str, shape: Shape, hosts: Hosts, memory: OwnedFd) -> Result<Self> {
+impl Listener {
+    pub(super) fn bind(secret: &str, shape: Shape, hosts: Hosts, memory: OwnedFd) -> Result<Self> {
         Ok(Self {
-            listener: Some(listen(secret)?),
-            visitors: VecDeque::new(),
+            socket: Some(listen(secret)?),
+            pending: VecDeque::new(),
             memory,
             proof: digest("proof", secret),
             shape,
             joined: (0..shape.size()).map(|rank| rank == 0).collect(),
-            doubt: (hosts == Hosts::Unknown).then(Stopwatch::start),
+            remote_wait: (hosts == Hosts::Unknown).then(Stopwatch::start),
         })
     }
 
     pub(super) fn is_open(&self) -> bool {
-        self.listener.is_some()
+        self.socket.is_some()
     }
 
-    /// The sockets whose readiness calls for [`admit`](Self::admit).
+    /// The sockets whose readiness calls for [`accept`](Self::accept).
     pub(super) fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.listener.iter().chain(&self.visitors).map(AsFd::as_fd)
+        self.socket.iter().chain(&self.pending).map(AsFd::as_fd)
     }
 
-    /// Lets in the ranks that have introduced themselves, and drops whoever has said anything else.
-    pub(super) fn admit(&mut self, board: Board<'_>) -> Vec<Link> {
-        if let Some(listener) = &self.listener {
+    /// Accepts the clients that have sent a valid [`Hello`], and drops those that have sent anything else.
+    pub(super) fn accept(&mut self, state: SharedState<'_>) -> Vec<Link> {
+        if let Some(listener) = &self.socket {
             match net::accept_with(listener, FLAGS) {
-                Ok(visitor) if is_same_user(&visitor) => self.visitors.push_back(visitor),
+                Ok(client) if is_same_user(&client) => self.pending.push_back(client),
                 Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
                 Err(error) => {
-                    board.report(&Failure::new(0, &format!("it cannot accept more ranks: {error}")));
-                    self.listener = None;
+                    state.report(&Failure::new(0, &format!("it cannot accept more ranks: {error}")));
+                    self.socket = None;
                 }
             }
         }
         let mut links = Vec::new();
-        for visitor in mem::take(&mut self.visitors) {
+        for client in mem::take(&mut self.pending) {
             let mut packet = [0; MAX_PACKET];
-            match net::recv(&visitor, &mut packet, RecvFlags::empty()) {
-                Ok((len, _)) => links.extend(self.answer(visitor, &packet[..len], board)),
-                Err(Errno::AGAIN | Errno::INTR) => self.visitors.push_back(visitor),
+            match net::recv(&client, &mut packet, RecvFlags::empty()) {
+                Ok((len, _)) => links.extend(self.answer(client, &packet[..len], state)),
+                Err(Errno::AGAIN | Errno::INTR) => self.pending.push_back(client),
                 Err(_) => {}
             }
         }
-        if self.visitors.len() > self.joined.len() + MAX_STRAYS {
-            self.visitors.pop_front();
+        if self.pending.len() > self.joined.len() + MAX_SILENT {
+            self.pending.pop_front();
         }
-        self.give_up_on_other_hosts(board);
+        self.give_up_on_other_hosts(state);
         links
     }
 
-    fn answer(&mut self, socket: OwnedFd, packet: &[u8], board: Board<'_>) -> Option<Link> {
-        if let Some(withdrawal) = Withdrawal::read(packet, &self.proof) {
-            let failure = withdrawal.failure(self.shape);
+    fn answer(&mut self, socket: OwnedFd, packet: &[u8], state: SharedState<'_>) -> Option<Link> {
+        if let Some(report) = EarlyFailure::read(packet, &self.proof) {
+            let failure = report.failure(self.shape);
             // A stray process must not fail the job in the name of a rank that is in it.
             if self.joined.get(failure.rank) == Some(&false) {
-                board.report(&failure);
-                withdrawal::acknowledge(&socket);
+                state.report(&failure);
+                early_failure::acknowledge(&socket);
             }
             return None;
         }
@@ -143,7 +144,7 @@ impl Door {
             serde_json::from_slice(packet).ok().filter(|hello: &Hello| hello.proof == self.proof)?;
         if shape != self.shape {
             let difference = format!("rank {rank} asks for {shape}, but rank 0 for {}", self.shape);
-            board.report(&Failure::new(rank, &difference));
+            state.report(&Failure::new(rank, &difference));
             reply(&socket, &difference, &[]);
             return None;
         }
@@ -152,39 +153,39 @@ impl Door {
             return None;
         }
         if self.joined.iter().all(|&joined| joined) {
-            // Before the last welcome, so that a rank that goes on to another job cannot find this door.
-            self.listener = None;
+            // Close before the last reply, or a rank that goes on to its next job could connect to this one.
+            self.socket = None;
         }
         reply(&socket, "welcome", &[self.memory.as_fd()]);
         Some(Link { socket, rank, spawned })
     }
 
-    fn give_up_on_other_hosts(&mut self, board: Board<'_>) {
-        if self.doubt.take_if(|stopwatch| stopwatch.elapsed() >= DOUBTFUL_NODE_WAIT).is_some()
+    fn give_up_on_other_hosts(&mut self, state: SharedState<'_>) {
+        if self.remote_wait.take_if(|stopwatch| stopwatch.elapsed() >= REMOTE_NODE_WAIT).is_some()
             && let Some(node) =
                 self.joined.chunks(self.shape.per_node).position(|ranks| !ranks.contains(&true))
         {
             let cause = format!(
-                "its node {node} has not appeared on this host within {DOUBTFUL_NODE_WAIT:?}. If it is only slow, \
+                "its node {node} has not appeared on this host within {REMOTE_NODE_WAIT:?}. If it is only slow, \
                  set MASTER_ADDR=localhost or FULMEN_TRANSPORT=shm. If it is on another host, {MPI_ADVICE}"
             );
-            board.report(&Failure::new(node * self.shape.per_node, &cause));
+            state.report(&Failure::new(node * self.shape.per_node, &cause));
         }
     }
 }
 
 /// Every other rank's side: returns its link to rank 0, and the shared memory.
-pub(super) fn knock(secret: &str, seat: Seat, spawned: bool) -> Result<(Link, OwnedFd)> {
+pub(super) fn connect(secret: &str, config: RankConfig, spawned: bool) -> Result<(Link, OwnedFd)> {
     let (socket, address, mut stopwatch) = (socket()?, address(secret)?, Stopwatch::start());
     let mut pause = || {
         thread::sleep(RETRY);
-        let timeout = seat.timeout;
+        let timeout = config.timeout;
         let late = || Error::Timeout { collective: "Job::start".to_owned(), missing: vec![0], timeout };
         (stopwatch.elapsed() < timeout).then_some(()).ok_or_else(late)
     };
     loop {
         match net::connect(&socket, &address) {
-            // A spawned rank starts after the door has opened, so it will not open again.
+            // Rank 0 listens before any rank is spawned, so a refusal means that it has stopped.
             Err(Errno::CONNREFUSED) if spawned => return Err(ended_early()),
             Err(Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => pause()?,
             connected => break connected.attempting("connect to rank 0")?,
@@ -193,7 +194,7 @@ pub(super) fn knock(secret: &str, seat: Seat, spawned: bool) -> Result<(Link, Ow
     if !is_same_user(&socket) {
         return Err(Error::Start("another user holds this job's socket; set FULMEN_JOB_SECRET".to_owned()));
     }
-    let hello = Hello { proof: digest("proof", secret), rank: seat.rank, shape: seat.shape, spawned };
+    let hello = Hello { proof: digest("proof", secret), rank: config.rank, shape: config.shape, spawned };
     let hello = serde_json::to_vec(&hello).attempting("encode a greeting")?;
     net::send(&socket, &hello, SendFlags::NOSIGNAL).map_err(|_| ended_early())?;
     loop {
@@ -211,7 +212,7 @@ pub(super) fn knock(secret: &str, seat: Seat, spawned: bool) -> Result<(Link, Ow
     }
 }
 
-/// A welcome comes with the memory, a refusal with none. If it is not delivered, the closed link tells.
+/// Only an accepted rank gets `memory`. A failure to send is ignored, since the closed link reveals it.
 fn reply(socket: &OwnedFd, text: &str, memory: &[BorrowedFd<'_>]) {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);

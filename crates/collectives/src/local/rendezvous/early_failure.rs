@@ -1,7 +1,7 @@
-//! How a process that fails before it has joined says so, at the socket where the ranks would have met.
+//! How a process that fails before it has joined reports that, through the rendezvous socket.
 //!
-//! Any other rank brings its cause there. The first rank on the host listens there for a moment, so that those
-//! that wait for it give up, and those that have failed in the same way need not print it again.
+//! The host's first rank listens on the socket briefly, so that waiting ranks give up, and ranks with the same
+//! failure need not print it again. Any other rank connects to the socket and sends its cause.
 
 use std::{os::fd::OwnedFd, thread, time::Duration};
 
@@ -16,15 +16,15 @@ use super::{
 };
 use crate::{Cluster, Launcher, cluster::Hosts, shape::Shape, stopwatch::Stopwatch, transport::Failure};
 
-/// Ranks that were launched together reach the same mistake within this of each other.
+/// Ranks that were launched together hit the same error within this time of each other.
 const WAIT: Duration = Duration::from_secs(2);
 
 /// Precedes rank 0's cause, in its reply to a rank that came to join.
 pub(super) const FAILED: &str = "failed: ";
-const HEARD: &str = "heard";
+const ACKNOWLEDGED: &str = "heard";
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Withdrawal {
+pub(super) struct EarlyFailure {
     proof: String,
     node: usize,
     /// Unknown where a launcher starts nodes and leaves their size to the program.
@@ -32,9 +32,9 @@ pub(super) struct Withdrawal {
     cause: String,
 }
 
-impl Withdrawal {
+impl EarlyFailure {
     pub(super) fn read(packet: &[u8], proof: &str) -> Option<Self> {
-        serde_json::from_slice(packet).ok().filter(|withdrawal: &Self| withdrawal.proof == proof)
+        serde_json::from_slice(packet).ok().filter(|report: &Self| report.proof == proof)
     }
 
     pub(super) fn failure(&self, shape: Shape) -> Failure {
@@ -42,14 +42,14 @@ impl Withdrawal {
     }
 }
 
-/// Promises the visitor that this process will print the job's failure.
-pub(super) fn acknowledge(visitor: &OwnedFd) {
-    reply(visitor, HEARD, &[]);
+/// Promises the client that this process will print the job's failure.
+pub(super) fn acknowledge(client: &OwnedFd) {
+    reply(client, ACKNOWLEDGED, &[]);
 }
 
 /// Returns whether another process has promised to print the job's failure.
-pub(crate) fn withdraw(cluster: &Cluster, cause: &str) -> bool {
-    let own = Withdrawal {
+pub(crate) fn report_early_failure(cluster: &Cluster, cause: &str) -> bool {
+    let own = EarlyFailure {
         proof: digest("proof", &cluster.secret),
         node: cluster.node_rank(),
         rank: cluster.rank(),
@@ -64,17 +64,17 @@ pub(crate) fn withdraw(cluster: &Cluster, cause: &str) -> bool {
         Hosts::One | Hosts::Unknown => (cluster.is_first(), shape.size()),
     };
     if is_first_on_host {
-        turn_away(&cluster.secret, &own, processes_on_host - 1);
+        reject_peers(&cluster.secret, &own, processes_on_host - 1);
         return false;
     }
-    deliver(cluster, &own).is_some_and(|answer| answer == HEARD)
+    send_report(cluster, &own).is_some_and(|answer| answer == ACKNOWLEDGED)
 }
 
-fn deliver(cluster: &Cluster, own: &Withdrawal) -> Option<String> {
+fn send_report(cluster: &Cluster, own: &EarlyFailure) -> Option<String> {
     let (socket, address) = (socket().ok()?, address(&cluster.secret).ok()?);
     let mut stopwatch = Stopwatch::start();
     while let Err(error) = net::connect(&socket, &address) {
-        // A spawned rank starts after the door has opened, so it will not open again.
+        // Rank 0 listens before any rank is spawned, so a refusal means that it has stopped.
         if error == Errno::CONNREFUSED && cluster.launcher() == Launcher::Fulmen {
             return None;
         }
@@ -93,15 +93,15 @@ fn deliver(cluster: &Cluster, own: &Withdrawal) -> Option<String> {
     }
 }
 
-fn turn_away(secret: &str, own: &Withdrawal, mut expected: usize) {
+fn reject_peers(secret: &str, own: &EarlyFailure, mut expected: usize) {
     let Ok(listener) = listen(secret) else { return };
-    let (mut visitors, mut stopwatch) = (Vec::new(), Stopwatch::start());
+    let (mut pending, mut stopwatch) = (Vec::new(), Stopwatch::start());
     while expected > 0 && pause(&mut stopwatch).is_some() {
-        visitors.extend(net::accept_with(&listener, FLAGS).ok().filter(is_same_user));
-        visitors.retain(|visitor| {
+        pending.extend(net::accept_with(&listener, FLAGS).ok().filter(is_same_user));
+        pending.retain(|client| {
             let mut packet = [0; MAX_PACKET];
-            let received = net::recv(visitor, &mut packet, RecvFlags::empty());
-            if received.is_ok_and(|(len, _)| answer(visitor, &packet[..len], own)) {
+            let received = net::recv(client, &mut packet, RecvFlags::empty());
+            if received.is_ok_and(|(len, _)| answer(client, &packet[..len], own)) {
                 expected = expected.saturating_sub(1);
             }
             matches!(received, Err(Errno::AGAIN | Errno::INTR))
@@ -109,17 +109,17 @@ fn turn_away(secret: &str, own: &Withdrawal, mut expected: usize) {
     }
 }
 
-/// Returns whether the visitor belongs to the job.
-fn answer(visitor: &OwnedFd, packet: &[u8], own: &Withdrawal) -> bool {
-    if let Some(theirs) = Withdrawal::read(packet, &own.proof) {
+/// Returns whether the client belongs to the job.
+fn answer(client: &OwnedFd, packet: &[u8], own: &EarlyFailure) -> bool {
+    if let Some(theirs) = EarlyFailure::read(packet, &own.proof) {
         if theirs.cause == own.cause {
-            acknowledge(visitor);
+            acknowledge(client);
         }
         return true;
     }
     let is_rank = serde_json::from_slice(packet).is_ok_and(|hello: Hello| hello.proof == own.proof);
     if is_rank {
-        reply(visitor, &format!("{FAILED}{}", own.cause), &[]);
+        reply(client, &format!("{FAILED}{}", own.cause), &[]);
     }
     is_rank
 }
@@ -137,33 +137,32 @@ mod tests {
     use rustix::net::{AddressFamily, SocketType};
 
     use super::*;
-    use crate::local::{rendezvous::Door, segment::Segment};
+    use crate::local::{rendezvous::Listener, segment::Segment};
 
     #[test]
     fn only_an_absent_rank_of_this_job_can_fail_it() {
-        let (shape, secret) = (Shape { nodes: 2, per_node: 2 }, format!("withdrawal {}", process::id()));
+        let (shape, secret) = (Shape { nodes: 2, per_node: 2 }, format!("early failure {}", process::id()));
         let (segment, memory) = Segment::create(0, shape.size()).unwrap();
-        let mut door = Door::open(&secret, shape, Hosts::One, memory).unwrap();
-        door.joined[1] = true;
+        let mut listener = Listener::bind(&secret, shape, Hosts::One, memory).unwrap();
+        listener.joined[1] = true;
         let cause = "\u{1}".repeat(Failure::MAX_CAUSE);
-        for (secret, rank, is_heard) in [
+        for (secret, rank, is_acknowledged) in [
             ("another", Some(3), false),
             (&secret, Some(1), false),
             (&secret, Some(4), false),
             (&secret, None, true),
         ] {
-            let withdrawal =
-                Withdrawal { proof: digest("proof", secret), node: 1, rank, cause: cause.clone() };
-            let packet = serde_json::to_vec(&withdrawal).unwrap();
+            let report = EarlyFailure { proof: digest("proof", secret), node: 1, rank, cause: cause.clone() };
+            let packet = serde_json::to_vec(&report).unwrap();
             let (ours, theirs) =
                 net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None).unwrap();
             net::send(&theirs, &packet, SendFlags::empty()).unwrap();
-            door.visitors.push_back(ours);
-            assert!(door.admit(segment.board()).is_empty());
-            assert_eq!(receive_reply(&theirs).unwrap().0 == HEARD, is_heard, "{rank:?}");
-            assert_eq!(segment.board().has_failed(), is_heard, "{rank:?}");
+            listener.pending.push_back(ours);
+            assert!(listener.accept(segment.state()).is_empty());
+            assert_eq!(receive_reply(&theirs).unwrap().0 == ACKNOWLEDGED, is_acknowledged, "{rank:?}");
+            assert_eq!(segment.state().has_failed(), is_acknowledged, "{rank:?}");
         }
-        let failure = segment.board().failure().unwrap();
+        let failure = segment.state().failure().unwrap();
         assert_eq!((failure.rank, failure.cause()), (2, cause.as_str()));
     }
 }
