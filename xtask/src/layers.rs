@@ -1,4 +1,4 @@
-//! The direction of dependencies between the workspace's crates. Dev-dependencies are free.
+//! The direction of dependencies between the workspace's crates. Dev-dependencies are exempt.
 
 use std::path::Path;
 

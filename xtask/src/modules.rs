@@ -1,4 +1,4 @@
-//! The direction of imports between the modules of one crate. Tests and doc comments are free.
+//! The direction of imports between the modules of one crate. Tests and doc comments are exempt.
 //!
 //! An import counts against the module that defines the item, whichever re-exports it goes through. A module
 //! stands for everything under it, so only siblings are compared, and a child may use its parent's own items.

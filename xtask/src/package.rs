@@ -1,4 +1,4 @@
-//! `cargo xtask package`: Fulmen as it reaches a stranger.
+//! `cargo xtask package`: packages the crates, and uses them as a new user would.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -14,31 +14,31 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const IN_EVERY_PACKAGE: [&str; 3] = ["README.md", "LICENSE-APACHE", "LICENSE-MIT"];
 
 /// A folder outside the checkout, for the packages and the projects that use them.
-struct Outside<'a> {
+struct Scratch<'a> {
     shell: &'a Shell,
     metadata: Metadata,
     folder: tempfile::TempDir,
 }
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
-    let outside = Outside { shell, metadata: metadata::read(shell)?, folder: tempfile::tempdir()? };
-    outside.unpack_packages()?;
+    let scratch = Scratch { shell, metadata: metadata::read(shell)?, folder: tempfile::tempdir()? };
+    scratch.unpack_packages()?;
     let (command, from_packages, from_git) =
-        (outside.install()?, outside.path("packaged"), outside.path("cloned"));
+        (scratch.install()?, scratch.path("packaged"), scratch.path("cloned"));
     let command = command.to_string_lossy();
 
     shell::run(shell.command(&[&command, "new"]).arg(&from_packages))?;
-    outside.train(&from_packages)?;
-    // It gets what is committed, as a stranger would.
+    scratch.train(&from_packages)?;
+    // A git dependency gets only what is committed.
     let url = format!("file://{}", shell.root.display());
     shell::run(shell.command(&[&command, "new", "--git", &url]).arg(&from_git))?;
-    outside.train(&from_git)?;
+    scratch.train(&from_git)?;
     shell::run(shell.command(&[&command, "verify"]).arg(from_git.join("runs/version_0/checkpoints/last")))?;
-    outside.train_with_two_crates()?;
-    outside.check_each_feature(&from_packages)
+    scratch.train_with_two_crates()?;
+    scratch.check_each_feature(&from_packages)
 }
 
-impl Outside<'_> {
+impl Scratch<'_> {
     fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

@@ -9,7 +9,7 @@ use crate::shell::{self, Shell};
 
 const DEBIAN: &[&str] =
     &["curl", "libclang-dev", "libopenmpi-dev", "libvulkan1", "mesa-vulkan-drivers", "openmpi-bin", "tmux"];
-/// Where the system has it, it spares a build with CUDA the download of burn's own LLVM.
+/// With the system's LLVM, a build with CUDA need not download burn's.
 const LLVM: &[&str] = &["libpolly-22-dev", "libzstd-dev", "llvm-22-dev"];
 const NEXTEST: &str = "cargo-nextest@0.9.143";
 const REQUIREMENTS: &str = ".ci/requirements.txt";

@@ -1,4 +1,4 @@
-//! `cargo xtask soak` and `cargo xtask fuzz`: tests that `ci` runs briefly, run for long.
+//! `cargo xtask soak` and `cargo xtask fuzz`: long runs of tests that `ci` runs briefly.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use crate::programs;
 use crate::shell::{self, Shell};
 
 const SOAK: &str = "soak::with_unshare_broken_runs_end_as_unbroken_ones";
-/// Each fuzz test, after its test program.
+/// The test program and the name of each fuzz test.
 const FUZZ_TESTS: [(&str, &str); 6] = [
     ("trainer", "fuzz::a_damaged_manifest_is_refused_or_harmless"),
     ("trainer", "fuzz::a_damaged_idx_file_is_refused_or_whole"),

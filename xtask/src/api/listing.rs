@@ -21,7 +21,8 @@ pub(super) fn of(package: &Package, json: &Path) -> Result<String> {
     };
     let plain: BTreeSet<_> = items(true)?.iter().map(ToString::to_string).collect();
     let rustdoc: Value = serde_json::from_slice(&fs::read(json)?)?;
-    // The module that defines a type is private, so only its crate is kept, and only if it is news.
+    // The module that defines a type is private, so a path keeps only its crate, and not even that for
+    // `core`, `alloc` and this crate.
     let own_crate = package.name.replace('-', "_");
     let modules =
         Regex::new(&format!(r"\b(?:(?:core|alloc|{own_crate})::|([a-z]\w*::))(?:[a-z]\w*::)*([A-Z])"))?;
@@ -39,7 +40,8 @@ pub(super) fn of(package: &Package, json: &Path) -> Result<String> {
             continue;
         }
         let (name, rest) = full.split_at(own_name.find(&full).map_or(0, |name| name.end()));
-        let line = format!("{name}{}{}", modules.replace_all(rest, "${1}${2}"), obligations(entry, &rustdoc));
+        let line =
+            format!("{name}{}{}", modules.replace_all(rest, "${1}${2}"), required_members(entry, &rustdoc));
         let is_relied_on =
             plain.contains(&full) || AUTO_TRAITS.iter().any(|auto| line.contains(&format!(" {auto} for ")));
         if is_relied_on && seen.insert(line.clone()) {
@@ -51,7 +53,7 @@ pub(super) fn of(package: &Package, json: &Path) -> Result<String> {
 
 /// What a program must spell out in full, so that adding to it breaks the program: the required items of a
 /// trait, and the variants or fields of an exhaustive type.
-fn obligations(item: &Value, rustdoc: &Value) -> String {
+fn required_members(item: &Value, rustdoc: &Value) -> String {
     let (inner, is_open) =
         (&item["inner"], item["attrs"].as_array().is_some_and(|all| all.contains(&"non_exhaustive".into())));
     let fields = &inner["struct"]["kind"]["plain"];

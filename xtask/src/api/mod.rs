@@ -57,7 +57,7 @@ pub(crate) fn run(shell: &Shell, crates: Crates, mode: Mode) -> Result<()> {
         let json = metadata.target_directory.join(format!("doc/{}.json", package.name.replace('-', "_")));
         let now = listing::of(package, json.as_ref()).with_context(|| format!("cannot read {json}"))?;
         let path = shell.root.join(format!("api/{}.txt", package.name));
-        match judge(&fs::read_to_string(&path).unwrap_or_default(), &now, mode) {
+        match compare(&fs::read_to_string(&path).unwrap_or_default(), &now, mode) {
             Err(fault) => faults.push(format!("{} {fault}", package.name)),
             Ok(()) if mode == Mode::Check => {}
             Ok(()) => fs::write(&path, now).with_context(|| format!("cannot write {}", path.display()))?,
@@ -67,7 +67,7 @@ pub(crate) fn run(shell: &Shell, crates: Crates, mode: Mode) -> Result<()> {
     Ok(())
 }
 
-fn judge(recorded: &str, now: &str, mode: Mode) -> Result<(), String> {
+fn compare(recorded: &str, now: &str, mode: Mode) -> Result<(), String> {
     let only_in = |one: &str, other: &str| {
         let other: BTreeSet<_> = other.lines().collect();
         String::from_iter(one.lines().filter(|line| !other.contains(line)).map(|line| format!("\n  {line}")))
@@ -89,15 +89,15 @@ mod tests {
     #[test]
     fn a_lost_line_is_never_recorded_by_accident() {
         for mode in [Mode::Check, Mode::RecordAdditions] {
-            assert!(judge("a\nb\n", "a\nc\n", mode).unwrap_err().ends_with("rely on\n  b"));
+            assert!(compare("a\nb\n", "a\nc\n", mode).unwrap_err().ends_with("rely on\n  b"));
         }
-        judge("a\nb\n", "a\nc\n", Mode::RecordAnything).unwrap();
+        compare("a\nb\n", "a\nc\n", Mode::RecordAnything).unwrap();
     }
 
     #[test]
     fn a_new_line_must_be_recorded() {
-        assert!(judge("a\n", "a\nc\n", Mode::Check).unwrap_err().ends_with("`cargo xtask api`\n  c"));
-        judge("a\n", "a\nc\n", Mode::RecordAdditions).unwrap();
-        judge("a\n", "a\n", Mode::Check).unwrap();
+        assert!(compare("a\n", "a\nc\n", Mode::Check).unwrap_err().ends_with("`cargo xtask api`\n  c"));
+        compare("a\n", "a\nc\n", Mode::RecordAdditions).unwrap();
+        compare("a\n", "a\n", Mode::Check).unwrap();
     }
 }

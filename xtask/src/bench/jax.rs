@@ -3,12 +3,12 @@
 use anyhow::{Result, ensure};
 
 use super::Arguments;
-use super::rig::{Ratio, Rig, Timing};
+use super::harness::{Harness, Ratio, Timing};
 use crate::setup;
 use crate::shell::Shell;
 
 const WORKLOADS: [&str; 2] = ["cnn", "gpt"];
-/// JAX's own XLA is newer than the plugin, and has a faster library for products. The second peer shows its part.
+/// JAX's own XLA is newer than the plugin, and has a faster library for products. The second peer runs without it.
 const PEERS: [(&str, &[&str]); 2] = [("JAX", &[]), ("JAX without YNNPACK", &["--no-ynnpack"])];
 
 pub(super) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
@@ -16,17 +16,17 @@ pub(super) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
         ensure!(WORKLOADS.contains(&name.as_str()), "there is no `{name}` in JAX; choose from {WORKLOADS:?}");
     }
     setup::pjrt(shell)?;
-    let rig = Rig::new(shell, arguments, &["--features=fulmen/tpu"])?;
+    let harness = Harness::new(shell, arguments, &["--features=fulmen/tpu"])?;
     println!(
         "\n| Workload | Peer | Fulmen on `xla`, ms | Peer, ms | Fulmen's time over the peer's | Last losses |"
     );
     println!("|---|---|---|---|---|---|");
-    for &workload in rig.workloads.iter().filter(|workload| WORKLOADS.contains(&workload.name)) {
+    for &workload in harness.workloads.iter().filter(|workload| WORKLOADS.contains(&workload.name)) {
         let (mut ours, mut theirs) = (Vec::new(), PEERS.map(|_| Vec::new()));
         for _ in 0..arguments.rounds {
-            ours.push(rig.ours(workload, &["--accelerator=xla", "--layers=stock"])?);
+            ours.push(harness.ours(workload, &["--accelerator=xla", "--layers=stock"])?);
             for ((_, flags), rounds) in PEERS.iter().zip(&mut theirs) {
-                rounds.push(rig.peer("jax_peer.py", workload, flags)?);
+                rounds.push(harness.peer("jax_peer.py", workload, flags)?);
             }
         }
         for ((peer, _), theirs) in PEERS.iter().zip(&theirs) {

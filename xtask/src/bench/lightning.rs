@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::Arguments;
-use super::rig::{Ratio, Rig, Timing, Workload};
+use super::harness::{Harness, Ratio, Timing, Workload};
 use crate::shell::Shell;
 
 const PEER: &str = "lightning_peer.py";
@@ -21,7 +21,7 @@ struct Row {
     hand_loop_ms_per_step: f64,
 }
 
-/// It takes the flags of a layout.
+/// Times one run, given the flags of a layout.
 type Timer<'a> = Box<dyn Fn(&[&str]) -> Result<Timing> + 'a>;
 
 /// One way to run a workload, in the faster of its layouts.
@@ -53,29 +53,29 @@ pub(super) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     };
     // A path that cannot be written should not cost the whole comparison.
     write(&[])?;
-    let rig = Rig::new(shell, arguments, &["--example=transformer"])?;
+    let harness = Harness::new(shell, arguments, &["--example=transformer"])?;
     let mut rows = Vec::new();
-    for &workload in &rig.workloads {
-        rows.extend(compare(&rig, workload, arguments.rounds)?);
+    for &workload in &harness.workloads {
+        rows.extend(compare(&harness, workload, arguments.rounds)?);
         write(&rows)?;
     }
     Ok(())
 }
 
-fn compare(rig: &Rig, workload: Workload, rounds: u8) -> Result<[Row; 2]> {
+fn compare(harness: &Harness, workload: Workload, rounds: u8) -> Result<[Row; 2]> {
     println!("\n== {}", workload.name);
     let devices = format!("--devices={}", thread::available_parallelism().map_or(1, NonZero::get));
     let (replicas, ranks) = (["--strategy=dp", &devices], ["--ranks=2"]);
     let is_divisible = workload.name != "overhead";
-    // These two are the slowest, and their losses are not compared.
+    // Fewer steps for the hand-written loop and burn-train, which are the slowest. Their losses are not compared.
     let brief = if is_divisible { Workload { steps: workload.steps / 3, ..workload } } else { workload };
     let ours = |workload, flags: &'static [&str]| {
-        move |layout: &[&str]| rig.ours(workload, &[flags, layout].concat())
+        move |layout: &[&str]| harness.ours(workload, &[flags, layout].concat())
     };
     let mut sides = [
         Side::new("Fulmen, tuned", ours(workload, &["--layers=tuned"]))
             .or(is_divisible.then_some(&replicas))?,
-        Side::new("Lightning", |layout| rig.peer(PEER, workload, layout))
+        Side::new("Lightning", |layout| harness.peer(PEER, workload, layout))
             .or(is_divisible.then_some(&ranks))?,
         Side::new("Fulmen, stock", ours(workload, &["--layers=stock"]))
             .or(is_divisible.then_some(&replicas))?,

@@ -1,11 +1,11 @@
 //! `cargo xtask bench`: the transformer benchmark, and the comparisons with Lightning and JAX.
 
 mod corpus;
+mod harness;
 mod jax;
 mod lightning;
-mod rig;
+mod thresholds;
 mod transformer;
-mod verdict;
 
 use std::path::PathBuf;
 
@@ -23,7 +23,7 @@ pub(crate) struct Arguments {
     #[arg(long, group = "peer")]
     vs_jax: bool,
     /// Compares only these workloads.
-    #[arg(long, requires = "peer", value_delimiter = ',', value_parser = rig::WORKLOADS.map(|workload| workload.name))]
+    #[arg(long, requires = "peer", value_delimiter = ',', value_parser = harness::WORKLOADS.map(|workload| workload.name))]
     only: Vec<String>,
     /// How often the sides alternate.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
@@ -48,7 +48,7 @@ pub(crate) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     }
 }
 
-/// The upper one, of an even number.
+/// For an even count, the upper of the two middle values.
 fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     let mut values = Vec::from_iter(values);
     values.sort_by(f64::total_cmp);

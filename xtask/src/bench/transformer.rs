@@ -6,8 +6,8 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use super::corpus;
-use super::rig::{BUILD, Timing};
-use super::verdict::Figures;
+use super::harness::{BUILD, Timing};
+use super::thresholds::Figures;
 use crate::shell::Shell;
 use crate::{programs, report};
 
@@ -49,7 +49,7 @@ pub(super) fn run(shell: &Shell, count: u8) -> Result<()> {
     }
     let measured = Figures::median(&rounds);
     println!("  medians: {}", serde_json::to_string(&measured)?);
-    measured.judge(&stored).with_context(|| format!("against {STORED}"))
+    measured.check_against(&stored).with_context(|| format!("against {STORED}"))
 }
 
 fn printed(stdout: &str, name: &str) -> Result<f64> {

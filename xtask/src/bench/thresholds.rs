@@ -25,7 +25,7 @@ impl Figures {
         }
     }
 
-    pub(super) fn judge(&self, stored: &Self) -> Result<()> {
+    pub(super) fn check_against(&self, stored: &Self) -> Result<()> {
         let (loss, most) = (self.val_loss, stored.val_loss * MOST_LOSS);
         ensure!(loss <= most, "the loss fell only to {loss:.3}, and must reach {most:.3}");
         let (speed, least) = (self.speed_over_reference, stored.speed_over_reference * LEAST_SPEED);
@@ -43,14 +43,16 @@ mod tests {
     #[test]
     fn each_figure_can_fail_the_benchmark() {
         let stored = Figures { val_loss: 5.0, speed_over_reference: 1.0, peak_memory_mib: 100.0 };
-        Figures { val_loss: 5.1, speed_over_reference: 0.9, peak_memory_mib: 109.0 }.judge(&stored).unwrap();
+        Figures { val_loss: 5.1, speed_over_reference: 0.9, peak_memory_mib: 109.0 }
+            .check_against(&stored)
+            .unwrap();
         for (measured, word) in [
             (Figures { val_loss: 5.2, ..stored }, "loss"),
             (Figures { val_loss: f64::NAN, ..stored }, "loss"),
             (Figures { speed_over_reference: 0.7, ..stored }, "speed"),
             (Figures { peak_memory_mib: 111.0, ..stored }, "memory"),
         ] {
-            assert!(measured.judge(&stored).unwrap_err().to_string().contains(word));
+            assert!(measured.check_against(&stored).unwrap_err().to_string().contains(word));
         }
     }
 }

@@ -80,7 +80,7 @@ impl fmt::Display for Ratio {
     }
 }
 
-pub(super) struct Rig<'a> {
+pub(super) struct Harness<'a> {
     shell: &'a Shell,
     pub(super) workloads: Vec<Workload>,
     ours: PathBuf,
@@ -89,7 +89,7 @@ pub(super) struct Rig<'a> {
     images: PathBuf,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> Harness<'a> {
     pub(super) fn new(shell: &'a Shell, arguments: &Arguments, more_flags: &[&str]) -> Result<Self> {
         let existing =
             |path: &PathBuf| path.canonicalize().with_context(|| format!("cannot read {}", path.display()));
@@ -133,7 +133,7 @@ impl<'a> Rig<'a> {
     }
 }
 
-/// The Python of an environment apart, so that the peers' packages never change what the tests run on.
+/// The Python of a separate environment, so that the peers' packages never change what the tests run on.
 fn peers(shell: &Shell) -> Result<PathBuf> {
     setup::python(shell)?;
     let folder = path::absolute(shell.cache.join("peers"))?;
