@@ -1,18 +1,18 @@
 //! A file that appears whole or not at all.
 
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use tempfile::{Builder, NamedTempFile};
+
 use crate::error::{Error, Result, refuse};
 
-/// The next content of a file, under a hidden name beside it. Readers see the old content until
-/// [`commit`](Self::commit), and dropping it before that leaves nothing.
+/// Replaces a file atomically, by writing a hidden draft beside it. Readers see the old content until
+/// [`commit`](Self::commit), and a drop before that removes the draft.
 pub struct WholeFile {
     path: PathBuf,
-    draft: PathBuf,
-    out: BufWriter<File>,
+    draft: NamedTempFile<BufWriter<File>>,
 }
 
 impl WholeFile {
@@ -24,15 +24,19 @@ impl WholeFile {
             refuse!("{path:?} is not a regular file; give the path of a file to write");
         };
         fs::create_dir_all(folder).map_err(Error::io("write", path))?;
-        // Random, because ranks in containers have equal process ids.
-        let draft = format!(".{:016x}.partial", RandomState::new().hash_one(()));
-        Self::open(&target, target.with_file_name(draft))
+        // `Builder::tempfile_in` would make a file that only its owner can read.
+        let create = |draft: &Path| File::create_new(draft).map(BufWriter::new);
+        let draft = Builder::new().prefix(".").rand_bytes(16).suffix(".partial").make_in(folder, create);
+        Ok(Self { draft: draft.map_err(Error::io("write", &target))?, path: target })
     }
 
-    /// In a run folder, where a file has one writer. The next attempt reuses a draft that a kill leaves.
+    /// In a run folder, where a file has one writer. The draft's name is fixed, so that the next attempt
+    /// overwrites a draft that a kill has left.
     pub fn in_run_folder(path: &Path) -> Result<Self> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        Self::open(path, path.with_file_name(format!(".{name}.partial")))
+        let name = format!(".{}.partial", path.file_name().unwrap_or_default().display());
+        let create = |draft: &Path| File::create(draft).map(BufWriter::new);
+        let draft = Builder::new().prefix(&name).rand_bytes(0).make_in(path.with_file_name(""), create);
+        Ok(Self { draft: draft.map_err(Error::io("write", path))?, path: path.to_owned() })
     }
 
     /// Replaces a small file in a run folder, without waiting for the disk.
@@ -40,11 +44,6 @@ impl WholeFile {
         let mut file = Self::in_run_folder(path)?;
         file.write(content)?;
         file.commit_unsynced()
-    }
-
-    fn open(path: &Path, draft: PathBuf) -> Result<Self> {
-        let out = BufWriter::new(File::create(&draft).map_err(Error::io("write", path))?);
-        Ok(Self { path: path.to_owned(), draft, out })
     }
 
     /// Appends `bytes`.
@@ -56,7 +55,7 @@ impl WholeFile {
         &mut self,
         fill: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
     ) -> Result<()> {
-        fill(&mut self.out).map_err(Error::io("write", &self.path))
+        fill(self.draft.as_file_mut()).map_err(Error::io("write", &self.path))
     }
 
     /// Waits for the disk, and gives the file its name.
@@ -68,12 +67,7 @@ impl WholeFile {
     /// Gives the file its name. It then survives a kill, but perhaps not a power cut.
     pub fn commit_unsynced(mut self) -> Result<()> {
         self.write_with(Write::flush)?;
+        // Not `persist`, which bypasses libc: the tests that kill a run before each rename would miss it.
         fs::rename(&self.draft, &self.path).map_err(Error::io("write", &self.path))
-    }
-}
-
-impl Drop for WholeFile {
-    fn drop(&mut self) {
-        _ = fs::remove_file(&self.draft);
     }
 }
