@@ -6,11 +6,9 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use fulmen_core::logger::{Logger, RunInfo, Stamp, Status};
 
 use super::csv_reader::Reader;
-use super::{Format, Row, RowFile, Rows};
-use crate::opened;
+use super::{Format, Row, RowFile, Rows, impl_logger};
 
 /// Writes `metrics.csv`: `step`, `epoch` and a column for each metric, with one row for each step.
 ///
@@ -24,40 +22,7 @@ pub struct CsvLogger {
     file: Option<RowFile<Columns>>,
 }
 
-impl CsvLogger {
-    /// A logger that writes into the run folder.
-    pub fn new() -> Self {
-        Self::default()
-    }
-}
-
-impl Logger for CsvLogger {
-    fn open(&mut self, run: &RunInfo) -> Result<()> {
-        self.file = None;
-        self.file = Some(RowFile::open(run.dir.join("metrics.csv"))?);
-        Ok(())
-    }
-
-    fn rewind(&mut self, step: u64) -> Result<()> {
-        opened(&mut self.file)?.rewind(step)
-    }
-
-    fn log_scalars(&mut self, at: Stamp, values: &[(String, f64)]) -> Result<()> {
-        let file = opened(&mut self.file)?;
-        let width = file.format.titles.len();
-        let values = values.iter().map(|(name, value)| (file.format.of_metric(name), *value)).collect();
-        let row = Row { at, values };
-        if file.format.titles.len() > width { file.rewrite(u64::MAX, Some(row)) } else { file.add(row) }
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        self.file.as_mut().map_or(Ok(()), |file| file.out.flush())
-    }
-
-    fn close(&mut self, _: Status) -> Result<()> {
-        self.file.take().map_or(Ok(()), |mut file| file.out.flush())
-    }
-}
+impl_logger!(CsvLogger, "metrics.csv");
 
 /// The columns after `step` and `epoch`.
 #[derive(Debug, Default)]
@@ -68,15 +33,6 @@ struct Columns {
 }
 
 impl Columns {
-    fn of_metric(&mut self, name: &str) -> usize {
-        if let Some(&column) = self.by_metric.get(name) {
-            return column;
-        }
-        let column = self.titled(title(name));
-        self.by_metric.insert(name.to_owned(), column);
-        column
-    }
-
     fn titled(&mut self, title: String) -> usize {
         *self.by_title.entry(title).or_insert_with_key(|title| {
             self.titles.push(title.clone());
@@ -87,6 +43,19 @@ impl Columns {
 
 impl Format for Columns {
     type Key = usize;
+
+    fn key(&mut self, name: &str) -> usize {
+        if let Some(&column) = self.by_metric.get(name) {
+            return column;
+        }
+        let column = self.titled(title(name));
+        self.by_metric.insert(name.to_owned(), column);
+        column
+    }
+
+    fn header_columns(&self) -> usize {
+        self.titles.len()
+    }
 
     fn read(&mut self, file: File, path: &Path) -> Result<Rows<usize>> {
         // Some spreadsheets drop the leading `'` when they save.

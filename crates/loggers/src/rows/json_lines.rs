@@ -7,14 +7,13 @@ use std::iter;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use fulmen_core::logger::{Logger, RunInfo, Stamp, Status};
+use fulmen_core::logger::Stamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Format, Row, RowFile, Rows, refusal};
+use super::{Format, Row, RowFile, Rows, impl_logger, refusal};
 use crate::encode::json_number;
 use crate::files::cannot;
-use crate::opened;
 
 /// Writes `metrics.jsonl`, with one line for each step: `{"step":1,"epoch":0,"metrics":{"loss":0.5}}`.
 ///
@@ -25,36 +24,7 @@ pub struct JsonLinesLogger {
     file: Option<RowFile<JsonLines>>,
 }
 
-impl JsonLinesLogger {
-    /// A logger that writes into the run folder.
-    pub fn new() -> Self {
-        Self::default()
-    }
-}
-
-impl Logger for JsonLinesLogger {
-    fn open(&mut self, run: &RunInfo) -> Result<()> {
-        self.file = None;
-        self.file = Some(RowFile::open(run.dir.join("metrics.jsonl"))?);
-        Ok(())
-    }
-
-    fn rewind(&mut self, step: u64) -> Result<()> {
-        opened(&mut self.file)?.rewind(step)
-    }
-
-    fn log_scalars(&mut self, at: Stamp, values: &[(String, f64)]) -> Result<()> {
-        opened(&mut self.file)?.add(Row { at, values: values.to_vec() })
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        self.file.as_mut().map_or(Ok(()), |file| file.out.flush())
-    }
-
-    fn close(&mut self, _: Status) -> Result<()> {
-        self.file.take().map_or(Ok(()), |mut file| file.out.flush())
-    }
-}
+impl_logger!(JsonLinesLogger, "metrics.jsonl");
 
 #[derive(Debug, Default)]
 struct JsonLines;
@@ -69,6 +39,10 @@ struct Line<Name: Ord> {
 
 impl Format for JsonLines {
     type Key = String;
+
+    fn key(&mut self, name: &str) -> String {
+        name.to_owned()
+    }
 
     fn read(&mut self, file: File, path: &Path) -> Result<Rows<String>> {
         let (mut file, path, mut number) = (BufReader::new(file), path.to_owned(), 0);

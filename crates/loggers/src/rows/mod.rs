@@ -19,6 +19,48 @@ pub use self::json_lines::JsonLinesLogger;
 use crate::appender::Appender;
 use crate::files::{cannot, open_if_present, truncate};
 
+/// Implements `new` and `Logger` for a type whose field `file` is an `Option<RowFile<_>>`.
+macro_rules! impl_logger {
+    ($logger:ty, $file_name:literal) => {
+        impl $logger {
+            /// A logger that writes into the run folder.
+            pub fn new() -> Self {
+                Self::default()
+            }
+        }
+
+        impl fulmen_core::Logger for $logger {
+            fn open(&mut self, run: &fulmen_core::logger::RunInfo) -> Result<()> {
+                // The old file is flushed and closed first, because the new one may be the same file.
+                self.file = None;
+                self.file = Some(RowFile::open(run.dir.join($file_name))?);
+                Ok(())
+            }
+
+            fn rewind(&mut self, step: u64) -> Result<()> {
+                crate::opened(&mut self.file)?.rewind(step)
+            }
+
+            fn log_scalars(
+                &mut self,
+                at: fulmen_core::logger::Stamp,
+                values: &[(String, f64)],
+            ) -> Result<()> {
+                crate::opened(&mut self.file)?.add(at, values)
+            }
+
+            fn flush(&mut self) -> Result<()> {
+                self.file.as_mut().map_or(Ok(()), |file| file.out.flush())
+            }
+
+            fn close(&mut self, _: fulmen_core::logger::Status) -> Result<()> {
+                self.file.take().map_or(Ok(()), |mut file| file.out.flush())
+            }
+        }
+    };
+}
+use impl_logger;
+
 #[derive(Clone, Debug)]
 struct Row<K> {
     at: Stamp,
@@ -40,6 +82,13 @@ type Rows<K> = Box<dyn Iterator<Item = Result<(u64, Row<K>)>>>;
 trait Format: Default {
     /// What identifies a metric in a row.
     type Key: Clone + Ord;
+
+    /// A metric's key. A new metric may add a column to the header.
+    fn key(&mut self, name: &str) -> Self::Key;
+
+    fn header_columns(&self) -> usize {
+        0
+    }
 
     /// Reads a file of any length lazily, less a last line that a kill cut short.
     fn read(&mut self, file: File, path: &Path) -> Result<Rows<Self::Key>>;
@@ -81,9 +130,13 @@ impl<F: Format> RowFile<F> {
         Ok(Self { out: Appender::open(&path)?, path, format, last })
     }
 
-    fn add(&mut self, row: Row<F::Key>) -> Result<()> {
+    fn add(&mut self, at: Stamp, values: &[(String, f64)]) -> Result<()> {
+        let columns = self.format.header_columns();
+        let row =
+            Row { at, values: values.iter().map(|(name, value)| (self.format.key(name), *value)).collect() };
         match &mut self.last {
             _ if row.values.is_empty() => Ok(()),
+            _ if self.format.header_columns() > columns => self.rewrite(u64::MAX, Some(row)),
             Some(last) if row.at.step < last.at.step => self.rewrite(u64::MAX, Some(row)),
             Some(last) if row.at.step == last.at.step => {
                 let old = self.format.line(last)?;
