@@ -1,12 +1,10 @@
 //! Encodings that several loggers share.
 
-use std::io::Write;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use flate2::Compression;
-use flate2::write::ZlibEncoder;
 use fulmen_core::logger::Image;
+use png::{ColorType, Compression};
 use serde_json::Value;
 
 /// JSON has no number that is not finite. These strings are protobuf's, and Python's `float` and
@@ -26,26 +24,17 @@ pub(crate) fn plain_text(value: &Value) -> String {
 }
 
 pub(crate) fn png(image: &Image) -> Result<Vec<u8>> {
-    const UNFILTERED: u8 = 0;
-    let colour_type = match image.channels() {
-        1 => 0,
-        3 => 2,
-        _ => 6,
-    };
-    let (width, height) = (u32::try_from(image.width())?, u32::try_from(image.height())?);
-    let header = [&width.to_be_bytes()[..], &height.to_be_bytes(), &[8, colour_type, 0, 0, 0]].concat();
-    let mut rows = ZlibEncoder::new(Vec::new(), Compression::fast());
-    for row in image.pixels().chunks(image.width() * image.channels()) {
-        rows.write_all(&[UNFILTERED])?;
-        rows.write_all(row)?;
-    }
-    let mut file = b"\x89PNG\r\n\x1a\n".to_vec();
-    for (kind, data) in [(b"IHDR", header), (b"IDAT", rows.finish()?), (b"IEND", Vec::new())] {
-        file.extend(u32::try_from(data.len())?.to_be_bytes());
-        let start = file.len();
-        file.extend(kind.iter().chain(&data));
-        file.extend(crc32fast::hash(&file[start..]).to_be_bytes());
-    }
+    let mut file = Vec::new();
+    let mut encoder = png::Encoder::new(&mut file, image.width().try_into()?, image.height().try_into()?);
+    encoder.set_compression(Compression::Fast);
+    encoder.set_color(match image.channels() {
+        1 => ColorType::Grayscale,
+        3 => ColorType::Rgb,
+        _ => ColorType::Rgba,
+    });
+    let mut writer = encoder.write_header()?;
+    writer.write_image_data(image.pixels())?;
+    writer.finish()?;
     Ok(file)
 }
 

@@ -1,6 +1,5 @@
 //! `curves.svg`.
 
-mod axis;
 mod chart;
 mod history;
 mod series;
@@ -64,7 +63,7 @@ impl Logger for CurvesLogger {
     fn close(&mut self, _: Status) -> Result<()> {
         let Some(mut history) = self.history.take() else { return Ok(()) };
         history.save_whole()?;
-        let path = own_path(&self.picture, chart::is_own);
-        Ok(WholeFile::replace(&path, chart::draw(history.metrics())?.as_bytes())?)
+        let path = own_path(&self.picture, |start| fulmen_plot::has_title(start, chart::TITLE));
+        Ok(WholeFile::replace(&path, chart::draw(history.metrics()).as_bytes())?)
     }
 }

@@ -1,7 +1,9 @@
 //! TensorBoard's event files.
 
 mod events;
-mod protobuf;
+// A field and its number fit on one line, as they do in a `.proto` file.
+#[rustfmt::skip]
+mod proto;
 mod records;
 
 use std::collections::BTreeMap;
@@ -10,8 +12,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use fulmen_core::logger::{Image, Logger, RunInfo, Stamp, Status};
+use prost::Message;
 
-use self::protobuf::Message;
+use self::proto::Event;
 use crate::appender::Appender;
 use crate::encode::unix_time;
 use crate::files::{cannot, truncate};
@@ -44,8 +47,8 @@ impl TensorBoardLogger {
         Self::default()
     }
 
-    fn write(&mut self, event: Message) -> Result<()> {
-        opened(&mut self.session)?.out.append(&records::frame(event.as_bytes()))
+    fn write(&mut self, event: Event) -> Result<()> {
+        opened(&mut self.session)?.out.append(&records::frame(&event.encode_to_vec()))
     }
 }
 
@@ -106,7 +109,7 @@ impl Logger for TensorBoardLogger {
         let Some(mut session) = self.session.take() else { return Ok(()) };
         // TensorBoard keeps the first outcome that it reads, so one is written only when it is likely final.
         if session.has_hyperparameters && status != Status::Interrupted {
-            session.out.append(&records::frame(events::outcome(status).as_bytes()))?;
+            session.out.append(&records::frame(&events::outcome(status).encode_to_vec()))?;
         }
         session.out.flush()
     }

@@ -15,26 +15,26 @@ pub(super) fn frame(data: &[u8]) -> Vec<u8> {
     [&length[..], &checksum(&length), data, &checksum(data)].concat()
 }
 
-/// The offset of the file's first record that is torn or that `is_unwanted`, judging by its first bytes.
+/// The offset of the file's first record that is incomplete, or whose data `is_unwanted`.
 pub(super) fn find(path: &Path, is_unwanted: impl Fn(&[u8]) -> bool) -> io::Result<Option<u64>> {
     let file = File::open(path)?;
     let size = file.metadata()?.len();
     let mut reader = BufReader::new(&file);
-    let mut kept = 0;
+    let (mut kept, mut data) = (0, Vec::new());
     while let Some(room) = (size - kept).checked_sub(FRAME_BYTES) {
-        let (mut length, mut sum, mut start) = ([0; 8], [0; 4], [0; 32]);
+        let (mut length, mut sum) = ([0; 8], [0; 4]);
         reader.read_exact(&mut length)?;
         reader.read_exact(&mut sum)?;
         let (is_sound, length) = (sum == checksum(&length), u64::from_le_bytes(length));
         if !is_sound || length > room {
             break;
         }
-        let start = &mut start[..length.min(32) as usize];
-        reader.read_exact(start)?;
-        if is_unwanted(start) {
+        data.resize(length as usize, 0);
+        reader.read_exact(&mut data)?;
+        if is_unwanted(&data) {
             break;
         }
-        reader.seek_relative((length - start.len() as u64 + 4) as i64)?;
+        reader.read_exact(&mut sum)?;
         kept += FRAME_BYTES + length;
     }
     Ok((kept < size).then_some(kept))

@@ -9,10 +9,16 @@ use crate::harness::{awkward_values, log, open, read, resume, train};
 const FILE: &str = "curves.svg";
 const HISTORY: &str = ".curves.json";
 
-/// The number of points in each line.
+/// The number of points in each curve's line. The axes and their ticks are thinner.
 fn lines(svg: &str) -> Vec<usize> {
-    let points = svg.split("<polyline points=\"").skip(1).map(|rest| rest.split_once('"').unwrap().0);
-    points.map(|points| points.split(' ').count()).collect()
+    let points =
+        svg.split(r#"stroke-width="3" points=""#).skip(1).map(|rest| rest.split_once('"').unwrap().0);
+    points.map(|points| points.split_whitespace().count()).collect()
+}
+
+/// How many elements hold exactly this text.
+fn count_text(svg: &str, text: &str) -> usize {
+    svg.matches(&format!(">\n{text}\n</text>")).count()
 }
 
 #[test]
@@ -42,7 +48,7 @@ fn a_long_run_keeps_few_points_and_still_shows_a_spike() {
     logger.close(Status::Completed).unwrap();
     let svg = read(dir.path(), FILE);
     assert_eq!(lines(&svg), [100_000_usize.div_ceil(256)]);
-    assert!(svg.contains("<polygon") && svg.contains(">50</text>"));
+    assert!(svg.contains("<polygon") && count_text(&svg, "50") == 1);
 }
 
 #[test]
@@ -54,7 +60,7 @@ fn stages_share_a_chart_and_a_line_breaks_at_nan() {
     }
     logger.close(Status::Failed).unwrap();
     let svg = read(dir.path(), FILE);
-    assert_eq!((svg.matches("translate").count(), lines(&svg)), (1, vec![2, 1, 4]));
+    assert_eq!((count_text(&svg, "step"), lines(&svg)), (1, vec![2, 1, 4]));
     assert!(svg.contains("NaN or infinite") && svg.contains("val 2.5"));
 }
 
@@ -68,8 +74,22 @@ fn names_stay_text_and_extreme_values_stay_on_the_page() {
     log(&mut logger, 3, &[("wide", f64::MIN), ("steep", f64::MAX), ("tiny", 0.0), ("flat", -f64::MAX)]);
     logger.close(Status::Completed).unwrap();
     let svg = read(dir.path(), FILE);
-    assert!(svg.contains(">&lt;&amp;&gt; <") && !svg.contains('\0'));
+    assert!(count_text(&svg, "&lt;&amp;&gt; ") == 1 && !svg.contains('\0'));
     assert!(!svg.contains("NaN") && !svg.contains("inf"), "{svg}");
+}
+
+#[test]
+fn the_picture_of_the_first_release_is_replaced() {
+    let old = concat!(
+        r#"<svg xmlns="http://www.w3.org/2000/svg" width="480" height="310" viewBox="0 0 480 310">"#,
+        "\n",
+        r#"<title>Learning curves</title><rect width="100%" height="100%" fill="white"/>"#,
+        "\n</svg>\n",
+    );
+    let dir = tempdir().unwrap();
+    fs::write(dir.path().join(FILE), old).unwrap();
+    open(CurvesLogger::new(), dir.path()).close(Status::Completed).unwrap();
+    assert_eq!(count_text(&read(dir.path(), FILE), "No metrics were logged."), 1);
 }
 
 #[test]
