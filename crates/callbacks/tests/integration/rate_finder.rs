@@ -79,6 +79,19 @@ fn it_leaves_the_run_untouched() {
 }
 
 #[test]
+fn the_plot_is_saved_through_a_link_with_the_usual_permissions() {
+    let dir = tempdir().unwrap();
+    let (link, target) = (dir.path().join("link.svg"), dir.path().join("target.svg"));
+    fs::write(&target, "old").unwrap();
+    let usual = target.metadata().unwrap().permissions();
+    std::os::unix::fs::symlink(&target, &link).unwrap();
+    let sweep = LearningRateFinder::new().run(&bare(1).build().unwrap(), Bowl(1.0), data()).unwrap();
+    sweep.save_svg(&link).unwrap();
+    assert_eq!(fs::read_to_string(&target).unwrap(), sweep.to_svg());
+    assert_eq!((files(dir.path()).len(), target.metadata().unwrap().permissions()), (2, usual));
+}
+
+#[test]
 fn mistakes_are_refused() {
     let run = |finder: LearningRateFinder| finder.run(&bare(1).build().unwrap(), Bowl(1.0), data());
     for (lowest, highest) in [(0.0, 1.0), (1.0, 0.1), (1e-3, f64::INFINITY), (f64::NAN, 1.0)] {

@@ -71,6 +71,16 @@ fn a_picture_of_the_users_is_kept_and_the_curves_go_beside_it() {
 }
 
 #[test]
+fn a_replaced_file_has_the_usual_permissions_and_a_killed_runs_draft_goes() {
+    let dir = tempdir().unwrap();
+    let permissions = |name| fs::metadata(dir.path().join(name)).unwrap().permissions();
+    fs::write(dir.path().join(".metrics.csv.partial"), "step,epoch,lo").unwrap();
+    let usual = permissions(".metrics.csv.partial");
+    finished_run::<CsvLogger>(dir.path(), 0.0);
+    assert_eq!((files(dir.path()).len(), permissions("metrics.csv")), (1, usual));
+}
+
+#[test]
 fn a_last_line_that_no_logger_began_does_not_pass_for_one_cut_short() {
     let cases: [(&mut dyn Logger, _, _); 3] = [
         (&mut JsonLinesLogger::new(), "metrics.jsonl", r#"{"step":1,"accuracy":0.9}"#),
