@@ -17,6 +17,7 @@ use fulmen_core::{Callback, Context, Error, StepReport, Task, Trainer};
 /// let batch_size = BatchSizeFinder::new().run(trainer, || task.clone(), data)?;
 /// # Ok(()) }
 /// ```
+#[doc(alias("scale_batch_size", "Tuner"))]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct BatchSizeFinder {
@@ -65,7 +66,8 @@ impl BatchSizeFinder {
         let mut options = trainer.trial().build()?.options().clone();
         (options.global_batch_size, options.accumulate_grad_batches) = (None, 1);
         let trial = |size| {
-            trainer.trial().options(options.clone()).batch_size(size).max_steps(steps).callback(Probe).build()
+            let builder = trainer.trial().options(options.clone());
+            builder.batch_size(size).max_steps(steps).callback(MemoryCheck).build()
         };
         let items = trial(1)?.plan(&data)?.batches_in_epoch();
         let largest = items.map_or(largest, |items| largest.min(items as usize));
@@ -84,20 +86,20 @@ impl BatchSizeFinder {
     }
 }
 
-struct Probe;
+struct MemoryCheck;
 
-impl Callback for Probe {
+impl Callback for MemoryCheck {
     fn name(&self) -> String {
         "BatchSizeFinder".to_owned()
     }
 
-    /// The allocator still holds the pages of the previous size.
+    /// Frees the memory that the allocator still holds from the previous size.
     fn on_fit_start(&mut self, ctx: &mut Context) -> anyhow::Result<()> {
         ctx.device().memory_cleanup();
         Ok(())
     }
 
-    /// A device that queues its work reports a failed allocation only to whoever reads the result.
+    /// Reads results back, because an asynchronous device reports a failed allocation only on a read.
     fn on_train_batch_end(&mut self, ctx: &mut Context, report: &StepReport) -> anyhow::Result<()> {
         report.read_loss();
         if let Some(norm) = ctx.norm(&ctx.weights())? {

@@ -8,10 +8,11 @@ use fulmen_core::metrics::{Mode, Monitor};
 use fulmen_core::{Callback, Context, Planner, Stage, State, StepReport};
 use serde::{Deserialize, Serialize};
 
+use crate::monitoring::{broadcast_score, validates_or_ends_epoch};
 use crate::text::number;
-use crate::watch::{agreed_score, is_milestone};
 
-/// Enough to judge a stall anew, and no more, so that checkpoints do not grow with the run.
+/// How many scores are saved for a resume with other rules to replay. The limit keeps checkpoints from
+/// growing with the run.
 const REMEMBERED_SCORES: usize = 32;
 
 /// Stops training when a score stops improving, by Lightning's rules.
@@ -29,7 +30,7 @@ const REMEMBERED_SCORES: usize = 32;
 pub struct EarlyStopping {
     monitor: Monitor,
     rules: Rules,
-    record: Record,
+    record: Counters,
     history: History,
 }
 
@@ -43,24 +44,24 @@ struct Rules {
     withdraws: bool,
 }
 
-/// The latest scores, and the record before them.
+/// The latest scores, and the counters as they stood before those scores.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct History {
-    before: Record,
+    before: Counters,
     scores: VecDeque<f64>,
 }
 
-/// The first release saved the record alone.
+/// The first release saved only `record`, so the other fields are optional.
 #[derive(Serialize, Deserialize)]
-struct Saved {
+struct SavedState {
     #[serde(flatten)]
-    record: Record,
+    record: Counters,
     rules: Option<Rules>,
     history: Option<History>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Record {
+struct Counters {
     best_score: Option<f64>,
     wait_count: u64,
     stopped_epoch: Option<u64>,
@@ -93,7 +94,7 @@ impl EarlyStopping {
             check_finite: true,
             withdraws: false,
         };
-        Self { monitor, rules, record: Record::default(), history: History::default() }
+        Self { monitor, rules, record: Counters::default(), history: History::default() }
     }
 
     /// Stops after this many checks in a row without improvement. The default is 3.
@@ -148,24 +149,24 @@ impl EarlyStopping {
         self.record.stopped_epoch
     }
 
-    /// Judges the recent scores again under this run's rules, and says why training should stop, if it should.
-    fn reconsider(&mut self, saved: History) -> Option<String> {
-        self.record = Record { stopped_epoch: self.record.stopped_epoch, ..saved.before.clone() };
-        let verdicts =
-            saved.scores.iter().map(|&score| self.rules.judge(&self.monitor, &mut self.record, score));
-        let reason = verdicts.fold(None, |_, latest| latest);
+    /// Replays the recent scores under this run's rules, and returns the reason to stop, if there is one.
+    fn replay(&mut self, saved: History) -> Option<String> {
+        self.record = Counters { stopped_epoch: self.record.stopped_epoch, ..saved.before.clone() };
+        let reasons =
+            saved.scores.iter().map(|&score| self.rules.evaluate(&self.monitor, &mut self.record, score));
+        let reason = reasons.fold(None, |_, latest| latest);
         self.history = saved;
         reason
     }
 
-    /// The same for a state of the first release, which has only the last score, in the metrics.
-    fn reconsider_last(&self, ctx: &Context) -> Option<String> {
+    /// Like `replay`, for a state of the first release. Its only score is the last one, in the metrics.
+    fn replay_last(&self, ctx: &Context) -> Option<String> {
         let mut before =
-            Record { wait_count: self.record.wait_count.saturating_sub(1), ..self.record.clone() };
+            Counters { wait_count: self.record.wait_count.saturating_sub(1), ..self.record.clone() };
         let score = ctx.metrics().get(self.monitor.name())?;
         match self.record.wait_count {
             0 => self.rules.check_bounds(&self.monitor, score),
-            _ => self.rules.judge(&self.monitor, &mut before, score),
+            _ => self.rules.evaluate(&self.monitor, &mut before, score),
         }
     }
 
@@ -173,9 +174,9 @@ impl EarlyStopping {
         let History { before, scores } = &mut self.history;
         scores.push_back(score);
         if scores.len() > REMEMBERED_SCORES {
-            self.rules.judge(&self.monitor, before, scores.pop_front()?);
+            self.rules.evaluate(&self.monitor, before, scores.pop_front()?);
         }
-        self.rules.judge(&self.monitor, &mut self.record, score)
+        self.rules.evaluate(&self.monitor, &mut self.record, score)
     }
 }
 
@@ -193,8 +194,8 @@ impl Rules {
         Some(is(&format!("past the divergence threshold of {limit}")))
     }
 
-    /// Takes a score in, and says why training should stop, if it should.
-    fn judge(&self, monitor: &Monitor, record: &mut Record, score: f64) -> Option<String> {
+    /// Updates `record` with a score, and returns the reason to stop, if there is one.
+    fn evaluate(&self, monitor: &Monitor, record: &mut Counters, score: f64) -> Option<String> {
         if let Some(reason) = self.check_bounds(monitor, score) {
             return Some(reason);
         }
@@ -214,7 +215,7 @@ impl Rules {
 }
 
 impl Callback for EarlyStopping {
-    /// It names the monitor, so that a resumed run never compares scores of different metrics.
+    /// The name includes the monitor, so that a resumed run never compares scores of different metrics.
     fn name(&self) -> String {
         format!("EarlyStopping({:?} {})", self.monitor.mode(), self.monitor.name())
     }
@@ -246,7 +247,7 @@ impl Callback for EarlyStopping {
     }
 
     fn on_load_checkpoint(&mut self, ctx: &mut Context, state: &State) -> Result<()> {
-        let Saved { record, rules, history } = state.read(1)?;
+        let SavedState { record, rules, history } = state.read(1)?;
         let had_asked = record.stopped_epoch.is_some();
         self.record = record;
         let reason = match history {
@@ -254,10 +255,10 @@ impl Callback for EarlyStopping {
                 self.history = history;
                 return Ok(());
             }
-            Some(history) if !history.scores.is_empty() => self.reconsider(history),
+            Some(history) if !history.scores.is_empty() => self.replay(history),
             _ => {
                 self.history.before = self.record.clone();
-                self.reconsider_last(ctx)
+                self.replay_last(ctx)
             }
         };
         if had_asked {
@@ -270,11 +271,11 @@ impl Callback for EarlyStopping {
     }
 
     fn on_step_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
-        // The score of `validate_at_end` is none that an unbroken run would have had.
-        if !is_milestone(report) || ctx.stop_reason().is_some() {
+        // The score of `validate_at_end` is ignored, because an unbroken run would not have seen it.
+        if !validates_or_ends_epoch(report) || ctx.stop_reason().is_some() {
             return Ok(());
         }
-        match agreed_score(ctx, &self.monitor)?.map(|score| self.check(score)) {
+        match broadcast_score(ctx, &self.monitor)?.map(|score| self.check(score)) {
             Some(Some(reason)) => {
                 self.record.stopped_epoch.get_or_insert(report.before().epoch());
                 ctx.request_stop(reason);
@@ -289,6 +290,6 @@ impl Callback for EarlyStopping {
 
     fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {
         let Self { record, rules, history, .. } = self.clone();
-        State::new(1, &Saved { record, rules: Some(rules), history: Some(history) }).map(Some)
+        State::new(1, &SavedState { record, rules: Some(rules), history: Some(history) }).map(Some)
     }
 }

@@ -25,7 +25,8 @@ impl Callback for LearningRateMonitor {
         Ok(())
     }
 
-    // Whether this is a log step is not settled yet, and after the update the schedules have moved on.
+    // The rates are read at every step: it is not yet known whether this is a log step, and after the update
+    // the schedules have moved on.
     fn on_before_optimizer_step(&mut self, ctx: &mut Context, _: &mut Tensors) -> Result<()> {
         let rates = ctx.learning_rates();
         self.used.extend(rates.into_iter().filter(|(name, _)| belongs_to(name, ctx.phase())));

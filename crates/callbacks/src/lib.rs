@@ -13,6 +13,7 @@ mod lambda;
 mod learning_rate;
 mod model_checkpoint;
 mod model_summary;
+mod monitoring;
 mod prediction_writer;
 mod profiler;
 mod progress_bar;
@@ -20,7 +21,6 @@ mod rate_finder;
 mod text;
 mod throughput;
 mod unfreezing;
-mod watch;
 mod weight_averaging;
 
 pub use accumulation::GradientAccumulationScheduler;

@@ -42,16 +42,16 @@ impl ModelSummary {
     }
 
     fn describe(&self, parameters: &[Parameter]) -> String {
-        let mut total = Tally::default();
-        let mut modules: Vec<(&str, &str, Tally)> = Vec::new();
+        let mut total = Counts::default();
+        let mut modules: Vec<(&str, &str, Counts)> = Vec::new();
         let mut places = HashMap::new();
         for parameter in parameters {
             total.add(parameter);
             let levels = (1..).map(Bound::Finite).take_while(|&depth| depth <= self.max_depth);
-            for ((path, kind), _) in ancestry(parameter).zip(levels) {
+            for ((path, kind), _) in parent_modules(parameter).zip(levels) {
                 let place = *places.entry(path).or_insert(modules.len());
                 if place == modules.len() {
-                    modules.push((path, kind, Tally::default()));
+                    modules.push((path, kind, Counts::default()));
                 }
                 modules[place].2.add(parameter);
             }
@@ -68,14 +68,14 @@ impl ModelSummary {
         if modules.is_empty() {
             return totals;
         }
-        let rows: Vec<_> = modules.iter().map(|(path, kind, tally)| tally.row(path, kind)).collect();
+        let rows: Vec<_> = modules.iter().map(|(path, kind, counts)| counts.row(path, kind)).collect();
         format!("{}\n{totals}", table(["Module", "Type", "State", "Parameters", "Size"], &rows, 3))
     }
 }
 
 /// The path and type of each module above a tensor, outermost first. A tensor that is a field of the
 /// model itself stands for its own module.
-fn ancestry(parameter: &Parameter) -> impl Iterator<Item = (&str, &str)> {
+fn parent_modules(parameter: &Parameter) -> impl Iterator<Item = (&str, &str)> {
     let path = parameter.path();
     let paths = path.match_indices('.').map(|(end, _)| &path[..end]);
     let kinds = parameter.containers().iter().skip(1).map(String::as_str);
@@ -83,13 +83,13 @@ fn ancestry(parameter: &Parameter) -> impl Iterator<Item = (&str, &str)> {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Counts {
     trainable: u64,
     frozen: u64,
     bytes: u64,
 }
 
-impl Tally {
+impl Counts {
     fn add(&mut self, parameter: &Parameter) {
         self.bytes += parameter.bytes() as u64;
         if !parameter.is_buffer() {

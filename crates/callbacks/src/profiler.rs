@@ -18,6 +18,7 @@ use crate::text::{print, table};
 /// The trace is `trace-fit.json` in the run folder, or `-validate`, `-test` or `-predict`. The table
 /// covers a whole `fit`, across resumes; the trace covers the start of this process's part. Both are
 /// rank 0's host time: on a device that queues work, the wait falls on whatever reads a result.
+#[doc(alias = "SimpleProfiler")]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Profiler {
@@ -46,7 +47,7 @@ impl Default for Profiler {
 }
 
 impl Profiler {
-    /// Traces the first 100,000 stretches of time, which take 4 MB of memory.
+    /// Traces the first 100,000 timed events, which take 4 MB of memory.
     pub fn new() -> Self {
         Self {
             trace_dir: None,
@@ -62,7 +63,7 @@ impl Profiler {
         Self { trace_dir: Some(dir.into()), ..self }
     }
 
-    /// Ends the trace after this many stretches of time; 0 writes none. The table counts them all.
+    /// Ends the trace after this many events; 0 writes no trace. The table counts all events.
     pub fn max_trace_events(self, events: usize) -> Self {
         Self { max_trace_events: events, ..self }
     }
@@ -173,7 +174,7 @@ impl Callback for Profiler {
         }
         print(&table);
         let Some(dir) = self.trace_dir.as_deref().or(ctx.run_dir()) else { return Ok(()) };
-        // The trained model is worth more than its trace.
+        // A failure to write the trace only warns, so that the run still returns its model.
         if let Err(error) = write_trace(&dir.join(format!("trace-{}.json", self.running)), &trace) {
             tracing::warn!("the profiler's trace is lost: {error}");
         }

@@ -8,6 +8,7 @@ use fulmen_core::{Callback, Context, Progress, Stage, State, StepReport};
 ///
 /// The time of the first step includes the start, and that of a step after validation includes the
 /// validation. Such a step is left out unless it is the only one since the previous log step.
+#[doc(alias = "ThroughputMonitor")]
 #[derive(Clone, Debug, Default)]
 pub struct Throughput {
     window_start: Progress,

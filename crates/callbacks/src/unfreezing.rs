@@ -18,47 +18,48 @@ use fulmen_core::{Callback, Context, Stage, State};
 /// // The head trains alone, the backbone's last block joins in epoch 2, and the rest in epoch 5.
 /// let unfreezing = StagedUnfreezing::new([(2, "backbone.layer4"), (5, "backbone")]);
 /// ```
+#[doc(alias("BackboneFinetuning", "BaseFinetuning"))]
 #[derive(Clone, Debug)]
 pub struct StagedUnfreezing {
     stages: Vec<(u64, String)>,
     unfrozen: BTreeSet<String>,
-    /// What was frozen before, and stays so.
-    constants: BTreeSet<String>,
+    /// The paths that the model itself froze, which no stage unfreezes.
+    always_frozen: BTreeSet<String>,
 }
 
 impl StagedUnfreezing {
     /// Takes `(epoch, pattern)` pairs. Epochs count from 0, and [patterns](fulmen_core::optim) are paths.
     pub fn new<'a>(stages: impl IntoIterator<Item = (u64, &'a str)>) -> Self {
         let stages = stages.into_iter().map(|(epoch, pattern)| (epoch, pattern.to_owned())).collect();
-        Self { stages, unfrozen: BTreeSet::new(), constants: BTreeSet::new() }
+        Self { stages, unfrozen: BTreeSet::new(), always_frozen: BTreeSet::new() }
     }
 
-    fn find_constants(&self, ctx: &mut Context) -> Result<BTreeSet<String>> {
+    fn find_always_frozen(&self, ctx: &mut Context) -> Result<BTreeSet<String>> {
         let trainable = |ctx: &Context| ctx.parameters().iter().filter(|it| it.is_trainable()).count();
         let (initial, count) = (ctx.frozen(), trainable(ctx));
-        let mut constants = BTreeSet::from_iter(initial.clone());
+        let mut always_frozen = BTreeSet::from_iter(initial.clone());
         for (_, pattern) in &self.stages {
             ctx.freeze(pattern)?;
             if trainable(ctx) == count {
                 ctx.unfreeze(pattern)?;
-                constants = &constants & &BTreeSet::from_iter(ctx.frozen());
+                always_frozen = &always_frozen & &BTreeSet::from_iter(ctx.frozen());
             }
             ctx.set_frozen(&initial)?;
         }
-        Ok(constants)
+        Ok(always_frozen)
     }
 
-    fn start_over(&mut self, ctx: &mut Context) -> Result<()> {
+    fn reset(&mut self, ctx: &mut Context) -> Result<()> {
         self.unfrozen.clear();
         self.stages.iter().try_for_each(|(_, pattern)| ctx.freeze(pattern))?;
-        self.catch_up(ctx)
+        self.unfreeze_due(ctx)
     }
 
-    fn catch_up(&mut self, ctx: &mut Context) -> Result<()> {
+    fn unfreeze_due(&mut self, ctx: &mut Context) -> Result<()> {
         for (epoch, pattern) in &self.stages {
             if *epoch <= ctx.progress().epoch() && self.unfrozen.insert(pattern.clone()) {
                 let mut staying = ctx.frozen();
-                staying.retain(|path| self.constants.contains(path));
+                staying.retain(|path| self.always_frozen.contains(path));
                 ctx.unfreeze(pattern)?;
                 let outside = ctx.frozen();
                 staying.retain(|path| !outside.contains(path));
@@ -78,8 +79,8 @@ impl StagedUnfreezing {
 impl Callback for StagedUnfreezing {
     fn setup(&mut self, ctx: &mut Context) -> Result<()> {
         if ctx.stage() == Stage::Fit {
-            self.constants = self.find_constants(ctx)?;
-            self.start_over(ctx)?;
+            self.always_frozen = self.find_always_frozen(ctx)?;
+            self.reset(ctx)?;
         }
         Ok(())
     }
@@ -90,15 +91,15 @@ impl Callback for StagedUnfreezing {
         let is_due =
             |pattern: &String| self.stages.iter().any(|stage| stage.1 == *pattern && stage.0 <= epoch);
         let has_other_stages = !self.unfrozen.iter().all(is_due);
-        if has_other_stages { self.start_over(ctx) } else { Ok(()) }
+        if has_other_stages { self.reset(ctx) } else { Ok(()) }
     }
 
     fn on_fit_start(&mut self, ctx: &mut Context) -> Result<()> {
-        self.catch_up(ctx)
+        self.unfreeze_due(ctx)
     }
 
     fn on_train_epoch_start(&mut self, ctx: &mut Context) -> Result<()> {
-        self.catch_up(ctx)
+        self.unfreeze_due(ctx)
     }
 
     fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use fulmen_core::internal::{check_weights_name, refuse};
 use fulmen_core::{Callback, Context, Planner, Span, Stage, State, StepReport, Tensors};
 
-use crate::watch::check_interval;
+use crate::monitoring::check_interval;
 
 /// Averages the weights as they train. Validation sees the average, `fit` returns it, and `validate`,
 /// `test` and `predict` take it from a checkpoint if their trainer has this callback. Training itself
@@ -20,10 +20,11 @@ use crate::watch::check_interval;
 /// let ema = WeightAveraging::ema(0.999);
 /// let swa = WeightAveraging::swa().start_after(Span::Epochs(75));
 /// ```
+#[doc(alias("AveragedModel", "StochasticWeightAveraging"))]
 #[derive(Clone)]
 #[must_use]
 pub struct WeightAveraging {
-    /// Without one, all samples weigh the same.
+    /// `None` gives all samples the same weight.
     decay: Option<f64>,
     every: Option<Span>,
     start_after: Span,
@@ -60,11 +61,13 @@ impl WeightAveraging {
     }
 
     /// Takes no sample during this much training. Until the first, evaluation sees the plain weights.
+    #[doc(alias = "swa_epoch_start")]
     pub fn start_after(self, span: impl Into<Span>) -> Self {
         Self { start_after: span.into(), ..self }
     }
 
     /// Whether buffers are averaged, which is the default, or copied from the latest sample.
+    #[doc(alias = "use_buffers")]
     pub fn average_buffers(self, average_buffers: bool) -> Self {
         Self { average_buffers, ..self }
     }
@@ -85,7 +88,7 @@ impl WeightAveraging {
         let mut blend = ctx.weights();
         if let Some(average) = self.average.take() {
             blend.update(|parameter, sample| match average.get(parameter.path()) {
-                // In this form a weight that never changes keeps its exact value.
+                // This form of the formula keeps the exact value of a weight that never changes.
                 Some(old) if self.average_buffers || !parameter.is_buffer() => {
                     // A pipeline may have moved the weight since.
                     let old = old.clone().to_device(&sample.device());
@@ -94,10 +97,10 @@ impl WeightAveraging {
                 _ => sample,
             });
         }
-        self.adopt(ctx, blend);
+        self.set_average(ctx, blend);
     }
 
-    fn adopt(&mut self, ctx: &mut Context, average: Tensors) {
+    fn set_average(&mut self, ctx: &mut Context, average: Tensors) {
         ctx.evaluate_with(Some(average.clone()));
         self.average = Some(average);
     }
@@ -113,7 +116,7 @@ impl Callback for WeightAveraging {
     }
 
     fn setup(&mut self, ctx: &mut Context) -> Result<()> {
-        // An earlier run's average must not stand in for the model that this one was given.
+        // An earlier run's average must not replace the weights of this run's model.
         self.average = None;
         if ctx.stage() == Stage::Fit {
             self.samples = 0;
@@ -128,7 +131,7 @@ impl Callback for WeightAveraging {
     fn on_load_checkpoint(&mut self, ctx: &mut Context, state: &State) -> Result<()> {
         let (samples, omitted): (u64, Vec<String>) =
             if state.version() == 1 { (state.read(1)?, Vec::new()) } else { state.read(2)? };
-        // A resumed run may have moved the start to later, and those samples then have no place in the average.
+        // A resumed run may have a later `start_after`. The samples from before it are then discarded.
         let is_premature = ctx.stage() == Stage::Fit && !ctx.progress().reached(&self.start_after);
         let samples = if is_premature { 0 } else { samples };
         if samples > 0 {
@@ -140,7 +143,7 @@ impl Callback for WeightAveraging {
             {
                 average.set(parameter.path(), state.tensor(parameter.path(), ctx.device())?)?;
             }
-            self.adopt(ctx, average);
+            self.set_average(ctx, average);
         }
         if ctx.stage() == Stage::Fit {
             self.samples = samples;

@@ -1,8 +1,8 @@
 //! Decides which checkpoints to save and to remove. The trainer writes them.
 
 mod on_disk;
-mod shelf;
 mod template;
+mod top_k;
 
 use std::collections::BTreeSet;
 
@@ -11,11 +11,11 @@ use fulmen_core::checkpoint::{BEST, LAST};
 use fulmen_core::internal::{Label, callback_key, label_checkpoint};
 use fulmen_core::metrics::Monitor;
 use fulmen_core::{Bound, Callback, Context, Error, Planner, Span, Stage, State, StepReport};
-pub use shelf::KeptCheckpoint;
-use shelf::Shelf;
 use template::{Template, label};
+pub use top_k::KeptCheckpoint;
+use top_k::TopK;
 
-use crate::watch::{agreed_score, check_interval, is_milestone};
+use crate::monitoring::{broadcast_score, check_interval, validates_or_ends_epoch};
 
 const AFTER_ERROR: &str = "error";
 const DEFAULT_METRIC: &str = "val_loss";
@@ -41,27 +41,28 @@ const DEFAULT_FILENAME: &str = "{epoch}-{step}";
 #[must_use]
 pub struct ModelCheckpoint {
     monitor: Option<Monitor>,
-    top_k: Option<Bound>,
+    save_top_k: Option<Bound>,
     save_last: bool,
     every: Option<Span>,
     filename: Option<String>,
     weights_only: bool,
     on_error: bool,
     names: Names,
-    shelf: Shelf,
-    /// Those on the shelf that the first release saved. They have no label, so the state must list them.
+    top_k: TopK,
+    /// The top-k checkpoints that the first release saved. They have no label on disk, so the callback's
+    /// state must list them.
     unlabelled: BTreeSet<String>,
-    /// The step at which an interval ended whose score has not come yet.
+    /// The step at which a save fell due, while that save waits for a score.
     due_since: Option<u64>,
 }
 
-/// The names that this callback has to itself in the running `fit`.
+/// The checkpoint names that this callback has claimed in the running `fit`.
 #[derive(Clone, Debug, Default)]
 struct Names {
     best: Option<String>,
     template: Template,
     suffix: String,
-    /// What other callbacks have saved, or this one under another monitor.
+    /// The names of checkpoints that other callbacks saved, or that this one saved under another monitor.
     taken: BTreeSet<String>,
 }
 
@@ -77,14 +78,14 @@ impl ModelCheckpoint {
     pub fn new() -> Self {
         Self {
             monitor: None,
-            top_k: None,
+            save_top_k: None,
             save_last: true,
             every: None,
             filename: None,
             weights_only: false,
             on_error: false,
             names: Names::default(),
-            shelf: Shelf::default(),
+            top_k: TopK::default(),
             unlabelled: BTreeSet::new(),
             due_since: None,
         }
@@ -103,7 +104,7 @@ impl ModelCheckpoint {
     /// Keeps this many checkpoints under names of their own: the best, or with no monitor the newest.
     /// The default is 1 with a monitor or a filename, and otherwise 0.
     pub fn save_top_k(self, count: impl Into<Bound>) -> Self {
-        Self { top_k: Some(count.into()), ..self }
+        Self { save_top_k: Some(count.into()), ..self }
     }
 
     /// Whether it also saves `last`, which is the default. A run that stops leaves `last` regardless.
@@ -113,6 +114,7 @@ impl ModelCheckpoint {
 
     /// Saves after each such interval instead. A checkpoint is only ever ranked by its own step's
     /// score, so with a monitor the ranked one waits for the next step that reports it.
+    #[doc(alias("every_n_epochs", "every_n_train_steps", "train_time_interval"))]
     pub fn every(self, interval: impl Into<Span>) -> Self {
         Self { every: Some(interval.into()), ..self }
     }
@@ -131,30 +133,33 @@ impl ModelCheckpoint {
     }
 
     /// Whether a `fit` that fails saves the checkpoint `error`.
+    #[doc(alias = "save_on_exception")]
     pub fn save_on_error(self, on_error: bool) -> Self {
         Self { on_error, ..self }
     }
 
     /// The top k of the latest `fit`, oldest first.
+    #[doc(alias = "best_k_models")]
     pub fn kept(&self) -> &[KeptCheckpoint] {
-        &self.shelf.kept
+        &self.top_k.kept
     }
 
     /// Its checkpoint with the best score.
+    #[doc(alias("best_model_path", "best_model_score"))]
     pub fn best(&self) -> Option<&KeptCheckpoint> {
-        self.shelf.best.as_ref()
+        self.top_k.best.as_ref()
     }
 
     fn capacity(&self) -> Bound {
-        self.top_k.unwrap_or(u64::from(self.monitor.is_some() || self.filename.is_some()).into())
+        self.save_top_k.unwrap_or(u64::from(self.monitor.is_some() || self.filename.is_some()).into())
     }
 
     fn template(&self) -> Result<Template> {
         Template::parse(self.filename.as_deref().unwrap_or(DEFAULT_FILENAME))
     }
 
-    /// Whether the step after `steps_done` must read its training metrics for this callback. Steps
-    /// can be foreseen; a counter or a time is only noticed a step late.
+    /// Whether the step after `steps_done` must read its training metrics for this callback. The end of an
+    /// interval in steps is known in advance; that of a counter or a time is noticed one step late.
     fn wants_score(&self, steps_done: u64) -> bool {
         match self.every {
             Some(Span::Steps(steps)) => (steps_done + 1).is_multiple_of(steps),
@@ -167,7 +172,7 @@ impl ModelCheckpoint {
         Ok(if self.weights_only { ctx.save_weights(name) } else { ctx.save_checkpoint(name) }?)
     }
 
-    fn offer_as_best(
+    fn update_best(
         &mut self,
         ctx: &mut Context,
         monitor: &Monitor,
@@ -180,27 +185,27 @@ impl ModelCheckpoint {
             self.save(ctx, &best.name)?;
             let label = Label { owner: None, epoch: best.epoch, score: Some((monitor.clone(), score)) };
             label_checkpoint(ctx, &best.name, label);
-            self.shelf.best = Some(best);
+            self.top_k.best = Some(best);
         }
         Ok(())
     }
 
-    fn offer_to_top_k(&mut self, ctx: &mut Context, report: &StepReport, score: Option<f64>) -> Result<()> {
+    fn update_top_k(&mut self, ctx: &mut Context, report: &StepReport, score: Option<f64>) -> Result<()> {
         let (capacity, monitor) = (self.capacity(), self.monitor.as_ref());
         if capacity == Bound::Finite(0) {
             return Ok(());
         }
         // A run that has gone back to an earlier checkpoint comes to the same steps again.
-        let repeated = self.shelf.take(ctx.progress().global_step(), score);
-        let is_admitted = self.shelf.admits(score, capacity, monitor);
-        while let Some(evicted) = self.shelf.evict(capacity, is_admitted, monitor) {
+        let repeated = self.top_k.take(ctx.progress().global_step(), score);
+        let is_admitted = self.top_k.admits(score, capacity, monitor);
+        while let Some(evicted) = self.top_k.evict(capacity, is_admitted, monitor) {
             ctx.remove_checkpoint(&evicted.name)?;
         }
         let name = match repeated {
             Some(repeated) if !is_admitted => return Ok(ctx.remove_checkpoint(&repeated.name)?),
             None if !is_admitted => return Ok(()),
             Some(repeated) => repeated.name,
-            None => self.shelf.free_name(&self.agreed_name(ctx, report)?, &self.names.taken),
+            None => self.top_k.free_name(&self.broadcast_name(ctx, report)?, &self.names.taken),
         };
         let kept = entry(name, ctx, report, score);
         self.save(ctx, &kept.name)?;
@@ -211,15 +216,15 @@ impl ModelCheckpoint {
             Label { owner, epoch: kept.epoch, score: monitor.cloned().zip(score) },
         );
         self.unlabelled.remove(&kept.name);
-        self.shelf.insert(kept);
+        self.top_k.insert(kept);
         Ok(())
     }
 
-    fn agreed_name(&self, ctx: &Context, report: &StepReport) -> Result<String> {
+    fn broadcast_name(&self, ctx: &Context, report: &StepReport) -> Result<String> {
         let Names { template, suffix, .. } = &self.names;
         for metric in template.metrics() {
-            // Only for its error, which lists the known names.
-            agreed_score(ctx, &Monitor::min(metric))?;
+            // This call only checks that the metric exists. Its error lists the known names.
+            broadcast_score(ctx, &Monitor::min(metric))?;
         }
         let latest = |metric: &str| ctx.metrics().get(metric).unwrap_or(f64::NAN);
         let name = template.render(report.before().epoch(), ctx.progress().global_step(), latest);
@@ -231,7 +236,7 @@ fn entry(name: String, ctx: &Context, report: &StepReport, score: Option<f64>) -
     KeptCheckpoint { name, epoch: report.before().epoch(), step: ctx.progress().global_step(), score }
 }
 
-/// Nothing for the first callback to claim `name`, `-2` for the second, and so on.
+/// The suffix that makes `name` unique: none for the first callback to claim it, then `-2` and so on.
 fn suffix_for(ctx: &mut Context, name: &str) -> String {
     match ctx.claim(&format!("checkpoints/{name}")) {
         0 => String::new(),
@@ -244,7 +249,7 @@ fn claim_best(ctx: &mut Context) -> Option<String> {
 }
 
 impl Callback for ModelCheckpoint {
-    /// It names the monitor, so that a resumed run never compares scores of different metrics.
+    /// The name includes the monitor, so that a resumed run never compares scores of different metrics.
     fn name(&self) -> String {
         match &self.monitor {
             Some(monitor) => format!("ModelCheckpoint({:?} {})", monitor.mode(), monitor.name()),
@@ -261,10 +266,10 @@ impl Callback for ModelCheckpoint {
         if ctx.stage() != Stage::Fit {
             return Ok(());
         }
-        (self.shelf, self.unlabelled, self.due_since) = Default::default();
+        (self.top_k, self.unlabelled, self.due_since) = Default::default();
         self.names = Names { template: self.template()?, ..Names::default() };
         if self.capacity() != Bound::Finite(0) {
-            self.names.suffix = suffix_for(ctx, &self.names.template.outline());
+            self.names.suffix = suffix_for(ctx, &self.names.template.without_values());
         }
         if let Some(monitor) = &self.monitor {
             let own = format!("{BEST}-{}", label(monitor.name()));
@@ -274,17 +279,17 @@ impl Callback for ModelCheckpoint {
     }
 
     fn on_load_checkpoint(&mut self, _: &mut Context, state: &State) -> Result<()> {
-        (self.shelf, self.due_since) = state.read(1)?;
-        self.unlabelled = self.shelf.kept.iter().map(|kept| kept.name.clone()).collect();
+        (self.top_k, self.due_since) = state.read(1)?;
+        self.unlabelled = self.top_k.kept.iter().map(|kept| kept.name.clone()).collect();
         Ok(())
     }
 
     fn on_fit_start(&mut self, ctx: &mut Context) -> Result<()> {
-        // Only now, so that `best` goes to a monitor that the user chose, wherever it is in the list.
+        // `best` is claimed here and not in `setup`, so that any callback with a monitor gets it first.
         if self.monitor.is_none() {
             self.names.best = claim_best(ctx);
         }
-        self.take_stock(ctx)
+        self.scan_run_folder(ctx)
     }
 
     fn on_train_batch_start(&mut self, ctx: &mut Context) -> Result<()> {
@@ -299,12 +304,12 @@ impl Callback for ModelCheckpoint {
         if !ctx.options().enable_checkpointing {
             return Ok(());
         }
-        let has_scores = is_milestone(report) || self.wants_score(report.before().global_step());
+        let has_scores = validates_or_ends_epoch(report) || self.wants_score(report.before().global_step());
         let is_due = match &self.every {
-            // This is the score of `validate_at_end`.
+            // A run that is stopping has just run `validate_at_end`, and that score counts too.
             Some(_) if ctx.stop_reason().is_some() => true,
             Some(interval) => report.ends_interval(ctx, interval)?,
-            None => is_milestone(report),
+            None => validates_or_ends_epoch(report),
         };
         if is_due && self.save_last {
             ctx.save_checkpoint(LAST)?;
@@ -312,12 +317,14 @@ impl Callback for ModelCheckpoint {
 
         if self.monitor.is_none() {
             if is_due {
-                self.offer_to_top_k(ctx, report, None)?;
+                self.update_top_k(ctx, report, None)?;
             }
-            if is_milestone(report) && ctx.broadcast(ctx.metrics().get(DEFAULT_METRIC).is_some())? {
+            if validates_or_ends_epoch(report)
+                && ctx.broadcast(ctx.metrics().get(DEFAULT_METRIC).is_some())?
+            {
                 let monitor = Monitor::min(DEFAULT_METRIC);
-                if let Some(score) = agreed_score(ctx, &monitor)? {
-                    self.offer_as_best(ctx, &monitor, report, score)?;
+                if let Some(score) = broadcast_score(ctx, &monitor)? {
+                    self.update_best(ctx, &monitor, report, score)?;
                 }
             }
             return Ok(());
@@ -328,19 +335,19 @@ impl Callback for ModelCheckpoint {
         }
         if has_scores
             && let Some(monitor) = self.monitor.clone()
-            && let Some(score) = agreed_score(ctx, &monitor)?
+            && let Some(score) = broadcast_score(ctx, &monitor)?
             && self.due_since.take().is_some()
         {
-            self.offer_to_top_k(ctx, report, Some(score))?;
-            self.offer_as_best(ctx, &monitor, report, score)?;
+            self.update_top_k(ctx, report, Some(score))?;
+            self.update_best(ctx, &monitor, report, score)?;
         }
         Ok(())
     }
 
     fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {
         let kept =
-            self.shelf.kept.iter().filter(|kept| self.unlabelled.contains(&kept.name)).cloned().collect();
-        State::new(1, &(Shelf { kept, best: self.shelf.best.clone() }, self.due_since)).map(Some)
+            self.top_k.kept.iter().filter(|kept| self.unlabelled.contains(&kept.name)).cloned().collect();
+        State::new(1, &(TopK { kept, best: self.top_k.best.clone() }, self.due_since)).map(Some)
     }
 
     fn on_exception(&mut self, ctx: &mut Context, _: &Error) -> Result<()> {

@@ -26,16 +26,16 @@ impl Template {
                  `{{step:06}}` or `{{val_loss:.3}}`"
             );
         };
-        let outline = parsed.outline();
+        let fixed_text = parsed.without_values();
         if ["best", "last", "previous"].contains(&template)
             || template.starts_with("best-") && parsed.fields.is_empty()
         {
             refuse!("ModelCheckpoint: the name `{template}` is taken; add a field such as `{{epoch}}`");
         }
-        if outline.is_empty()
-            || outline.len() > 150
-            || outline.starts_with('.')
-            || outline.contains(is_forbidden)
+        if fixed_text.is_empty()
+            || fixed_text.len() > 150
+            || fixed_text.starts_with('.')
+            || fixed_text.contains(is_forbidden)
         {
             refuse!(
                 "ModelCheckpoint: {template:?} cannot name a folder; use 1 to 150 bytes, and no slash or \
@@ -58,7 +58,7 @@ impl Template {
     }
 
     /// The name without its numbers. Templates that share it can produce the same name.
-    pub(super) fn outline(&self) -> String {
+    pub(super) fn without_values(&self) -> String {
         self.fields.iter().map(|(text, _)| text.as_str()).chain([self.tail.as_str()]).collect()
     }
 

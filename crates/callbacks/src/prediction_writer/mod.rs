@@ -13,10 +13,11 @@ use fulmen_core::{Callback, Context, Pass, Predictions, Stage};
 ///
 /// The file appears when the last row is written; a run that fails leaves any earlier file as it was.
 /// Turn `return_predictions` off if the rows do not fit in memory.
+#[doc(alias = "BasePredictionWriter")]
 pub struct PredictionWriter {
     path: PathBuf,
     format: Format,
-    /// Only rank 0 has one, and only while it predicts.
+    /// `Some` only on rank 0, and only during `predict`.
     file: Option<WholeFile>,
 }
 

@@ -1,11 +1,11 @@
 //! Shows how far a run has come.
 
-mod pace;
+mod rate_meter;
 mod screen;
 
 use anyhow::Result;
 use fulmen_core::{Bound, Callback, Context, Error, Pass, Plan, Stage, StepReport, StopReason};
-use pace::Pace;
+use rate_meter::RateMeter;
 use screen::Screen;
 
 use crate::text::{clock, number, printable};
@@ -18,11 +18,12 @@ const HIDDEN_PREFIXES: [&str; 2] = ["device/", "throughput/"];
 /// A terminal gets a live bar. Anything else gets a plain line every 30 seconds, with no escape codes.
 /// Both get a line at the end of each epoch. It never waits for the device, so training metrics change
 /// only at log steps.
+#[doc(alias = "TQDMProgressBar")]
 #[derive(Default)]
 #[must_use]
 pub struct ProgressBar {
     metrics: Option<Vec<String>>,
-    /// Only rank 0 has one, and only during a run.
+    /// `Some` only on rank 0, and only during a run.
     view: Option<View>,
 }
 
@@ -46,10 +47,10 @@ impl ProgressBar {
 struct View {
     screen: Screen,
     metrics: Option<Vec<String>>,
-    /// Both count global steps; only the run's includes the time spent validating.
-    run: Pace,
-    epoch: Pace,
-    pass: Pace,
+    /// `run` and `epoch` both count global steps, but only `run` includes the time spent validating.
+    run: RateMeter,
+    epoch: RateMeter,
+    pass: RateMeter,
 }
 
 impl View {
@@ -73,7 +74,7 @@ impl View {
         self.screen.update(&format!("Epoch {}", progress.epoch()), done, total, &details);
     }
 
-    fn keep_training(&mut self, ctx: &Context, title: &str, time_left: Option<String>) {
+    fn print_epoch_line(&mut self, ctx: &Context, title: &str, time_left: Option<String>) {
         let step = ctx.progress().global_step();
         let parts = [
             Some(format!("{title}: step {step}")),
@@ -81,7 +82,7 @@ impl View {
             time_left.map(|time| format!("{time} to go")),
         ];
         let line = self.line(parts, Some(ctx));
-        self.screen.keep(&line);
+        self.screen.print_line(&line);
     }
 
     fn show_evaluation(&mut self, pass: &Pass) {
@@ -131,20 +132,20 @@ fn title(stage: Stage) -> String {
 
 impl Callback for ProgressBar {
     fn setup(&mut self, ctx: &mut Context) -> Result<()> {
-        let pace = Pace::starting_at(ctx.progress().global_step());
+        let meter = RateMeter::starting_at(ctx.progress().global_step());
         let view = || View {
             screen: Screen::new(),
             metrics: self.metrics.clone(),
-            run: pace,
-            epoch: pace,
-            pass: pace,
+            run: meter,
+            epoch: meter,
+            pass: meter,
         };
         self.view = ctx.is_global_zero().then(view);
         Ok(())
     }
 
     fn on_train_epoch_start(&mut self, ctx: &mut Context) -> Result<()> {
-        self.with_view(|view| view.epoch = Pace::starting_at(ctx.progress().global_step()))
+        self.with_view(|view| view.epoch = RateMeter::starting_at(ctx.progress().global_step()))
     }
 
     fn on_train_batch_start(&mut self, ctx: &mut Context) -> Result<()> {
@@ -160,7 +161,7 @@ impl Callback for ProgressBar {
             if report.ends_epoch() {
                 let time_left =
                     steps_left(ctx).and_then(|left| view.run.time_for(ctx.progress().global_step(), left));
-                view.keep_training(ctx, &format!("Epoch {}", report.before().epoch()), time_left);
+                view.print_epoch_line(ctx, &format!("Epoch {}", report.before().epoch()), time_left);
             }
         })
     }
@@ -169,16 +170,16 @@ impl Callback for ProgressBar {
         self.with_view(|view| {
             view.screen.clear();
             if ctx.progress().step_in_epoch() > 0 {
-                view.keep_training(ctx, &format!("Epoch {}, unfinished", ctx.progress().epoch()), None);
+                view.print_epoch_line(ctx, &format!("Epoch {}, unfinished", ctx.progress().epoch()), None);
             }
             if let Some(reason) = ctx.stop_reason().filter(|reason| !matches!(reason, StopReason::Limit(_))) {
-                view.screen.keep(&format!("Stopped: {}", printable(&reason.to_string())));
+                view.screen.print_line(&format!("Stopped: {}", printable(&reason.to_string())));
             }
         })
     }
 
     fn on_evaluation_start(&mut self, _: &mut Context, _: &Pass) -> Result<()> {
-        self.with_view(|view| view.pass = Pace::starting_at(0))
+        self.with_view(|view| view.pass = RateMeter::starting_at(0))
     }
 
     fn on_evaluation_batch_start(&mut self, _: &mut Context, pass: &Pass) -> Result<()> {
@@ -197,7 +198,7 @@ impl Callback for ProgressBar {
                 let head =
                     format!("{}: batch {} after {}", title(pass.stage), pass.batches_done, clock(took));
                 let line = view.line([Some(head)], Some(ctx));
-                view.screen.keep(&line);
+                view.screen.print_line(&line);
             }
         })
     }

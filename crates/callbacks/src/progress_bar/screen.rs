@@ -24,7 +24,7 @@ impl Screen {
         Self { is_terminal, bar: None, next_update: Instant::now() + wait }
     }
 
-    /// All that a step pays when nothing is drawn: one look at the clock.
+    /// Whether it is time to redraw. Most steps call only this, which costs one read of the clock.
     pub(super) fn is_due(&self) -> bool {
         Instant::now() >= self.next_update
     }
@@ -32,7 +32,7 @@ impl Screen {
     /// Shows work that is under way.
     pub(super) fn update(&mut self, title: &str, done: u64, total: Option<u64>, details: &str) {
         if !self.is_terminal {
-            return self.keep(&format!("{title}: {details}"));
+            return self.print_line(&format!("{title}: {details}"));
         }
         let template = if total.is_some() {
             "{prefix:.bold} {bar:12.cyan/dim} {wide_msg}"
@@ -56,7 +56,7 @@ impl Screen {
     }
 
     /// Prints a line that stays, in place of the bar.
-    pub(super) fn keep(&mut self, line: &str) {
+    pub(super) fn print_line(&mut self, line: &str) {
         self.clear();
         print(line);
         if !self.is_terminal {

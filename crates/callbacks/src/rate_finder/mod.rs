@@ -22,6 +22,7 @@ pub use sweep::{LearningRateSweep, SweepPoint};
 /// let lr = sweep.suggestion().unwrap_or(1e-3);
 /// # Ok(()) }
 /// ```
+#[doc(alias("lr_find", "Tuner"))]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LearningRateFinder {
@@ -69,10 +70,10 @@ impl LearningRateFinder {
         if steps < 10 {
             refuse!("LearningRateFinder: {steps} steps cannot show a trend; give at least 10");
         }
-        let probe = Probe { finder: self.clone(), sweep: LearningRateSweep::empty() };
-        let mut trial = trainer.trial().max_steps(steps).callback(probe).build()?;
+        let test = RangeTest { finder: self.clone(), sweep: LearningRateSweep::empty() };
+        let mut trial = trainer.trial().max_steps(steps).callback(test).build()?;
         trial.fit(task, data)?;
-        Ok(trial.callback::<Probe>().expect("it was added above").sweep.clone())
+        Ok(trial.callback::<RangeTest>().expect("it was added above").sweep.clone())
     }
 
     fn rate(&self, step: u64) -> f64 {
@@ -80,12 +81,12 @@ impl LearningRateFinder {
     }
 }
 
-struct Probe {
+struct RangeTest {
     finder: LearningRateFinder,
     sweep: LearningRateSweep,
 }
 
-impl Callback for Probe {
+impl Callback for RangeTest {
     fn name(&self) -> String {
         "LearningRateFinder".to_owned()
     }

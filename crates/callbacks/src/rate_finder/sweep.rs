@@ -10,7 +10,7 @@ use super::plot;
 /// More smoothing would delay the curve, and so suggest a rate that is too high.
 const SMOOTHING: f64 = 0.8;
 /// Points on each side of the one whose slope is measured.
-const REACH: usize = 3;
+const HALF_WINDOW: usize = 3;
 
 /// The losses that a [`LearningRateFinder`](crate::LearningRateFinder) saw.
 #[derive(Clone, Debug)]
@@ -55,7 +55,7 @@ impl LearningRateSweep {
     pub(super) fn has_diverged(&self) -> bool {
         let has_risen = |last: &SweepPoint| {
             let (start, lowest) = (self.points[0].smoothed, self.points[self.lowest].smoothed);
-            self.points.len() > 2 * REACH && last.smoothed > start.max(lowest + 3.0 * lowest.abs())
+            self.points.len() > 2 * HALF_WINDOW && last.smoothed > start.max(lowest + 3.0 * lowest.abs())
         };
         !self.is_finite || self.points.last().is_some_and(has_risen)
     }
@@ -71,11 +71,11 @@ impl LearningRateSweep {
     }
 
     fn steepest(&self) -> Option<&SweepPoint> {
-        // The first points are hardly smoothed, so their noise would pass for a slope.
+        // The first points are hardly smoothed, so their noise could be mistaken for a slope.
         let settled = self.points.get(self.points.len() / 10..=self.lowest)?;
         let falls = settled
-            .windows(2 * REACH + 1)
-            .map(|near| (near[0].smoothed - near[2 * REACH].smoothed, &near[REACH]));
+            .windows(2 * HALF_WINDOW + 1)
+            .map(|near| (near[0].smoothed - near[2 * HALF_WINDOW].smoothed, &near[HALF_WINDOW]));
         falls.filter(|(fall, _)| *fall > 0.0).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, point)| point)
     }
 

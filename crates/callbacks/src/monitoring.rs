@@ -1,17 +1,17 @@
-//! What callbacks wait for: a score, or the end of an interval.
+//! Helpers for callbacks that monitor a score or act at an interval.
 
 use anyhow::Result;
 use fulmen_core::internal::refuse;
 use fulmen_core::metrics::Monitor;
 use fulmen_core::{Context, Span, StepReport};
 
-/// Whether this step reports scores however often values are logged.
-pub(crate) fn is_milestone(report: &StepReport) -> bool {
+/// Such a step reports scores even if it is not a log step.
+pub(crate) fn validates_or_ends_epoch(report: &StepReport) -> bool {
     report.validates() || report.ends_epoch()
 }
 
 /// This step's score. It is rank 0's on every rank, since a value that a hook logs may differ.
-pub(crate) fn agreed_score(ctx: &Context, monitor: &Monitor) -> Result<Option<f64>> {
+pub(crate) fn broadcast_score(ctx: &Context, monitor: &Monitor) -> Result<Option<f64>> {
     let own = if ctx.is_global_zero() { monitor.read(ctx.metrics())? } else { None };
     Ok(ctx.broadcast(own)?)
 }

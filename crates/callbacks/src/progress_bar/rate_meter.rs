@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use crate::text::{clock, number};
 
-/// It starts from the count that was already done, so that a resumed run's rate is its own.
+/// Measures only the work since its start, so that a resumed run's rate leaves out the earlier steps.
 #[derive(Clone, Copy)]
-pub(super) struct Pace {
+pub(super) struct RateMeter {
     start: Instant,
     done_at_start: u64,
 }
 
-impl Pace {
+impl RateMeter {
     pub(super) fn starting_at(done: u64) -> Self {
         Self { start: Instant::now(), done_at_start: done }
     }

@@ -1,4 +1,4 @@
-//! The checkpoints that one callback keeps, and which of them gives way to a new one.
+//! The checkpoints that one callback keeps, and which of them a new one evicts.
 
 use std::collections::BTreeSet;
 
@@ -21,18 +21,18 @@ pub struct KeptCheckpoint {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Shelf {
+pub(super) struct TopK {
     /// Oldest first.
     pub(super) kept: Vec<KeptCheckpoint>,
     pub(super) best: Option<KeptCheckpoint>,
 }
 
-impl Shelf {
+impl TopK {
     pub(super) fn insert(&mut self, new: KeptCheckpoint) {
         self.kept.insert(self.kept.partition_point(|kept| kept.step <= new.step), new);
     }
 
-    /// Takes out the checkpoint of this very step and score.
+    /// Removes and returns the checkpoint with exactly this step and score.
     pub(super) fn take(&mut self, step: u64, score: Option<f64>) -> Option<KeptCheckpoint> {
         let is_same = |kept: &KeptCheckpoint| {
             kept.step == step && kept.score.map(f64::to_bits) == score.map(f64::to_bits)
