@@ -20,7 +20,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 pub(crate) struct Appender {
     path: PathBuf,
     buffer: Arc<Mutex<Buffer>>,
-    /// Dropping it ends the timer.
+    /// Dropping this sender ends the timer thread.
     _timer: mpsc::Sender<()>,
 }
 
@@ -28,7 +28,7 @@ pub(crate) struct Appender {
 struct Buffer {
     file: File,
     bytes: Vec<u8>,
-    /// Where the newest record starts, while all of it is still here.
+    /// Where the newest record starts in `bytes`, as long as none of it has been written.
     newest: Option<usize>,
 }
 
@@ -60,7 +60,7 @@ impl Appender {
         let shared = Arc::clone(&buffer);
         thread::Builder::new().name("fulmen-log".into()).spawn(move || {
             while dropped.recv_timeout(LONGEST_WAIT) == Err(RecvTimeoutError::Timeout) {
-                // An error that lasts is met again, and reported, by the next `flush`.
+                // If the error persists, the next `flush` meets it again and reports it.
                 _ = lock(&shared).write_out();
             }
         })?;

@@ -36,8 +36,8 @@ pub(crate) fn truncate(path: &Path, length: u64) -> Result<()> {
     Ok(copy.commit()?)
 }
 
-/// Where a logger may replace a file: `path`, or if that is someone else's, `NAME.1.EXTENSION` and so on.
-/// `is_own` judges a file by its first bytes.
+/// The path that a logger may overwrite: `path`, or `NAME.1.EXTENSION` and so on if another program wrote
+/// that file. `is_own` recognizes the logger's file by its first bytes.
 pub(crate) fn own_path(path: &Path, is_own: impl Fn(&[u8]) -> bool) -> PathBuf {
     let is_free = |path: &Path| {
         let mut start = Vec::new();

@@ -1,6 +1,6 @@
 //! Every metric's series, and `.curves.json`, which keeps them for a resume.
 //!
-//! The file's first line has all the series, and each later line what a save found changed.
+//! The file's first line has all the series, and each later line has the changes of one save.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -45,7 +45,7 @@ impl History {
                 }
                 // A kill cut this save short, so no checkpoint followed it.
                 Err(error) if error.is_eof() && index > 0 => break,
-                // A picture is not worth refusing to resume for.
+                // Damage only warns, because a gap in the picture is no reason to refuse a resume.
                 Err(error) => {
                     tracing::warn!("{} is damaged ({error}), so the curves will lack steps", path.display());
                     break;

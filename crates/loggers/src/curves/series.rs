@@ -7,15 +7,15 @@ const MOST_POINTS: usize = 512;
 #[derive(Debug, Default)]
 pub(super) struct Series {
     points: Vec<Point>,
-    /// How many values a point gathers. It doubles whenever the points run out.
+    /// How many values are merged into a point. It doubles whenever there are too many points.
     stride: u64,
     /// The newest value, if it is finite and no rewind has taken it.
     latest: Option<f64>,
-    /// How many of the first points are as the last save had them.
+    /// How many of the first points are unchanged since the last save.
     saved: usize,
 }
 
-/// What turns a series as last saved into the present one.
+/// The changes to a series since the last save.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Change {
     /// How many points stay before `points`. Files of version 0.1.0 lack it.
@@ -70,7 +70,7 @@ impl Series {
         }
     }
 
-    /// A point that straddles `step` goes too, which leaves a gap of a pixel or so.
+    /// Drops the points after `step`. One that straddles it goes too, which leaves a gap of a pixel or so.
     pub(super) fn rewind(&mut self, step: u64) {
         while self.points.pop_if(|point| point.last_step > step).is_some() {
             self.latest = None;
@@ -114,7 +114,7 @@ impl Point {
 impl Spread {
     fn join(self, other: Self) -> Self {
         let (count, min, max) = (self.count + other.count, self.min.min(other.min), self.max.max(other.max));
-        // Weighting each part, and not their sum, cannot overflow by more than rounding.
+        // The means are weighted before they are added, because the plain sum could overflow.
         let part = |spread: Self| spread.mean * (spread.count as f64 / count as f64);
         Self { count, mean: (part(self) + part(other)).max(min).min(max), min, max }
     }

@@ -26,16 +26,16 @@ pub(super) struct Client {
 
 #[derive(Clone, Debug)]
 struct Sender {
-    /// It holds the client's certificate.
+    /// The client's certificate, if any, is in the agent.
     agent: Agent,
     authorization: Option<HeaderValue>,
 }
 
 pub(super) enum Failure {
     /// The same request may work later.
-    Away(String),
+    Unavailable(String),
     /// The server failed at this request, and may always do so.
-    Faulty(String),
+    ServerError(String),
     /// `code` is MLflow's `error_code`, if the answer came from MLflow.
     Refused { code: String, reason: String },
 }
@@ -52,7 +52,7 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Away(reason) | Self::Faulty(reason) | Self::Refused { reason, .. }) = self;
+        let (Self::Unavailable(reason) | Self::ServerError(reason) | Self::Refused { reason, .. }) = self;
         f.write_str(reason)
     }
 }
@@ -61,7 +61,7 @@ impl Client {
     pub(super) fn new(uri: &str, environment: &Environment, variable: Variables) -> Result<Self, String> {
         let uri = uri.trim().trim_end_matches('/');
         if uri.contains('@') {
-            // The address appears in warnings.
+            // A password in the address would appear in warnings.
             let fix = "use MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD";
             return Err(format!("the MLflow address must not hold a user or password; {fix}"));
         }
@@ -121,7 +121,8 @@ impl Client {
         body: impl ureq::AsSendBody + Copy,
     ) -> Result<Value, Failure> {
         let mut uri: Uri = format!("{}/api/2.0/{path}", self.uri).parse().map_err(Failure::refused)?;
-        // It stays false on the way back, or another server could choose what the credentials are used for.
+        // Once false, this stays false even after a redirect back. Otherwise another server could choose what
+        // the credentials are used for.
         let mut has_credentials = true;
         for _ in 0..=MOST_REDIRECTS {
             let sender = if has_credentials { &self.authenticated } else { &self.anonymous };
@@ -134,11 +135,12 @@ impl Client {
                     request = request.header(name, value);
                 }
             }
-            let response = sender.agent.run(request.body(body).map_err(Failure::refused)?).map_err(away)?;
+            let response =
+                sender.agent.run(request.body(body).map_err(Failure::refused)?).map_err(unavailable)?;
             let Some(next) = self.redirect(method, &uri, &response)? else {
-                let detour =
+                let redirect_note =
                     || format!(", after a redirect to {} without credentials", redirect::shown(&uri));
-                return answer(response, &if has_credentials { String::new() } else { detour() });
+                return answer(response, &if has_credentials { String::new() } else { redirect_note() });
             };
             has_credentials &= redirect::keeps_credentials(&uri, &next);
             uri = next;
@@ -172,27 +174,28 @@ impl Client {
     }
 }
 
-fn away(error: ureq::Error) -> Failure {
-    Failure::Away(error.to_string())
+fn unavailable(error: ureq::Error) -> Failure {
+    Failure::Unavailable(error.to_string())
 }
 
-/// `detour` ends the reason for a failure.
-fn answer(mut response: Response<ureq::Body>, detour: &str) -> Result<Value, Failure> {
-    let body = response.body_mut().read_to_vec().map_err(away)?;
+/// `redirect_note` is appended to the reason for a failure.
+fn answer(mut response: Response<ureq::Body>, redirect_note: &str) -> Result<Value, Failure> {
+    let body = response.body_mut().read_to_vec().map_err(unavailable)?;
     let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
     let text = String::from_utf8_lossy(&body);
     let field = |name: &str| answer[name].as_str().unwrap_or_default();
-    let reason = format!("{} {:.300}", response.status(), field("message")).trim_end().to_owned() + detour;
+    let reason =
+        format!("{} {:.300}", response.status(), field("message")).trim_end().to_owned() + redirect_note;
     match response.status().as_u16() {
-        // MLflow's own client takes these two texts too. Any other may be a proxy's login page.
+        // MLflow's own client also accepts these two bodies. Any other text may be a proxy's login page.
         200..300 if answer.is_object() || matches!(text.trim(), "" | "200 OK") => Ok(answer),
-        200..300 => Err(Failure::refused(format!("the answer is not MLflow's{detour}"))),
+        200..300 => Err(Failure::refused(format!("the answer is not MLflow's{redirect_note}"))),
         // Repeating this upload would hold up the metrics for good.
         503 if text.contains("--no-serve-artifacts") => {
             Err(Failure::refused("it runs with --no-serve-artifacts"))
         }
-        408 | 429 | 502..=504 => Err(Failure::Away(reason)),
-        500 => Err(Failure::Faulty(reason)),
+        408 | 429 | 502..=504 => Err(Failure::Unavailable(reason)),
+        500 => Err(Failure::ServerError(reason)),
         _ => Err(Failure::Refused { code: field("error_code").to_owned(), reason }),
     }
 }

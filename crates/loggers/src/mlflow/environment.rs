@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::run::{Experiment, Naming};
+use super::run::{Experiment, RunSettings};
 use crate::encode::plain_text;
 
 /// Looks up an environment variable.
@@ -25,11 +25,11 @@ pub(super) fn variable(name: &str) -> Option<String> {
 }
 
 pub(super) struct Environment {
-    pub(super) naming: Naming,
+    pub(super) settings: RunSettings,
     pub(super) workspace: Option<String>,
     pub(super) timeout: Duration,
     pub(super) follows_redirects: bool,
-    /// About the variables that are set and not obeyed. None is worth failing a run for.
+    /// One for each variable that is set but ignored. None of them is a reason to fail the run.
     pub(super) warnings: Vec<String>,
 }
 
@@ -69,14 +69,14 @@ impl Environment {
         };
         let experiment = variable("MLFLOW_EXPERIMENT_NAME").map(Experiment::Named);
         let experiment = experiment.or_else(|| variable("MLFLOW_EXPERIMENT_ID").map(Experiment::Id));
-        let naming = Naming {
+        let settings = RunSettings {
             experiment: experiment.unwrap_or(default),
             run: None,
             run_id: trimmed("MLFLOW_RUN_ID"),
             tags: tags.into_iter().flatten().map(|(name, value)| (name, plain_text(&value))).collect(),
         };
         Self {
-            naming,
+            settings,
             workspace,
             timeout: Duration::from_secs(seconds.map_or(120, NonZeroU32::get).into()),
             follows_redirects: variable("MLFLOW_ALLOW_HTTP_REDIRECTS")

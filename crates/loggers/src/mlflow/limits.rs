@@ -13,7 +13,7 @@ const LONGEST_KEY: usize = 250;
 /// The limit for a param, which is below that for a tag.
 const LONGEST_VALUE: usize = 6000;
 
-/// Splits `entries` into requests' worth.
+/// Splits `entries` into batches that each fit in one request.
 pub(super) fn batches(mut entries: &[Value], most: usize) -> impl Iterator<Item = &[Value]> {
     std::iter::from_fn(move || {
         let mut bytes = 0;
@@ -26,7 +26,7 @@ pub(super) fn batches(mut entries: &[Value], most: usize) -> impl Iterator<Item 
     })
 }
 
-/// `name` if MLflow allows it, and otherwise a likeness with a checksum that keeps it apart from others.
+/// `name` if MLflow allows it. Otherwise a sanitized name, with a checksum to keep it unique.
 pub(super) fn key(name: &str) -> String {
     // Colons are left out, since a server on Windows refuses them.
     static FORBIDDEN: LazyLock<Regex> =
@@ -35,23 +35,23 @@ pub(super) fn key(name: &str) -> String {
     if is_path && name.len() <= LONGEST_KEY && !FORBIDDEN.is_match(name) {
         return name.to_owned();
     }
-    let likeness = FORBIDDEN.replace_all(name, "_");
-    marked(&if is_path { likeness } else { likeness.replace(['.', '/'], "_").into() }, name)
+    let sanitized = FORBIDDEN.replace_all(name, "_");
+    with_checksum(&if is_path { sanitized } else { sanitized.replace(['.', '/'], "_").into() }, name)
 }
 
 /// A folder name for `name` that needs no escaping in a URL.
 pub(super) fn folder(name: &str) -> String {
-    let likeness = name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
-    if likeness == name && (1..=LONGEST_KEY).contains(&name.len()) {
-        likeness
+    let sanitized = name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
+    if sanitized == name && (1..=LONGEST_KEY).contains(&name.len()) {
+        sanitized
     } else {
-        marked(&likeness, name)
+        with_checksum(&sanitized, name)
     }
 }
 
-fn marked(likeness: &str, name: &str) -> String {
+fn with_checksum(sanitized: &str, name: &str) -> String {
     let mark = format!("-{:08x}", crc32fast::hash(name.as_bytes()));
-    format!("{}{mark}", &likeness[..likeness.floor_char_boundary(LONGEST_KEY - mark.len())])
+    format!("{}{mark}", &sanitized[..sanitized.floor_char_boundary(LONGEST_KEY - mark.len())])
 }
 
 pub(super) fn value(text: &str) -> &str {

@@ -4,10 +4,10 @@ mod client;
 mod credentials;
 mod environment;
 mod limits;
-mod outbox;
-mod pointer;
+mod queue;
 mod redirect;
 mod run;
+mod run_id_file;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -22,17 +22,17 @@ use fulmen_core::logger::{Image, Logger, RunInfo, Stamp, Status};
 
 use self::client::Client;
 use self::environment::{Environment, variable};
-use self::outbox::{Content, Message, Outbox, Scalars};
-use self::pointer::Pointer;
-use self::run::{Experiment, Naming};
+use self::queue::{Content, Message, Queue, Scalars};
+use self::run::{Experiment, RunSettings};
+use self::run_id_file::RunIdFile;
 use crate::encode::{plain_text, unix_time};
 use crate::opened;
 
 /// Sends hyper-parameters, metrics, text and images to an MLflow tracking server.
 ///
-/// A background thread does the sending and retries while the server is away, so no call waits for
-/// the network except `close`, for at most [`close_timeout`](Self::close_timeout). What the server
-/// refuses, and what does not fit in a queue of 64 MiB, is dropped with a warning.
+/// A background thread sends, and retries while the server is unavailable, so no call waits for the network
+/// except `close`, for at most [`close_timeout`](Self::close_timeout). What the server refuses, and what does
+/// not fit in a queue of 64 MiB, is dropped with a warning.
 ///
 /// The run folder's `mlflow.json` names the MLflow run, which a resume continues. MLflow cannot delete
 /// metrics, so a step that runs again after a kill may be there twice.
@@ -45,11 +45,11 @@ use crate::opened;
 #[derive(Debug)]
 pub struct MlflowLogger {
     client: Client,
-    naming: Naming,
+    settings: RunSettings,
     close_timeout: Duration,
-    /// They wait for `open`, which only rank 0 calls.
+    /// Logged by `open`, so that only rank 0 prints them.
     warnings: Vec<String>,
-    outbox: Option<Arc<Outbox>>,
+    queue: Option<Arc<Queue>>,
 }
 
 impl MlflowLogger {
@@ -63,10 +63,10 @@ impl MlflowLogger {
         let environment = Environment::read(variable);
         Ok(Self {
             client: Client::new(uri, &environment, variable).map_err(Error::Config)?,
-            naming: environment.naming,
+            settings: environment.settings,
             close_timeout: Duration::from_secs(5),
             warnings: environment.warnings,
-            outbox: None,
+            queue: None,
         })
     }
 
@@ -78,19 +78,19 @@ impl MlflowLogger {
 
     /// Puts new runs in this experiment, and creates it if need be. Otherwise they go in `Default`.
     pub fn experiment(mut self, name: impl Into<String>) -> Self {
-        self.naming.experiment = Experiment::Named(name.into());
+        self.settings.experiment = Experiment::Named(name.into());
         self
     }
 
     /// Names new runs, and the one in `MLFLOW_RUN_ID`. Otherwise new runs take the run folder's name.
     pub fn run_name(mut self, name: impl Into<String>) -> Self {
-        self.naming.run = Some(name.into());
+        self.settings.run = Some(name.into());
         self
     }
 
     /// Sets a tag on the run.
     pub fn tag(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.naming.tags.insert(name.into(), value.into());
+        self.settings.tags.insert(name.into(), value.into());
         self
     }
 
@@ -101,13 +101,13 @@ impl MlflowLogger {
     }
 
     fn send(&mut self, message: Message) -> Result<()> {
-        opened(&mut self.outbox)?.push(message);
+        opened(&mut self.queue)?.push(message);
         Ok(())
     }
 
     fn abandon(&mut self) {
-        if let Some(outbox) = self.outbox.take() {
-            outbox.abandon();
+        if let Some(queue) = self.queue.take() {
+            queue.abandon();
         }
     }
 }
@@ -115,17 +115,17 @@ impl MlflowLogger {
 impl Logger for MlflowLogger {
     fn open(&mut self, run: &RunInfo) -> Result<()> {
         self.abandon();
-        let outbox = Arc::new(Outbox::default());
+        let queue = Arc::new(Queue::default());
         for warning in self.warnings.drain(..) {
             tracing::warn!("{warning}");
         }
-        let (client, mut naming, pointer) =
-            (self.client.clone(), self.naming.clone(), Pointer::open(&run.dir)?);
-        naming.run_id = naming.run_id.filter(|_| is_first_folder(&run.dir));
-        let shared = Arc::clone(&outbox);
-        let work = move || worker::deliver(&shared, &client, &naming, &pointer);
+        let (client, mut settings, run_id_file) =
+            (self.client.clone(), self.settings.clone(), RunIdFile::open(&run.dir)?);
+        settings.run_id = settings.run_id.filter(|_| is_first_folder(&run.dir));
+        let shared = Arc::clone(&queue);
+        let work = move || worker::send_all(&shared, &client, &settings, &run_id_file);
         thread::Builder::new().name("fulmen-mlflow".into()).spawn(work)?;
-        self.outbox = Some(outbox);
+        self.queue = Some(queue);
         Ok(())
     }
 
@@ -156,7 +156,7 @@ impl Logger for MlflowLogger {
     }
 
     fn close(&mut self, status: Status) -> Result<()> {
-        if self.outbox.as_ref().is_some_and(|outbox| !outbox.finish(status, self.close_timeout)) {
+        if self.queue.as_ref().is_some_and(|queue| !queue.finish(status, self.close_timeout)) {
             tracing::warn!(
                 "the MLflow server at {} has not taken the rest of this run within {:?}, so it is dropped",
                 self.client.uri(),

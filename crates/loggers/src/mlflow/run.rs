@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::client::{Client, Failure};
-use super::pointer::Pointer;
+use super::run_id_file::RunIdFile;
 use super::{limits, now};
 
 const MISSING: &str = "RESOURCE_DOES_NOT_EXIST";
@@ -18,7 +18,7 @@ pub(super) enum Experiment {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Naming {
+pub(super) struct RunSettings {
     pub(super) experiment: Experiment,
     pub(super) run: Option<String>,
     /// The run that a launcher has made, from `MLFLOW_RUN_ID`.
@@ -36,22 +36,23 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn find_or_create(
         client: &Client,
-        naming: &Naming,
-        pointer: &Pointer,
+        settings: &RunSettings,
+        run_id_file: &RunIdFile,
     ) -> Result<Self, Failure> {
-        let saved = pointer.path.display().to_string();
+        let saved = run_id_file.path.display().to_string();
         let mut found =
-            Self::resume(client, naming.run_id.as_deref(), "MLFLOW_RUN_ID", naming.run.as_deref())?;
+            Self::resume(client, settings.run_id.as_deref(), "MLFLOW_RUN_ID", settings.run.as_deref())?;
         if found.is_none() {
-            found = Self::resume(client, pointer.run_id.as_deref(), &saved, None)?;
-        } else if let Some(earlier) = pointer.run_id.as_ref().filter(|&id| Some(id) != naming.run_id.as_ref())
+            found = Self::resume(client, run_id_file.run_id.as_deref(), &saved, None)?;
+        } else if let Some(earlier) =
+            run_id_file.run_id.as_ref().filter(|&id| Some(id) != settings.run_id.as_ref())
         {
             tracing::warn!(
                 "MLFLOW_RUN_ID names another run than {saved}; the earlier steps are in {earlier:?}"
             );
         }
-        let run = found.map_or_else(|| Self::create(client, naming, &pointer.dir), Ok)?;
-        if let Err(error) = pointer.write(&run.id) {
+        let run = found.map_or_else(|| Self::create(client, settings, &run_id_file.dir), Ok)?;
+        if let Err(error) = run_id_file.write(&run.id) {
             tracing::warn!("{error}, so a resume will start another MLflow run");
         }
         Ok(run)
@@ -88,11 +89,11 @@ impl Run {
         Ok(Some(run))
     }
 
-    fn create(client: &Client, naming: &Naming, dir: &Path) -> Result<Self, Failure> {
+    fn create(client: &Client, settings: &RunSettings, dir: &Path) -> Result<Self, Failure> {
         let folder = dir.file_name().unwrap_or_default().to_string_lossy();
         let request = json!({
-            "experiment_id": experiment_id(client, naming)?,
-            "run_name": limits::value(naming.run.as_deref().unwrap_or(&folder)),
+            "experiment_id": experiment_id(client, settings)?,
+            "run_name": limits::value(settings.run.as_deref().unwrap_or(&folder)),
             "start_time": now(),
         });
         Self::read(&client.post("runs/create", &request)?["run"])
@@ -110,8 +111,8 @@ impl Run {
     }
 }
 
-fn experiment_id(client: &Client, naming: &Naming) -> Result<String, Failure> {
-    let name = match &naming.experiment {
+fn experiment_id(client: &Client, settings: &RunSettings) -> Result<String, Failure> {
+    let name = match &settings.experiment {
         Experiment::Id(id) => return Ok(id.clone()),
         Experiment::Named(name) => name,
     };

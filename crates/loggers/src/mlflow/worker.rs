@@ -1,4 +1,4 @@
-//! The thread that empties the outbox into the server.
+//! The thread that sends the queued messages to the server.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -10,49 +10,49 @@ use serde_json::{Value, json};
 use super::client::{Client, Failure};
 use super::limits::{self, MOST_METRICS, MOST_PARAMS_OR_TAGS};
 use super::now;
-use super::outbox::{Content, Message, Next, Outbox, Scalars};
-use super::pointer::Pointer;
-use super::run::{Naming, Run};
+use super::queue::{Content, Message, Next, Queue, Scalars};
+use super::run::{Run, RunSettings};
+use super::run_id_file::RunIdFile;
 use crate::encode::{json_number, png};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-/// Past this, a request that the server fails at is dropped, so that it does not hold up the others.
-const MOST_FAULTS: usize = 5;
+/// A request is dropped after this many retries on a server error, so that it does not block the others.
+const MOST_SERVER_ERRORS: usize = 5;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) fn deliver(outbox: &Outbox, client: &Client, naming: &Naming, pointer: &Pointer) {
-    let courier = Courier { outbox, client, warned: RefCell::default() };
-    // Nothing can be sent without the run, so it is worth any number of tries.
-    let find_run = || match Run::find_or_create(client, naming, pointer) {
-        Err(Failure::Faulty(reason)) => Err(Failure::Away(reason)),
+pub(super) fn send_all(queue: &Queue, client: &Client, settings: &RunSettings, run_id_file: &RunIdFile) {
+    let sender = RetryingClient { queue, client, warned: RefCell::default() };
+    // Nothing can be sent without the run, so even server errors are retried without limit.
+    let find_run = || match Run::find_or_create(client, settings, run_id_file) {
+        Err(Failure::ServerError(reason)) => Err(Failure::Unavailable(reason)),
         outcome => outcome,
     };
-    if let Some(run) = courier.insist("the run", find_run) {
-        Worker { courier, run }.work(naming);
+    if let Some(run) = sender.retry("the run", find_run) {
+        Worker { sender, run }.work(settings);
     }
-    outbox.abandon();
+    queue.abandon();
 }
 
-struct Courier<'a> {
-    outbox: &'a Outbox,
+struct RetryingClient<'a> {
+    queue: &'a Queue,
     client: &'a Client,
     warned: RefCell<BTreeSet<&'static str>>,
 }
 
-impl Courier<'_> {
-    /// Repeats a request while the server is away. `None` means that it was refused or abandoned.
-    fn insist<T>(&self, what: &'static str, request: impl Fn() -> Result<T, Failure>) -> Option<T> {
-        let (uri, mut pause, mut faults) = (self.client.uri(), Duration::ZERO, 0);
-        while self.outbox.pause(pause) {
+impl RetryingClient<'_> {
+    /// Repeats a request while the server is unavailable. `None` means that it was refused or abandoned.
+    fn retry<T>(&self, what: &'static str, request: impl Fn() -> Result<T, Failure>) -> Option<T> {
+        let (uri, mut pause, mut server_errors) = (self.client.uri(), Duration::ZERO, 0);
+        while self.queue.pause(pause) {
             match request() {
                 Ok(answer) => return Some(answer),
-                Err(Failure::Away(reason)) => {
+                Err(Failure::Unavailable(reason)) => {
                     self.warn_once(
                         "away",
                         format!("cannot reach MLflow at {uri} ({reason}); will keep trying"),
                     );
                 }
-                Err(Failure::Faulty(_)) if faults < MOST_FAULTS => faults += 1,
+                Err(Failure::ServerError(_)) if server_errors < MOST_SERVER_ERRORS => server_errors += 1,
                 Err(refusal) => {
                     self.warn_once(what, format!("MLflow at {uri} refused {what}: {refusal}"));
                     break;
@@ -71,16 +71,16 @@ impl Courier<'_> {
 }
 
 struct Worker<'a> {
-    courier: Courier<'a>,
+    sender: RetryingClient<'a>,
     run: Run,
 }
 
 impl Worker<'_> {
-    fn work(&mut self, naming: &Naming) {
-        let tags: Vec<_> = naming.tags.iter().map(|(name, value)| pair(name, value)).collect();
+    fn work(&mut self, settings: &RunSettings) {
+        let tags: Vec<_> = settings.tags.iter().map(|(name, value)| pair(name, value)).collect();
         self.log_batches("tags", &tags, MOST_PARAMS_OR_TAGS);
         loop {
-            match self.courier.outbox.next() {
+            match self.sender.queue.next() {
                 Next::Send(messages) => self.send(messages),
                 Next::End(status) => return self.end(status),
                 Next::Abandon => return,
@@ -129,7 +129,7 @@ impl Worker<'_> {
     fn log_batches(&self, kind: &'static str, entries: &[Value], most: usize) {
         for batch in limits::batches(entries, most) {
             let request = json!({ "run_id": self.run.id, kind: batch });
-            self.courier.insist(kind, || self.courier.client.post("runs/log-batch", &request));
+            self.sender.retry(kind, || self.sender.client.post("runs/log-batch", &request));
         }
     }
 
@@ -137,15 +137,15 @@ impl Worker<'_> {
         let Some(root) = &self.run.artifacts else {
             let warning =
                 "MLflow gets no text or images, since its server does not serve this run's artifacts";
-            return self.courier.warn_once("artifacts", warning.to_owned());
+            return self.sender.warn_once("artifacts", warning.to_owned());
         };
         let (kind, extension, bytes) = match content {
             Content::Text(text) => ("text", "txt", Ok(text.into_bytes())),
             Content::Image(image) => ("images", "png", png(&image)),
         };
         let path = format!("{root}/{kind}/{}/step-{step:09}.{extension}", limits::folder(name));
-        self.courier
-            .insist(kind, || self.courier.client.upload(&path, bytes.as_ref().map_err(Failure::refused)?));
+        self.sender
+            .retry(kind, || self.sender.client.upload(&path, bytes.as_ref().map_err(Failure::refused)?));
     }
 
     fn end(&self, status: Status) {
@@ -155,7 +155,7 @@ impl Worker<'_> {
             _ => "FAILED",
         };
         let request = json!({ "run_id": self.run.id, "status": status, "end_time": now() });
-        self.courier.insist("the status", || self.courier.client.post("runs/update", &request));
+        self.sender.retry("the status", || self.sender.client.post("runs/update", &request));
     }
 }
 

@@ -60,7 +60,7 @@ impl Format for Columns {
     fn read(&mut self, file: File, path: &Path) -> Result<Rows<usize>> {
         // Some spreadsheets drop the leading `'` when they save.
         let restored =
-            |title: &str| if title.starts_with('\'') { title.into() } else { guarded(title.into()) };
+            |title: &str| if title.starts_with('\'') { title.into() } else { with_text_prefix(title.into()) };
         Ok(Box::new(Reader::new(file, path, |title| self.titled(restored(title)))?))
     }
 
@@ -99,11 +99,11 @@ fn title(name: &str) -> String {
             _ => title.push(letter),
         }
     }
-    guarded(title)
+    with_text_prefix(title)
 }
 
 /// Keeps a spreadsheet from reading a title as a formula, a number or a date.
-fn guarded(title: String) -> String {
+fn with_text_prefix(title: String) -> String {
     let is_word = title.starts_with(|first: char| first.is_alphabetic() || first == '_');
     if is_word && title != "step" && title != "epoch" { title } else { format!("'{title}") }
 }

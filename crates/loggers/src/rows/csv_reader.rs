@@ -1,4 +1,4 @@
-//! Reads `metrics.csv` back, also after a kill or a spreadsheet has been at it.
+//! Reads `metrics.csv` back, also after a kill has cut it short or a spreadsheet has saved it.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -20,7 +20,7 @@ pub(super) struct Reader {
     records: csv::Reader<BufReader<File>>,
     delimiter: u8,
     /// The file's length, if its last line has no ending.
-    open_end: Option<u64>,
+    unterminated_length: Option<u64>,
     /// The key of each column after `step` and `epoch`.
     keys: Vec<usize>,
 }
@@ -28,13 +28,14 @@ pub(super) struct Reader {
 impl Reader {
     /// Reads the header, and asks `key_of` about each metric's title.
     pub(super) fn new(mut file: File, path: &Path, mut key_of: impl FnMut(&str) -> usize) -> Result<Self> {
-        let open_end = open_end(&mut file).map_err(cannot("read", path))?;
+        let unterminated_length = unterminated_length(&mut file).map_err(cannot("read", path))?;
         let mut file = BufReader::new(file);
-        let delimiter = after_first_title(file.fill_buf().map_err(cannot("read", path))?).unwrap_or(b',');
+        let delimiter = find_delimiter(file.fill_buf().map_err(cannot("read", path))?).unwrap_or(b',');
         let mut builder = ReaderBuilder::new();
         builder.delimiter(delimiter).has_headers(false).flexible(true).trim(Trim::All);
         let records = builder.from_reader(file);
-        let mut reader = Self { path: path.to_owned(), records, delimiter, open_end, keys: Vec::new() };
+        let mut reader =
+            Self { path: path.to_owned(), records, delimiter, unterminated_length, keys: Vec::new() };
 
         let Some((line, header)) = reader.next_record()? else { return Ok(reader) };
         let refuse = |cause: &str| refusal(path, line, cause);
@@ -73,11 +74,11 @@ impl Reader {
     fn next_row(&mut self) -> Result<Option<(u64, Row<usize>)>> {
         let Some((line, record)) = self.next_record()? else { return Ok(None) };
         let row = self.parse(&record);
-        // Some programs save without a last line ending, so a whole row stays. If a kill cut only its
-        // last digits, it is newer than every checkpoint and the rewind drops it.
-        let is_unended = self.open_end == Some(self.records.position().byte());
+        // Some programs save with no last line ending, so a complete last row is kept. If a kill cut only its
+        // last digits, the row is newer than every checkpoint, and the rewind drops it.
+        let is_unterminated = self.unterminated_length == Some(self.records.position().byte());
         let is_partial = row.is_err() || record.len() < self.keys.len() + 2;
-        if is_unended && is_partial && record.as_slice().iter().all(|byte| NUMBER_BYTES.contains(byte)) {
+        if is_unterminated && is_partial && record.as_slice().iter().all(|byte| NUMBER_BYTES.contains(byte)) {
             tracing::warn!("{}: dropping line {line}, which is cut short", self.path.display());
             return Ok(None);
         }
@@ -113,13 +114,13 @@ impl Iterator for Reader {
 }
 
 /// The first title is always `step`, so the delimiter needs no detection: it is the mark after that.
-fn after_first_title(start: &[u8]) -> Option<u8> {
+fn find_delimiter(start: &[u8]) -> Option<u8> {
     let text = String::from_utf8_lossy(start);
     let mark = text.split_once("step")?.1.trim_start_matches(['"', ' ']).bytes().next()?;
     (mark == b'\t' || mark.is_ascii_punctuation()).then_some(mark)
 }
 
-fn open_end(file: &mut File) -> io::Result<Option<u64>> {
+fn unterminated_length(file: &mut File) -> io::Result<Option<u64>> {
     let length = file.metadata()?.len();
     let mut last = [b'\n'];
     if length > 0 {

@@ -68,7 +68,7 @@ struct Row<K> {
 }
 
 impl<K: Ord> Row<K> {
-    fn absorb(&mut self, newer: Self) {
+    fn merge(&mut self, newer: Self) {
         let replaced: BTreeSet<_> = newer.values.iter().map(|(key, _)| key).collect();
         self.values.retain(|(key, _)| !replaced.contains(key));
         self.values.extend(newer.values);
@@ -78,7 +78,7 @@ impl<K: Ord> Row<K> {
 /// A file's rows, each with its line number.
 type Rows<K> = Box<dyn Iterator<Item = Result<(u64, Row<K>)>>>;
 
-/// How rows are spelt in a file.
+/// A file format for rows.
 trait Format: Default {
     /// What identifies a metric in a row.
     type Key: Clone + Ord;
@@ -90,7 +90,7 @@ trait Format: Default {
         0
     }
 
-    /// Reads a file of any length lazily, less a last line that a kill cut short.
+    /// Reads the rows lazily, and skips a last line that a kill cut short.
     fn read(&mut self, file: File, path: &Path) -> Result<Rows<Self::Key>>;
 
     fn header(&self) -> Result<Vec<u8>> {
@@ -122,8 +122,8 @@ impl<F: Format> RowFile<F> {
         let mut format = F::default();
         let backup = backup_path(&path);
         let rows = open_if_present(&backup)?.map(|file| format.read(file, &backup)).transpose()?;
-        let rescued = rows.into_iter().flatten().next().transpose()?.map(|(_, row)| row);
-        let last = rewrite(&path, &mut format, u64::MAX, rescued)?;
+        let backed_up = rows.into_iter().flatten().next().transpose()?.map(|(_, row)| row);
+        let last = rewrite(&path, &mut format, u64::MAX, backed_up)?;
         if backup.exists() {
             fs::remove_file(&backup).map_err(cannot("remove", &backup))?;
         }
@@ -140,7 +140,7 @@ impl<F: Format> RowFile<F> {
             Some(last) if row.at.step < last.at.step => self.rewrite(u64::MAX, Some(row)),
             Some(last) if row.at.step == last.at.step => {
                 let old = self.format.line(last)?;
-                last.absorb(row);
+                last.merge(row);
                 let new = self.format.line(last)?;
                 if self.out.amend(&new) || self.replace_last_line(&old, &new)? {
                     return Ok(());
@@ -151,15 +151,15 @@ impl<F: Format> RowFile<F> {
         }
     }
 
-    /// Spares a copy of the file, which a stream would need in each epoch. Returns false if the file
-    /// does not end with `old`, as after an edit.
+    /// Replaces the last line in place. A run on a stream does this in each epoch, and would otherwise copy
+    /// the whole file each time. Returns false if the file does not end with `old`, as after an edit.
     fn replace_last_line(&mut self, old: &[u8], new: &[u8]) -> Result<bool> {
         self.out.flush()?;
         let Ok(Some(start)) = find_ending(&self.path, old) else { return Ok(false) };
         let backup = backup_path(&self.path);
         WholeFile::replace(&backup, &[&self.format.header()?, new].concat())?;
         truncate(&self.path, start)?;
-        // The path may lead to another file by now.
+        // `truncate` may have replaced a link by a copy, so the file is opened again.
         self.out = Appender::open(&self.path)?;
         self.out.append(new)?;
         self.out.flush()?;
@@ -217,7 +217,7 @@ fn rewrite<F: Format>(
             return Err(refusal(path, line, cause));
         }
         match addition.take_if(|addition| addition.at.step <= step) {
-            Some(addition) if addition.at.step == step => row.absorb(addition),
+            Some(addition) if addition.at.step == step => row.merge(addition),
             Some(addition) => keep(addition)?,
             None => {}
         }

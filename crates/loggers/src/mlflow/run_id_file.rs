@@ -10,16 +10,16 @@ use serde_json::{Value, json};
 
 use crate::files::{cannot, own_path};
 
-pub(super) struct Pointer {
+pub(super) struct RunIdFile {
     pub(super) dir: PathBuf,
-    /// The server may answer hours later, when another run's folder has the path.
+    /// Kept open to identify the folder. The server may answer hours later, when `dir` is another run's.
     folder: File,
     pub(super) path: PathBuf,
-    /// What it said when the logger was opened.
+    /// The id that the file held when the logger was opened.
     pub(super) run_id: Option<String>,
 }
 
-impl Pointer {
+impl RunIdFile {
     pub(super) fn open(dir: &Path) -> Result<Self> {
         let folder = File::open(dir).map_err(cannot("read", dir))?;
         let usual = dir.join("mlflow.json");
@@ -28,7 +28,7 @@ impl Pointer {
             saved.is_ok_and(|saved| saved.keys().eq(["run_id"]))
         };
         let path = own_path(&usual, is_own);
-        // A pointer that someone has added to is still followed.
+        // If a user has added keys to `mlflow.json`, it is not overwritten, but its id is still used.
         let run_id = run_id(&path).or_else(|| run_id(&usual));
         Ok(Self { dir: dir.to_owned(), folder, path, run_id })
     }

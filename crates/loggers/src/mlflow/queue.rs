@@ -11,7 +11,7 @@ use super::limits::MOST_METRICS;
 
 const MOST_BYTES: usize = 64 << 20;
 /// How long the worker lets metrics gather, so that fast steps share a request.
-const GATHERING: Duration = Duration::from_millis(500);
+const BATCH_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub(super) enum Message {
@@ -56,7 +56,7 @@ pub(super) enum Next {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Outbox {
+pub(super) struct Queue {
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -67,12 +67,12 @@ struct State {
     bytes: usize,
     has_overflowed: bool,
     ending: Option<Status>,
-    /// One side has left, so the other need not go on.
+    /// The logger or the worker has quit, so the other need not go on.
     is_abandoned: bool,
 }
 
-impl Outbox {
-    /// Never waits.
+impl Queue {
+    /// Never blocks: a message that does not fit is dropped.
     pub(super) fn push(&self, message: Message) {
         let (bytes, mut state) = (message.bytes(), self.lock());
         if state.is_abandoned {
@@ -86,7 +86,7 @@ impl Outbox {
         }
     }
 
-    /// Asks the worker to send what is left and end the run. Returns whether it left in time.
+    /// Asks the worker to send what is left and end the run. Returns whether it finished in time.
     pub(super) fn finish(&self, status: Status, timeout: Duration) -> bool {
         self.lock().ending = Some(status);
         self.changed.notify_all();
@@ -101,14 +101,14 @@ impl Outbox {
     /// Pauses before a retry, and returns whether to make it. The end of the run cuts a pause short.
     pub(super) fn pause(&self, time: Duration) -> bool {
         let was_ending = self.lock().ending.is_some();
-        let time = if was_ending { time.min(GATHERING) } else { time };
+        let time = if was_ending { time.min(BATCH_DELAY) } else { time };
         !self.wait(time, |state| state.is_abandoned || state.ending.is_some() != was_ending).is_abandoned
     }
 
-    /// The worker's next job, after a short wait if there is little to do. It may have no messages.
+    /// The worker's next job, after a short wait if little is queued. A `Send` may be empty.
     pub(super) fn next(&self) -> Next {
         let is_urgent = |state: &State| state.ending.is_some() || state.messages.len() >= MOST_METRICS;
-        let mut state = self.wait(GATHERING, |state| state.is_abandoned || is_urgent(state));
+        let mut state = self.wait(BATCH_DELAY, |state| state.is_abandoned || is_urgent(state));
         match state.ending {
             _ if state.is_abandoned => Next::Abandon,
             Some(status) if state.messages.is_empty() => Next::End(status),
@@ -137,11 +137,11 @@ mod tests {
 
     #[test]
     fn a_full_queue_drops_new_messages_until_it_is_read() {
-        let outbox = Outbox::default();
+        let queue = Queue::default();
         let content = || Content::Text("x".repeat(MOST_BYTES / 4));
-        let push = |step| outbox.push(Message::Artifact { step, name: String::new(), content: content() });
+        let push = |step| queue.push(Message::Artifact { step, name: String::new(), content: content() });
         let steps = || {
-            let Next::Send(messages) = outbox.next() else { panic!("the run has not ended") };
+            let Next::Send(messages) = queue.next() else { panic!("the run has not ended") };
             let step = |message| if let Message::Artifact { step, .. } = message { step } else { 0 };
             messages.into_iter().map(step).collect::<Vec<_>>()
         };
