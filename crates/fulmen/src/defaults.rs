@@ -32,7 +32,7 @@ impl Catalog for Standard {
     fn adapt(&self, options: &mut Options) -> Result<(), Error> {
         // The builder makes `single` without asking for a strategy.
         if options.strategy == "single" {
-            work_alone()?;
+            allow_single_process()?;
         }
         adapt_to_launcher(options)
     }
@@ -55,10 +55,10 @@ impl Catalog for Standard {
         devices: usize,
     ) -> Result<Arc<dyn Strategy>, Error> {
         if let Some(own) = own_strategy(&options.strategy, accelerator, devices)? {
-            return work_alone().and_then(|()| require_one_process(accelerator)).map(|()| own);
+            return allow_single_process().and_then(|()| require_one_process(accelerator)).map(|()| own);
         }
         Ok(match options.strategy.as_str() {
-            "auto" if devices == 1 => work_alone().map(|()| Arc::new(Single))?,
+            "auto" if devices == 1 => allow_single_process().map(|()| Arc::new(Single))?,
             "auto" => Arc::new(Parallel::named("ddp")?),
             name => Arc::new(Parallel::named(name)?),
         })
@@ -90,7 +90,7 @@ fn not_given<T: ?Sized>(
 }
 
 /// Refuses a run of one process in a spawned rank that should join its job instead.
-fn work_alone() -> Result<(), Error> {
+fn allow_single_process() -> Result<(), Error> {
     fulmen_collectives::internal::work_alone().map_err(|refusal| Error::Config(refusal.to_string()))
 }
 

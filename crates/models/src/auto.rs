@@ -9,6 +9,7 @@ use crate::{Architecture, CausalLm, Gpt2, Llama, ModelConfig, Naming};
 
 /// The language model that a `config.json` names, as with transformers' `AutoModelForCausalLM`. Its paths
 /// begin with the variant's name.
+#[doc(alias = "AutoModelForCausalLM")]
 #[derive(Module, Debug)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant is its type")]

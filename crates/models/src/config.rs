@@ -12,7 +12,9 @@ const MOST_LAYERS: usize = 1 << 10;
 
 /// The settings in a `config.json`.
 ///
-/// A getter takes a key's spellings parted by `|`, and transformers' default for a file that has none of them.
+/// A getter takes a key's alternative names, separated by `|`, and the default that transformers uses if the
+/// file has none of them.
+#[doc(alias("AutoConfig", "PretrainedConfig"))]
 #[derive(Clone, Debug)]
 pub struct ModelConfig(pub(crate) Map<String, Value>);
 
@@ -43,7 +45,7 @@ impl ModelConfig {
         let one = self.get("eos_token_id", None).map(Vec::from_iter::<Option<u32>>);
         let (mut tokens, vocabulary) =
             (one.or_else(|_| self.get("eos_token_id", Vec::new()))?, self.vocab_size()?);
-        // A small model often keeps the default of a larger one.
+        // A small model often keeps a larger one's default token, which is beyond its own vocabulary.
         tokens.retain(|&token| (token as usize) < vocabulary);
         Ok(tokens)
     }

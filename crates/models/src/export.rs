@@ -13,13 +13,14 @@ use tempfile::TempDir;
 
 use crate::architecture::is_in_head;
 use crate::pretrained::CONFIG_FILE;
-use crate::survey::survey;
+use crate::weight_stats::weight_stats;
 use crate::{Architecture, Pretrained};
 
 /// Lists the files of an export, so that a later one replaces those and nobody else's.
 const LISTING_FILE: &str = ".fulmen-export";
 
 /// Writes a trained model into a folder, which must be new, empty or an earlier export. Use it on one rank.
+#[doc(alias = "save_pretrained")]
 #[derive(Clone)]
 #[must_use]
 pub struct Exporter {
@@ -44,17 +45,18 @@ impl Exporter {
         Self { max_shard_bytes, ..self }
     }
 
-    /// Finds out before training, and not after it, that the folder cannot be written.
+    /// Checks that the folder can be written. Call it before training, to fail early.
     pub fn check(&self) -> Result<()> {
         self.stage().map(drop)
     }
 
     /// Writes the whole model for `from_pretrained`, with any adapters merged into its weights.
+    #[doc(alias = "merge_and_unload")]
     pub fn merged<M: Architecture>(&self, model: &M) -> Result<()> {
         let (naming, mut config) = (M::naming(&self.base.config), self.base.config.clone());
         if let Some(class) = naming.class {
             config.set("architectures", json!([class]));
-            // transformers 4 reads the one, and 5 the other.
+            // transformers 4 reads `torch_dtype`, and 5 reads `dtype`.
             for key in ["torch_dtype", "dtype"] {
                 config.set(key, torch_name(self.dtype));
             }
@@ -71,7 +73,9 @@ impl Exporter {
     /// Writes only the LoRA adapters and a task's head, for PEFT's `PeftModel.from_pretrained`.
     pub fn adapters<M: Architecture>(&self, model: &M) -> Result<()> {
         let is_lost = |path: &str| !path.contains(".lora.") && !is_in_head::<M>(path);
-        if let Some(weight) = survey(model).iter().find(|weight| weight.is_trained && is_lost(&weight.path)) {
+        if let Some(weight) =
+            weight_stats(model).iter().find(|weight| weight.is_trained && is_lost(&weight.path))
+        {
             refuse!("`{}` trains, and PEFT's format would lose it; export the model merged", weight.path);
         }
         let naming = M::naming(&self.base.config);
@@ -103,7 +107,7 @@ impl Exporter {
 
     fn write(&self, model: &impl Architecture, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         // A run that has diverged must not replace a good export.
-        for weight in survey(model) {
+        for weight in weight_stats(model) {
             let (path, largest) = (weight.path, weight.largest);
             ensure!(
                 largest.is_finite(),

@@ -32,9 +32,9 @@ mod export;
 mod hub;
 mod lora;
 mod pretrained;
-mod survey;
 #[cfg(feature = "tokenizers")]
 mod tokenizer;
+mod weight_stats;
 
 pub use architecture::{Architecture, Naming};
 pub use architectures::{Bert, Gpt2, Llama, ResNet};

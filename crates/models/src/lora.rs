@@ -15,6 +15,7 @@ const LARGEST_RANK: usize = 4096;
 /// Freezes a model, but for a task's head, and adds trainable low-rank adapters to some of its linear layers.
 ///
 /// Set the trainer's `checkpoint_frozen_weights` to false, and checkpoints hold only what trains.
+#[doc(alias = "LoraConfig")]
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Lora {
@@ -36,6 +37,7 @@ impl Lora {
     }
 
     /// Adapts these of the architecture's [linear layers](Architecture::linear_layers) instead.
+    #[doc(alias = "target_modules")]
     pub fn targets(self, layers: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { targets: layers.into_iter().map(Into::into).collect(), ..self }
     }
@@ -46,6 +48,7 @@ impl Lora {
     }
 
     /// `model` with adapters that change nothing yet.
+    #[doc(alias = "get_peft_model")]
     pub fn apply<M: Architecture>(&self, model: M) -> Result<M> {
         let Self { rank, alpha, .. } = *self;
         if !((1..=LARGEST_RANK).contains(&rank) && alpha > 0.0 && alpha.is_finite()) {

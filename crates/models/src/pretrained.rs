@@ -33,6 +33,7 @@ const AUXILIARY_FILES: [&str; 11] = [
 ];
 
 /// A pretrained model's configuration, tokenizer and weights.
+#[doc(alias = "from_pretrained")]
 #[derive(Clone)]
 pub struct Pretrained {
     pub(crate) name: String,
@@ -70,7 +71,7 @@ impl Pretrained {
             let config =
                 fs::read_to_string(file).map_err(Into::into).and_then(|json| ModelConfig::parse(&json));
             let config = config.context(CONFIG_FILE)?;
-            // Now, so that an export after hours of training needs no network.
+            // These are downloaded now, so that an export after hours of training needs no network.
             source.auxiliary_files()?;
             Ok((source, config))
         };
@@ -94,12 +95,13 @@ impl Pretrained {
         &self.config
     }
 
-    /// The same, to change before loading. An export has the changes too.
+    /// Its `config.json`, to change before loading. An export has the changes too.
     pub fn config_mut(&mut self) -> &mut ModelConfig {
         &mut self.config
     }
 
-    /// Makes it a classifier of these classes. The saved output layer is kept only if it has the same.
+    /// Makes it a classifier of these classes. The saved output layer is kept only if its classes are the
+    /// same.
     pub fn with_labels(mut self, labels: &[String]) -> Result<Self> {
         self.has_new_labels |= !self.config.has_labels(labels)?;
         self.config.set_labels(labels);
@@ -200,7 +202,7 @@ impl Source {
             return Ok(file);
         }
         if let Some(index) = self.file(INDEX_FILE)? {
-            // `Load` says what is wrong with an index, and which shard is missing.
+            // Errors are ignored here, because `Load` reports a bad index or a missing shard.
             let listing: serde_json::Value = serde_json::from_slice(&fs::read(&index)?).unwrap_or_default();
             let shards = listing["weight_map"].as_object().into_iter().flat_map(|map| map.values());
             let mut shards: Vec<_> = shards.filter_map(|shard| shard.as_str()).collect();

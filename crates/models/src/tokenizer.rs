@@ -6,6 +6,7 @@ use anyhow::{Context, Error, Result, bail};
 use tokenizers::{PostProcessor, TruncationDirection};
 
 /// Turns text into a model's tokens and back. It never pads, and truncates only when it is asked to.
+#[doc(alias = "AutoTokenizer")]
 #[derive(Clone)]
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -22,13 +23,13 @@ impl Tokenizer {
         read().map_err(Error::from_boxed).with_context(|| format!("cannot read {}", file.display()))
     }
 
-    /// The tokens of `text`, and no others.
+    /// The tokens of `text`, with no special tokens added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.checked(&self.inner.encode_fast(text, false).map_err(Error::from_boxed)?)
     }
 
-    /// The same within the special tokens that the model expects, such as BERT's `[CLS]` and `[SEP]`.
-    /// The text is cut so that there are at most `limit` in all, and the flag says whether it was.
+    /// The tokens of `text` and the special tokens that the model expects, such as BERT's `[CLS]` and
+    /// `[SEP]`. The text is truncated to at most `limit` tokens in all, and the flag says whether it was.
     pub fn encode_with_special_tokens(&self, text: &str, limit: usize) -> Result<(Vec<u32>, bool)> {
         let special = self.inner.get_post_processor().map_or(0, |processor| processor.added_tokens(false));
         let Some(room @ 1..) = limit.checked_sub(special) else {

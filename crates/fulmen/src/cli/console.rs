@@ -1,4 +1,4 @@
-//! What a process prints and how it exits. Every rank runs the program, and one speaks for all.
+//! What a process prints and how it exits. Every rank runs the program, but only the first prints results.
 
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileTypeExt;
@@ -31,7 +31,7 @@ impl Console {
             .with_ansi(false)
             .with_target(false)
             .without_time()
-            // It would report a closed stderr with `eprintln!`, which then panics.
+            // The subscriber would report a closed stderr with `eprintln!`, which then panics.
             .log_internal_errors(false)
             .try_init();
         console
@@ -41,7 +41,7 @@ impl Console {
         self.cluster.as_ref().is_none_or(Cluster::is_first)
     }
 
-    /// Writes results to stdout. A reader that has left, as `head` does, is no failure.
+    /// Writes results to stdout. A broken pipe, as after `head`, is not a failure.
     pub(super) fn print(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         if !self.is_first() {
             return Ok(());
@@ -62,24 +62,24 @@ impl Console {
         {
             cause = format!("{cause}; a spawned rank cannot read {pipe} again, so save it to a file");
         }
-        let say = || {
+        let print_error = || {
             // One write, so that the lines of different ranks do not mix.
             let line = format!("error: {}{cause}\n", self.label());
             let _ = usage.map_or_else(|| io::stderr().write_all(line.as_bytes()), clap::Error::print);
         };
 
-        // Such a process has a terminal or a log of its own.
-        let always_speaks =
+        // A process that was started by hand or by Kubeflow has a terminal or a log of its own.
+        let always_prints =
             self.is_first() || matches!(launcher, Some(Launcher::Manual | Launcher::Kubeflow));
-        if always_speaks {
-            say();
+        if always_prints {
+            print_error();
         }
-        let is_told = is_help || share_failure(&cause);
-        if !always_speaks && !is_told {
-            say();
+        let is_reported = is_help || share_failure(&cause);
+        if !always_prints && !is_reported {
+            print_error();
         }
-        if !always_speaks && launcher != Some(Launcher::Fulmen) {
-            // Launchers kill the job when one rank exits, so let rank 0 speak first.
+        if !always_prints && launcher != Some(Launcher::Fulmen) {
+            // Launchers kill the job when one rank exits, so give rank 0 time to print first.
             thread::sleep(Duration::from_secs(1));
         }
         match (usage, error.downcast_ref()) {
@@ -89,7 +89,7 @@ impl Console {
         }
     }
 
-    /// Says who is speaking, unless it is rank 0.
+    /// A prefix that names this rank or node, unless it is rank 0.
     fn label(&self) -> String {
         let Some(cluster) = self.cluster.as_ref().filter(|_| !self.is_first()) else { return String::new() };
         cluster
@@ -98,7 +98,7 @@ impl Console {
     }
 }
 
-/// The likeliest reason for a spawned rank to fail where its parent did not.
+/// A pipe among the arguments is the likeliest reason for a spawned rank to fail where its parent did not.
 fn pipe_among_arguments() -> Option<String> {
     let words = env::args_os().skip(1).filter_map(|word| word.into_string().ok());
     let mut values =

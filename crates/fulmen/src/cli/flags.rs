@@ -8,18 +8,18 @@ use crate::options::Options;
 
 /// How a flag's text is read, with the placeholder that the help shows.
 #[derive(Clone, Copy)]
-enum Form {
-    /// As it is, even if it looks like a number.
+enum ValueKind {
+    /// As text, even if it looks like a number.
     Text(&'static str),
     /// As a number, a boolean or a list if it is one.
     Typed(&'static str),
-    /// The same, and `true` when the flag stands alone.
+    /// Like `Typed`, and `true` when the flag has no value.
     Switch(&'static str),
 }
 
-use Form::{Switch, Text, Typed};
+use ValueKind::{Switch, Text, Typed};
 
-type Flag = (&'static str, Form, &'static str);
+type Flag = (&'static str, ValueKind, &'static str);
 
 #[rustfmt::skip]
 const SECTIONS: [(&str, &[Flag]); 6] = [

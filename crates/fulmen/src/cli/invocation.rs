@@ -7,7 +7,7 @@ use clap::builder::PossibleValue;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 
-use super::layer::{Layer, to_table};
+use super::layer::{ConfigLayer, to_table};
 use super::{Arguments, flags};
 use crate::Error;
 use crate::options::Options;
@@ -36,8 +36,8 @@ pub(super) struct Invocation {
     pub(super) action: Action,
     pub(super) prints_config: bool,
     /// The file of `--config`, less what flags override.
-    pub(super) file: Layer,
-    flags: Layer,
+    pub(super) file: ConfigLayer,
+    flags: ConfigLayer,
     /// The program's own flags, as it declared them.
     own: Vec<Arg>,
     parser: Command,
@@ -63,12 +63,12 @@ impl Invocation {
         let matches = parser.clone().try_get_matches_from(&words)?;
         let command = matches.get_one::<String>(COMMAND);
         let action = ACTIONS.iter().find(|(_, name, _)| command.is_some_and(|command| command == name));
-        let file = matches.get_one::<PathBuf>(CONFIG).map(|path| Layer::read(path)).transpose()?;
+        let file = matches.get_one::<PathBuf>(CONFIG).map(|path| ConfigLayer::read(path)).transpose()?;
         Ok(Self {
             action: action.map_or(Action::Fit, |&(action, ..)| action),
             prints_config: matches.get_flag(PRINT_CONFIG),
-            file: file.unwrap_or_default().only(|key| !is_typed(&matches, key)),
-            flags: Layer::of_flags(flags::given(&matches)),
+            file: file.unwrap_or_default().only(|key| !is_on_command_line(&matches, key)),
+            flags: ConfigLayer::of_flags(flags::given(&matches)),
             own,
             parser,
             words,
@@ -78,17 +78,19 @@ impl Invocation {
 
     /// The trainer's options: `defaults`, then the file, then the flags.
     pub(super) fn options(&self, mut defaults: Options) -> Result<Options, Error> {
-        // The program's limit is for users who set none, and must not cut theirs short.
+        // A user's limit replaces all of the program's default limits, which could otherwise end the run
+        // sooner.
         if LIMITS.iter().any(|key| self.file.get(key).or(self.flags.get(key)).is_some()) {
             (defaults.max_epochs, defaults.max_steps) = (None, None);
             (defaults.max_time, defaults.stop_after) = (None, None);
         }
-        self.flags.over(self.file.only(is_trainer_key).over(defaults)?)
+        self.flags.apply_to(self.file.only(is_trainer_key).apply_to(defaults)?)
     }
 
     /// The program's options: its defaults, then those of an `earlier` run, the file and the flags.
-    pub(super) fn arguments<A: Arguments>(&self, earlier: &Layer) -> anyhow::Result<A> {
-        let earlier = earlier.only(|key| !is_typed(&self.matches, key) && self.file.get(key).is_none());
+    pub(super) fn arguments<A: Arguments>(&self, earlier: &ConfigLayer) -> anyhow::Result<A> {
+        let earlier =
+            earlier.only(|key| !is_on_command_line(&self.matches, key) && self.file.get(key).is_none());
         let mut arguments = A::from_arg_matches(&self.with_required([&self.file, &earlier])?)?;
         let fields = to_table(&arguments)?;
         let own = self.own.iter().map(|flag| flag.get_id().as_str()).chain(fields.keys().map(String::as_str));
@@ -98,13 +100,13 @@ impl Invocation {
         known.extend(flags::keys());
         self.file.require_known(&known)?;
         for layer in [&earlier, &self.file] {
-            arguments = layer.only(|key| !is_trainer_key(key) && known.contains(&key)).over(arguments)?;
+            arguments = layer.only(|key| !is_trainer_key(key) && known.contains(&key)).apply_to(arguments)?;
         }
         Ok(arguments)
     }
 
     /// The matches, as if the required flags that a file sets had been typed.
-    fn with_required(&self, files: [&Layer; 2]) -> anyhow::Result<ArgMatches> {
+    fn with_required(&self, files: [&ConfigLayer; 2]) -> anyhow::Result<ArgMatches> {
         let mut words = self.words.clone();
         for flag in self.own.iter().filter(|flag| flag.is_required_set()) {
             let key = flag.get_id().as_str();
@@ -142,6 +144,6 @@ fn is_trainer_key(key: &str) -> bool {
     flags::keys().any(|known| known == key)
 }
 
-fn is_typed(matches: &ArgMatches, key: &str) -> bool {
+fn is_on_command_line(matches: &ArgMatches, key: &str) -> bool {
     matches.ids().any(|id| id == key) && matches.value_source(key) != Some(ValueSource::DefaultValue)
 }

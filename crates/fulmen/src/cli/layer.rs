@@ -14,13 +14,13 @@ use crate::internal::suggest;
 const MOST_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Default)]
-pub(super) struct Layer {
-    /// The flags have none.
+pub(super) struct ConfigLayer {
+    /// `None` for the flags.
     file: Option<PathBuf>,
     values: Table,
 }
 
-impl Layer {
+impl ConfigLayer {
     pub(super) fn of_flags(values: Table) -> Self {
         Self { file: None, values }
     }
@@ -57,7 +57,7 @@ impl Layer {
     }
 
     /// Sets these values in `base`, one at a time so that a bad one can be named.
-    pub(super) fn over<T: Serialize + DeserializeOwned>(&self, mut base: T) -> Result<T, Error> {
+    pub(super) fn apply_to<T: Serialize + DeserializeOwned>(&self, mut base: T) -> Result<T, Error> {
         let mut table = to_table(&base)?;
         for (key, value) in &self.values {
             table.insert(key.clone(), value.clone());
@@ -72,8 +72,8 @@ impl Layer {
         Ok(base)
     }
 
-    /// Adds this file's name to a later refusal that quotes one of its keys and that key's value.
-    pub(super) fn blame(&self, error: Error) -> Error {
+    /// Adds this file's name to a configuration error that quotes one of the file's keys with its value.
+    pub(super) fn name_file_in(&self, error: Error) -> Error {
         let is_quoted = |message: &str| {
             self.values.iter().any(|(key, value)| {
                 let value = plain(value);

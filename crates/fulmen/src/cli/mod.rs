@@ -50,7 +50,7 @@ use std::process::ExitCode;
 use anyhow::{Result, anyhow};
 use console::{Console, write_metrics};
 use invocation::{Action, Invocation};
-use saved::Saved;
+use saved::SavedRun;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -72,6 +72,7 @@ type Extend<A> = Box<dyn FnOnce(&A, TrainerBuilder) -> TrainerBuilder>;
 type Predictor<T> = fn(&mut Trainer, T, PathBuf, Data<<T as Task>::Batch>, &Console) -> Result<()>;
 
 /// The command line of a program with options `A` that trains the task `T`.
+#[doc(alias = "LightningCLI")]
 #[must_use]
 pub struct Cli<A, T: Task> {
     setup: Setup<A, T>,
@@ -100,7 +101,8 @@ impl<A: Arguments, T: Task> Cli<A, T> {
         self
     }
 
-    /// The same for defaults that depend on the program's options, which `--help` cannot show.
+    /// Like [`defaults`](Self::defaults), for those that depend on the program's options. `--help` cannot
+    /// show them.
     pub fn defaults_for(mut self, edit: impl FnOnce(&A, &mut Options) + 'static) -> Self {
         self.defaults_for.push(Box::new(edit));
         self
@@ -126,7 +128,7 @@ impl<A: Arguments, T: Task> Cli<A, T> {
         self.run_from(std::env::args_os())
     }
 
-    /// The same with other arguments, the first of which is the program's name.
+    /// Like [`run`](Self::run), with these arguments. The first is the program's name.
     pub fn run_from(self, words: impl IntoIterator<Item = impl Into<OsString>>) -> ExitCode {
         let console = Console::open();
         let words = words.into_iter().map(Into::into).collect();
@@ -137,22 +139,24 @@ impl<A: Arguments, T: Task> Cli<A, T> {
         let Self { setup, mut defaults, defaults_for, extensions, predict } = self;
         let call = Invocation::parse::<A>(words, &defaults, predict.is_some())?;
         let saved = match call.action {
-            Action::Fit => Saved::default(),
-            _ => Saved::find(&call.options(defaults.clone())?)?,
+            Action::Fit => SavedRun::default(),
+            _ => SavedRun::find(&call.options(defaults.clone())?)?,
         };
         let arguments: A = call.arguments(&saved.config)?;
         defaults_for.into_iter().for_each(|edit| edit(&arguments, &mut defaults));
 
         let builder = Trainer::builder().options(call.options(defaults)?).hyperparameters(&arguments);
         let builder = extensions.into_iter().fold(builder, |builder, extend| extend(&arguments, builder));
-        let mut trainer = builder.build().map_err(|error| call.file.blame(error))?;
+        let mut trainer = builder.build().map_err(|error| call.file.name_file_in(error))?;
         if call.prints_config {
             console.print(|out| out.write_all(trainer.config_toml().as_bytes()))?;
             return Ok(ExitCode::SUCCESS);
         }
 
         let (task, data) = setup(&arguments).map_err(|error| match error.chain().len() {
-            1 => error.downcast::<Error>().map_or_else(|other| other, |own| call.file.blame(own).into()),
+            1 => {
+                error.downcast::<Error>().map_or_else(|other| other, |own| call.file.name_file_in(own).into())
+            }
             _ => error,
         })?;
         let metrics = match (call.action, predict) {

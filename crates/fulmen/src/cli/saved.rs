@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use fulmen_core::internal::{config_of_run, run_around};
 
-use super::layer::Layer;
+use super::layer::ConfigLayer;
 use crate::Error;
 use crate::checkpoint::{BEST, LAST};
 use crate::options::{Options, Resume};
@@ -12,14 +12,14 @@ use crate::options::{Options, Resume};
 const CHECKPOINTS: &str = "checkpoints";
 
 #[derive(Default)]
-pub(super) struct Saved {
+pub(super) struct SavedRun {
     /// `best`, `last` or a folder, as the trainer takes them.
     pub(super) checkpoint: PathBuf,
     /// The run's configuration, or nothing for a checkpoint that has left its run folder.
-    pub(super) config: Layer,
+    pub(super) config: ConfigLayer,
 }
 
-impl Saved {
+impl SavedRun {
     pub(super) fn find(options: &Options) -> Result<Self, Error> {
         let (checkpoint, run) = match &options.resume {
             Some(Resume::From(name)) if name == BEST || name == LAST => {
@@ -35,7 +35,10 @@ impl Saved {
             }
         };
         let config = run.map(|run| config_of_run(&run)).filter(|path| path.is_file());
-        Ok(Self { checkpoint, config: config.as_deref().map(Layer::read).transpose()?.unwrap_or_default() })
+        Ok(Self {
+            checkpoint,
+            config: config.as_deref().map(ConfigLayer::read).transpose()?.unwrap_or_default(),
+        })
     }
 }
 

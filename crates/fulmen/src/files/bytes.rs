@@ -13,7 +13,7 @@ pub(super) const MIB: u64 = 1 << 20;
 
 /// Opens a file that may be gzipped, and refuses one above `limit` without reading it.
 pub(super) fn open(path: &Path, limit: u64) -> Result<Box<dyn Read>> {
-    // Opening a named pipe waits for a writer, and the parent has used that up.
+    // A spawned rank would wait forever to open a named pipe, because its parent has already read it.
     let is_pipe = path.metadata().is_ok_and(|file| file.file_type().is_fifo());
     let is_spawned = || Cluster::detect().ok().flatten().is_some_and(|it| it.launcher() == Launcher::Fulmen);
     ensure!(!(is_pipe && is_spawned()), "it is a pipe");
@@ -24,13 +24,13 @@ pub(super) fn open(path: &Path, limit: u64) -> Result<Box<dyn Read>> {
     decompressed(BufReader::new(file))
 }
 
-/// Goes by the content, since browsers unpack a download and keep its `.gz`.
+/// Detects gzip by the content, since browsers unpack a download and keep its `.gz`.
 pub(super) fn decompressed<'a>(mut input: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>> {
     let is_gzipped = input.fill_buf()?.starts_with(&[0x1f, 0x8b]);
     Ok(if is_gzipped { Box::new(MultiGzDecoder::new(input)) } else { Box::new(input) })
 }
 
-/// Reads at most `count` bytes. Memory grows with what is there, and not with what was promised.
+/// Reads at most `count` bytes. Memory grows with the bytes read, so a false size in a header is harmless.
 pub(super) fn take(input: &mut dyn Read, count: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     input.take(count).read_to_end(&mut bytes).map_err(|cause| match cause.kind() {

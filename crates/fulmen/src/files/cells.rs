@@ -15,17 +15,17 @@ pub(super) const SAMPLE: usize = 64;
 /// An empty cell takes one byte in a file and 24 in memory.
 const MOST_CELLS: usize = 1_000_000;
 
-/// What the parser lets pass, from the mildest up.
+/// The errors that `csv_core` does not report, from the mildest to the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Flaw {
+pub(super) enum SyntaxError {
     /// A cell goes on after its closing quote, within one line.
     TextAfterQuote,
-    /// A quote takes in all up to the next one, or to the end of the file.
+    /// An unclosed quote swallows the text up to the next quote, or to the end of the file.
     OpenQuote,
     TooManyCells,
 }
 
-/// A row with something in it.
+/// A row that is not blank.
 #[derive(Clone)]
 pub(super) struct Row<'a> {
     pub(super) line: usize,
@@ -33,9 +33,9 @@ pub(super) struct Row<'a> {
     pub(super) raw: &'a str,
     /// Trimmed, and without the empty ones at the end.
     pub(super) cells: Vec<Cow<'a, str>>,
-    /// The number of cells with those.
+    /// The number of cells, including the empty ones at the end.
     pub(super) written: usize,
-    pub(super) flaw: Option<Flaw>,
+    pub(super) syntax_error: Option<SyntaxError>,
 }
 
 impl Row<'_> {
@@ -47,16 +47,16 @@ impl Row<'_> {
         self.cells.iter().map(AsRef::as_ref)
     }
 
-    /// Refuses a row that would take other rows with it.
+    /// Refuses a row whose syntax error may have swallowed the rows after it.
     pub(super) fn check(&self) -> Result<()> {
         let line = self.line;
-        match self.flaw {
-            Some(Flaw::TooManyCells) => {
+        match self.syntax_error {
+            Some(SyntaxError::TooManyCells) => {
                 bail!(
                     "line {line} has more than the limit of {MOST_CELLS} cells; put each row on its own line"
                 )
             }
-            Some(Flaw::OpenQuote) => bail!(
+            Some(SyntaxError::OpenQuote) => bail!(
                 "line {line} has a quote that is not closed where its cell ends; close its quote, and write a \
                  quote within quotes as \"\""
             ),
@@ -64,8 +64,8 @@ impl Row<'_> {
         }
     }
 
-    /// Says so if several of the row's lines would each be a row, but for two quotes. That is valid CSV, and
-    /// also what ditto marks and inches make.
+    /// A message, if a pair of quotes has joined lines that each look like a row. That is valid CSV, but
+    /// ditto marks and inch marks cause it by accident.
     pub(super) fn joined_rows(&self, delimiter: u8, is_row: impl Fn(&[&str]) -> bool) -> Option<String> {
         self.raw.find('\n')?;
         let rows = self.raw.lines().filter(|line| {
@@ -88,7 +88,8 @@ impl Row<'_> {
 pub(super) fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row<'_>> {
     let parser = ReaderBuilder::new().delimiter(delimiter).build();
     let mut splitter = Splitter { parser, rest: text, line: 1, delimiter, buffer: vec![0; 1 << 16] };
-    std::iter::from_fn(move || splitter.row()).filter(|row| !row.cells.is_empty() || row.flaw.is_some())
+    std::iter::from_fn(move || splitter.row())
+        .filter(|row| !row.cells.is_empty() || row.syntax_error.is_some())
 }
 
 /// Takes a cell at a time, since `csv::Reader` bounds no row and hides how a cell was quoted.
@@ -105,10 +106,10 @@ impl<'a> Splitter<'a> {
         let start = Some(self.rest.trim_start_matches('\n')).filter(|start| !start.is_empty())?;
         let line = self.line + self.rest.len() - start.len();
         self.rest = start;
-        let (mut cells, mut flaw, mut is_whole) = (Vec::new(), None, false);
+        let (mut cells, mut syntax_error, mut is_whole) = (Vec::new(), None, false);
         for _ in 0..MOST_CELLS {
             let (raw, cell, is_last) = self.cell();
-            flaw = flaw.max(raw.strip_prefix('"').and_then(flaw_after_opening_quote));
+            syntax_error = syntax_error.max(raw.strip_prefix('"').and_then(quoting_error));
             if self.delimiter != b' ' || !raw.is_empty() {
                 cells.push(cell);
             }
@@ -120,14 +121,14 @@ impl<'a> Splitter<'a> {
         let raw = &start[..start.len() - self.rest.len()];
         self.line = line + raw.matches('\n').count();
         if !is_whole {
-            (flaw, self.rest) = (Some(Flaw::TooManyCells), "");
+            (syntax_error, self.rest) = (Some(SyntaxError::TooManyCells), "");
         }
         let written = cells.len();
         cells.truncate(cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1));
-        Some(Row { line, raw: raw.trim_end_matches('\n'), cells, written, flaw })
+        Some(Row { line, raw: raw.trim_end_matches('\n'), cells, written, syntax_error })
     }
 
-    /// A cell as it is written, as it is meant, and whether it ends its row.
+    /// The next cell's raw text, its unquoted text, and whether it ends its row.
     fn cell(&mut self) -> (&'a str, Cow<'a, str>, bool) {
         let (is_quoted, mut unquoted, mut end) = (self.rest.starts_with('"'), Vec::new(), 0);
         let is_last = loop {
@@ -155,19 +156,19 @@ impl<'a> Splitter<'a> {
     }
 }
 
-fn flaw_after_opening_quote(rest: &str) -> Option<Flaw> {
+fn quoting_error(rest: &str) -> Option<SyntaxError> {
     let has_lone_quote = |text: &str| text.split("\"\"").any(|part| part.contains('"'));
     match rest.trim_end_matches(' ').strip_suffix('"') {
         Some(inside) if !has_lone_quote(inside) => None,
-        _ if has_lone_quote(rest) && !rest.contains('\n') => Some(Flaw::TextAfterQuote),
-        _ => Some(Flaw::OpenQuote),
+        _ if has_lone_quote(rest) && !rest.contains('\n') => Some(SyntaxError::TextAfterQuote),
+        _ => Some(SyntaxError::OpenQuote),
     }
 }
 
-/// The delimiter that uncovers the most numbers, or failing that splits the most rows.
+/// The delimiter that yields the most numbers, or on a tie splits the most rows.
 pub(super) fn delimiter(text: &str) -> u8 {
     let score = |&delimiter: &u8| {
-        let is_split = |row: &Row| row.cells.len() > 1 || row.flaw == Some(Flaw::TooManyCells);
+        let is_split = |row: &Row| row.cells.len() > 1 || row.syntax_error == Some(SyntaxError::TooManyCells);
         let split = rows(text, delimiter).take(SAMPLE).filter(is_split);
         let numbers: Vec<_> = split.map(|row| row.iter().filter_map(number).count()).collect();
         (numbers.iter().sum::<usize>(), numbers.len())
@@ -176,8 +177,8 @@ pub(super) fn delimiter(text: &str) -> u8 {
     present.rev().max_by_key(score).unwrap_or(b',')
 }
 
-/// Text with one kind of space, and one of Unicode's ways to write an accent.
-pub(super) fn spelling(cell: &str) -> String {
+/// The cell in Unicode's NFC form, with each run of white space as one space.
+pub(super) fn normalized(cell: &str) -> String {
     cell.split_whitespace().flat_map(|word| " ".chars().chain(word.chars())).skip(1).nfc().collect()
 }
 

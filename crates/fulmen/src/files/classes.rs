@@ -1,15 +1,15 @@
-//! Which labels are one class.
+//! Groups labels into classes.
 
 use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
 use unicode_normalization::UnicodeNormalization;
 
-use super::cells::{shown, spelling};
+use super::cells::{normalized, shown};
 use super::numbers::{may_be_grouped, number};
 
 const MOST_CLASSES: usize = 10_000;
-pub(super) const CHOOSE: &str =
+pub(super) const LABEL_HINT: &str =
     "if the labels are elsewhere, head their column `label` or choose it as the label column";
 
 struct Class {
@@ -37,15 +37,15 @@ impl Label {
                 "the label {} runs over several lines; close its quote",
                 shown(cell)
             );
-            return Ok(Self { key: spelling(cell), value: None, is_ambiguous: false });
+            return Ok(Self { key: normalized(cell), value: None, is_ambiguous: false });
         };
-        ensure!(parsed.fract() == 0.0, "the label `{cell}` is a fraction, not a class; {CHOOSE}");
+        ensure!(parsed.fract() == 0.0, "the label `{cell}` is a fraction, not a class; {LABEL_HINT}");
         if cell.contains(['e', 'E']) {
             let (value, is_ambiguous) = ((parsed + 0.0).to_string(), !cell.contains(['.', ',']));
             let key = if is_ambiguous { cell.to_owned() } else { value.clone() };
             return Ok(Self { key, value: Some(value), is_ambiguous });
         }
-        // From the digits, since an f64 tells whole numbers apart only up to 2^53.
+        // The value comes from the digits, since an f64 tells whole numbers apart only up to 2^53.
         let digits = cell.trim_start_matches(['+', '-', '−']).split(['.', ',']).next().unwrap_or_default();
         let sign = if parsed < 0.0 { "-" } else { "" };
         let value = format!("{sign}{:0>1}", digits.trim_start_matches('0'));
@@ -73,7 +73,7 @@ impl Classes {
         let label = Label::new(cell, self.delimiter)?;
         let index = *self.by_key.entry(label.key.clone()).or_insert(self.seen.len());
         if index == self.seen.len() {
-            ensure!(index < MOST_CLASSES, "more than {MOST_CLASSES} classes; {CHOOSE}");
+            ensure!(index < MOST_CLASSES, "more than {MOST_CLASSES} classes; {LABEL_HINT}");
             self.seen.push(Class { label, line, rows: 0 });
         }
         self.seen[index].rows += 1;
@@ -85,7 +85,7 @@ impl Classes {
         Label::new(cell, self.delimiter).is_ok_and(|label| self.by_key.contains_key(&label.key))
     }
 
-    /// Whether no other row has the first row's class, where classes tend to have several.
+    /// Whether the first row is the only one of its class, in a file whose classes average two rows or more.
     pub(super) fn is_first_alone(&self) -> bool {
         self.seen.first().is_some_and(|first| self.is_alone(first))
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use super::cells::{Row, shown, spelling};
+use super::cells::{Row, normalized, shown};
 use super::header;
 use super::numbers::number;
 use super::settings::Settings;
@@ -26,16 +26,16 @@ pub(super) struct Columns {
 impl Columns {
     pub(super) fn new(first: &Row, Settings { label, ignored, header, .. }: &Settings) -> Result<Self> {
         let width = first.cells.len();
-        let mut names: Vec<_> = first.iter().filter(|_| *header != Some(false)).map(plain).collect();
+        let mut names: Vec<_> = first.iter().filter(|_| *header != Some(false)).map(header_key).collect();
         let position = |name: &str| name.parse().ok().filter(|column| (1..=width).contains(column));
         let find = |name: &str| {
             let is_name = number(name).is_none() || (*header == Some(true) && position(name).is_none());
-            let name = plain(name);
+            let name = header_key(name);
             names.iter().position(|known| *known == name).filter(|_| is_name)
         };
         let usual_label = LABEL_NAMES.into_iter().find_map(find).filter(|_| label.is_none());
         let is_named = usual_label.is_some() || label.iter().chain(ignored).any(|name| find(name).is_some());
-        let has_header = header.unwrap_or_else(|| is_named || header::looks_like_one(first));
+        let has_header = header.unwrap_or_else(|| is_named || header::looks_like_header(first));
         let locate = |name: &String| match find(name).or(position(name).map(|column: usize| column - 1)) {
             Some(column) => Ok(column),
             None if has_header && number(name).is_none() => {
@@ -64,13 +64,14 @@ impl Columns {
         !self.names.is_empty()
     }
 
-    /// A feature with the labels' header, as a join of two tables leaves.
+    /// A feature column with the same header as the labels, as a join of two tables leaves.
     pub(super) fn second_label(&self) -> Option<usize> {
         let name = self.names.get(self.label).filter(|name| !name.is_empty())?;
         self.features.iter().copied().find(|&column| self.names[column] == *name)
     }
 
-    /// Ignored cells at a row's end may be absent, except where a gap among spaces would shift the others.
+    /// A row may lack ignored cells at its end, unless it is aligned with spaces: there, a missing cell may
+    /// be in the middle and shift the others.
     pub(super) fn check_width(&self, row: &Row, delimiter: u8) -> Result<()> {
         let (line, width, first) = (row.line, self.width, self.line);
         let last_used = self.features.last().map_or(self.label, |&last| last.max(self.label));
@@ -98,7 +99,7 @@ impl Columns {
         Ok(())
     }
 
-    /// Whether these cells would do for a row.
+    /// Whether these cells would be a valid row.
     pub(super) fn fit(&self, cells: &[&str]) -> bool {
         cells.len() == self.width && self.features.iter().all(|&column| number(cells[column]).is_some())
     }
@@ -109,7 +110,7 @@ impl Columns {
     }
 }
 
-/// A header as it is compared. Quotes are still there if a space came before them.
-pub(super) fn plain(name: &str) -> String {
-    spelling(name.trim_matches(['#', ' ', '"', '\''])).to_lowercase()
+/// A header in the form that is used to compare names. The parser leaves quotes that follow a space.
+pub(super) fn header_key(name: &str) -> String {
+    normalized(name.trim_matches(['#', ' ', '"', '\''])).to_lowercase()
 }

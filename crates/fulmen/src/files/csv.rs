@@ -4,13 +4,13 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 
-use super::classes::CHOOSE;
+use super::classes::LABEL_HINT;
 use super::features::{self, Features, Labels};
 use super::settings::Settings;
 use super::{Table, Texts, bytes, in_file, read_text, text};
 use crate::Error;
 
-/// A CSV file of up to 256 MiB, on its way to a [`Table`] or to [`Texts`].
+/// A CSV file of up to 256 MiB, and the settings for reading it as a [`Table`] or as [`Texts`].
 ///
 /// The delimiter (comma, semicolon, tab, bar or space), decimal commas and a header are detected. Blank
 /// lines, titles above the table and a first column headed `id`, `index` or nothing are left out. A file
@@ -28,6 +28,7 @@ use crate::Error;
 /// assert_eq!(weights.rows().next(), Some((&[40.0][..], 9.5)));
 /// # Ok::<(), fulmen::Error>(())
 /// ```
+#[doc(alias = "read_csv")]
 #[must_use]
 pub struct Csv {
     name: String,
@@ -111,7 +112,7 @@ impl Csv {
         let classify = || {
             let Features { values, classes, column, .. } = self.features(Labels::Classes)?;
             let (labels, classes) = classes.finish(&self.name)?;
-            ensure!(classes.len() > 1, "every row has the same label in {column}; {CHOOSE}");
+            ensure!(classes.len() > 1, "every row has the same label in {column}; {LABEL_HINT}");
             tracing::info!("read {} rows, with {} classes in {column}", labels.len(), classes.len());
             Ok(Table::new(values, labels, classes))
         };

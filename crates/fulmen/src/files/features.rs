@@ -6,7 +6,7 @@ use super::cells::{self, Row, SAMPLE, shown};
 use super::classes::Classes;
 use super::columns::Columns;
 use super::header;
-use super::numbers::{Marks, number};
+use super::numbers::{DecimalMarks, number};
 use super::settings::{Dropped, FILL_OR_DROP, Settings};
 use super::totals::Totals;
 
@@ -30,7 +30,7 @@ struct Reader<'a> {
     settings: &'a Settings,
     delimiter: u8,
     columns: Columns,
-    marks: Marks,
+    marks: DecimalMarks,
     labels: Labels,
     rows: Features,
 }
@@ -43,7 +43,8 @@ pub(super) fn read(file: &str, text: &str, settings: &Settings, labels: Labels) 
     let columns = Columns::new(&first, settings)?;
     let (classes, column) = (Classes::new(delimiter), columns.name(columns.label));
     let rows = Features { values: Vec::new(), classes, targets: Vec::new(), column };
-    let mut reader = Reader { file, settings, delimiter, columns, marks: Marks::default(), labels, rows };
+    let mut reader =
+        Reader { file, settings, delimiter, columns, marks: DecimalMarks::default(), labels, rows };
     let is_first_kept = reader.push_all(&first, rest)?;
     if settings.header.is_none() {
         reader.check_start(title.as_ref(), &first, is_first_kept)?;
@@ -78,8 +79,9 @@ impl Reader<'_> {
                 header::check_not_repeated(first, &row)?;
             }
             self.columns.check_width(&row, self.delimiter)?;
-            if !dropped.takes(&row, &used, self.settings) {
-                // An empty column that was taken for the labels explains why those pass for bad features.
+            if !dropped.drops(&row, &used, self.settings) {
+                // An empty label is reported first. If an empty column was mistaken for the labels, the real
+                // labels would otherwise be reported as bad features.
                 let empty_label = Some(self.columns.label).filter(|&label| row.cell(label).is_empty());
                 for column in empty_label.into_iter().chain(used.iter().copied()) {
                     let pushed = self.push(row.cell(column), row.line, column, is_first);
@@ -132,17 +134,17 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// Holds what was detected at the top of the file against the rows below.
+    /// Checks the guesses about the header and the titles against the rows below them.
     fn check_start(&self, title: Option<&Row>, first: &Row, is_first_kept: bool) -> Result<()> {
         let classes = &self.rows.classes;
         if self.columns.has_header() {
-            return header::check_taken_for_header(first, &self.columns, classes, self.settings);
+            return header::check_header_guess(first, &self.columns, classes, self.settings);
         }
         if let Some(title) = title {
-            header::check_taken_for_title(title, &self.columns, classes, self.settings)?;
+            header::check_title_guess(title, &self.columns, classes, self.settings)?;
         }
         if is_first_kept {
-            header::check_taken_for_row(self.file, first, &self.columns, &self.rows.values, classes)?;
+            header::check_row_guess(self.file, first, &self.columns, &self.rows.values, classes)?;
         }
         Ok(())
     }

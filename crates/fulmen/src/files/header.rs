@@ -1,21 +1,21 @@
-//! Whether a table's first row is its header, and when the rows below it leave that in doubt.
+//! Guesses whether a table's first row is its header, and checks that guess against the rows below.
 
 use anyhow::{Result, ensure};
 
 use super::cells::Row;
 use super::classes::Classes;
-use super::columns::{Columns, LABEL_NAMES, plain};
+use super::columns::{Columns, LABEL_NAMES, header_key};
 use super::numbers::number;
 use super::settings::Settings;
 
-/// Fewer numbers or rows than this fall into a pattern by chance.
-const CONVINCING: usize = 8;
+/// With fewer numbers or rows than this, a pattern may be chance.
+const MIN_EVIDENCE: usize = 8;
 
 /// A row with a number in it is data, unless it counts the columns as pandas' default header does.
-pub(super) fn looks_like_one(row: &Row) -> bool {
+pub(super) fn looks_like_header(row: &Row) -> bool {
     let numbers: Vec<_> = row.iter().filter_map(number).collect();
     let counts = numbers.iter().enumerate().all(|(index, &number)| number == index as f64);
-    numbers.is_empty() || (counts && numbers.len() >= CONVINCING)
+    numbers.is_empty() || (counts && numbers.len() >= MIN_EVIDENCE)
 }
 
 /// A line of words that is too narrow to be the header, such as a comment or Excel's `sep=;`.
@@ -24,11 +24,11 @@ pub(super) fn is_title(row: &Row, width: usize) -> bool {
     filled.clone().count() * 2 <= width && filled.filter_map(number).count() == 0
 }
 
-pub(super) fn doubt(row: &Row) -> String {
+pub(super) fn ambiguity_message(row: &Row) -> String {
     format!("line {} may be a header or a row; set `header` to true or false", row.line)
 }
 
-/// Files that were joined have a header at each seam.
+/// Concatenated files repeat the header where each part starts.
 pub(super) fn check_not_repeated(header: &Row, row: &Row) -> Result<()> {
     ensure!(
         header.cells != row.cells,
@@ -39,14 +39,14 @@ pub(super) fn check_not_repeated(header: &Row, row: &Row) -> Result<()> {
 }
 
 /// Refuses a `title` that may be a row with only its label, or a header that names only the labels.
-pub(super) fn check_taken_for_title(
+pub(super) fn check_title_guess(
     title: &Row,
     columns: &Columns,
     classes: &Classes,
     settings: &Settings,
 ) -> Result<()> {
     let is_class = classes.contains(title.cell(columns.label));
-    let named = title.iter().position(|cell| LABEL_NAMES.contains(&plain(cell).as_str()));
+    let named = title.iter().position(|cell| LABEL_NAMES.contains(&header_key(cell).as_str()));
     let names_another = settings.label.is_none() && named.is_some_and(|column| column != columns.label);
     ensure!(
         title.written < columns.width || !(is_class || names_another),
@@ -58,7 +58,7 @@ pub(super) fn check_taken_for_title(
 }
 
 /// Refuses a `header` that may be a row whose values are missing, or whose class is called `target`.
-pub(super) fn check_taken_for_header(
+pub(super) fn check_header_guess(
     header: &Row,
     columns: &Columns,
     classes: &Classes,
@@ -73,12 +73,12 @@ pub(super) fn check_taken_for_header(
     let has_markers =
         !columns.is_named && names.iter().any(|name| is_word(name) && settings.is_missing(name));
     let may_be_row = !has_names && (is_class || has_markers);
-    ensure!(!may_be_row, doubt(header));
+    ensure!(!may_be_row, ambiguity_message(header));
     Ok(())
 }
 
 /// Refuses a `first` row that shows two signs of being a header, such as one of years, and warns of one sign.
-pub(super) fn check_taken_for_row(
+pub(super) fn check_row_guess(
     file: &str,
     first: &Row,
     columns: &Columns,
@@ -88,19 +88,19 @@ pub(super) fn check_taken_for_row(
     let (own, below) = features.split_at(columns.features.len());
     let (is_alone, has_text_label) = (classes.is_first_alone(), number(first.cell(columns.label)).is_none());
     let numbers: Vec<_> = first.iter().filter_map(number).collect();
-    // A text that other rows have for their label is a class, whatever stands beside it.
+    // A text label that other rows also have is a class, even if the row's numbers form a series.
     let is_series = is_series(&numbers) && if has_text_label { is_alone } else { numbers.len() > 2 };
-    let signs = [is_alone, is_series, is_unlike(own, below)].into_iter().filter(|&sign| sign).count();
-    let has_enough_rows = below.len() >= CONVINCING * own.len();
+    let signs = [is_alone, is_series, is_outlier(own, below)].into_iter().filter(|&sign| sign).count();
+    let has_enough_rows = below.len() >= MIN_EVIDENCE * own.len();
     let is_doubtful = (has_enough_rows && signs > 1) || classes.is_first_the_only_text();
-    ensure!(!is_doubtful, doubt(first));
+    ensure!(!is_doubtful, ambiguity_message(first));
     if is_alone || is_series {
-        tracing::warn!("{file}: {}. It is read as a row", doubt(first));
+        tracing::warn!("{file}: {}. It is read as a row", ambiguity_message(first));
     }
     Ok(())
 }
 
-/// Whole numbers in equal steps. Any two are that, so two must be neighbours.
+/// Whether these are whole numbers in equal steps. Any pair would pass, so a pair must differ by 1.
 fn is_series(numbers: &[f64]) -> bool {
     let [first, second, ..] = *numbers else { return false };
     let step = second - first;
@@ -109,7 +109,7 @@ fn is_series(numbers: &[f64]) -> bool {
 }
 
 /// Whether a row is far outside the range of every column, or whole where a column mostly has fractions.
-fn is_unlike(own: &[f32], below: &[f32]) -> bool {
+fn is_outlier(own: &[f32], below: &[f32]) -> bool {
     let values = |column: usize| below.iter().skip(column).step_by(own.len()).copied();
     let is_far = |column: usize| {
         let (low, high) = (values(column).fold(f32::MAX, f32::min), values(column).fold(f32::MIN, f32::max));

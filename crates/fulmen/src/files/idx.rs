@@ -12,6 +12,7 @@ const LIMIT: u64 = 1024 * MIB;
 const UNSIGNED_BYTE: u8 = 0x08;
 
 /// An IDX array of unsigned bytes, such as MNIST's images or labels.
+#[doc(alias = "MNIST")]
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Idx {
     shape: Vec<usize>,

@@ -8,7 +8,7 @@ pub(super) fn number(cell: &str) -> Option<f64> {
     parsed.ok().filter(|number: &f64| number.is_finite())
 }
 
-/// Whether `mark` may part the cell's digits into thousands, as in `12,500`.
+/// Whether `mark` may be a thousands separator in the cell, as in `12,500`.
 pub(super) fn may_be_grouped(cell: &str, mark: char) -> bool {
     let Some((first, rest)) = cell.trim_start_matches(['-', '−', '+']).split_once(mark) else {
         return false;
@@ -18,16 +18,16 @@ pub(super) fn may_be_grouped(cell: &str, mark: char) -> bool {
     leads && rest.split(mark).all(|group| group.len() == 3 && is_digits(group))
 }
 
-/// Watches a file's numbers for thousands separators, which would pass for decimal marks.
+/// Checks a file's numbers for thousands separators, which could be mistaken for decimal marks.
 #[derive(Default)]
-pub(super) struct Marks {
+pub(super) struct DecimalMarks {
     first_point: Option<String>,
     first_comma: Option<String>,
     /// Some mark cannot be a thousands separator.
     has_decimals: bool,
 }
 
-impl Marks {
+impl DecimalMarks {
     pub(super) fn note(&mut self, cell: &str, line: usize) {
         for (mark, first) in [(',', &mut self.first_comma), ('.', &mut self.first_point)] {
             if cell.contains(mark) {

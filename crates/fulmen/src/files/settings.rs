@@ -76,7 +76,7 @@ pub(super) struct Dropped {
 
 impl Dropped {
     /// Whether `row` is to be dropped for a value that is missing from `columns`.
-    pub(super) fn takes(&mut self, row: &Row, columns: &[usize], settings: &Settings) -> bool {
+    pub(super) fn drops(&mut self, row: &Row, columns: &[usize], settings: &Settings) -> bool {
         if !settings.drop_missing {
             return false;
         }

@@ -20,7 +20,7 @@ pub fn read_text(path: impl AsRef<Path>) -> Result<String, Error> {
     read_text_within(path.as_ref(), LIMIT)
 }
 
-/// The same with its line endings as they are, for a model that should see the very text.
+/// Like [`read_text`], but keeps the line endings, for a model that should see the exact text.
 pub fn read_text_unchanged(path: impl AsRef<Path>) -> Result<String, Error> {
     read_with(path.as_ref(), LIMIT, decode_unchanged)
 }
@@ -62,7 +62,8 @@ fn guess(bytes: &[u8]) -> &'static Encoding {
         [1..=0x7f, 0, ..] => UTF_16LE,
         [0, 1..=0x7f, ..] => UTF_16BE,
         _ => {
-            // It is slow past the first byte that is not ASCII, so it gets a sample from there on.
+            // The detector is slow after the first byte that is not ASCII, so it gets only a sample from
+            // there.
             let end = bytes.len().min(Encoding::ascii_valid_up_to(bytes) + SAMPLE);
             let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
             detector.feed(&bytes[..end], false);
@@ -77,7 +78,7 @@ pub(super) fn decode(name: &str, bytes: Vec<u8>) -> Result<String> {
     if text.contains('\r') {
         text = text.replace("\r\n", "\n").replace('\r', "\n");
     }
-    // Files that were joined have a mark at each seam.
+    // Concatenated files have a byte-order mark where each part starts.
     if text.contains('\u{feff}') {
         text = text.replace('\u{feff}', "");
     }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::cells::{self, Row, SAMPLE, shown};
 use super::classes::Classes;
-use super::columns::{INDEX_NAMES, LABEL_NAMES, plain};
+use super::columns::{INDEX_NAMES, LABEL_NAMES, header_key};
 use super::features::missing_label_remedy;
 use super::header;
 use super::settings::{Dropped, FILL_OR_DROP, Settings};
@@ -48,7 +48,7 @@ impl Texts {
             layout.check(&row)?;
             // `NA` and `null` are texts like any other.
             let used = if row.cell(text).is_empty() { text } else { label };
-            if dropped.takes(&row, &[used], settings) {
+            if dropped.drops(&row, &[used], settings) {
                 continue;
             }
             ensure!(!row.cell(text).is_empty(), "line {line} has no text; {FILL_OR_DROP}");
@@ -129,7 +129,7 @@ impl<'a> Layout<'a> {
     fn check(&self, row: &Row) -> Result<()> {
         let (line, found, width) = (row.line, row.cells.len(), self.first.cells.len());
         ensure!(
-            row.flaw.is_none(),
+            row.syntax_error.is_none(),
             "line {line} has a quote that is not closed where its cell ends; write a quote within a text as \"\""
         );
         ensure!(
@@ -147,7 +147,8 @@ impl<'a> Layout<'a> {
         if self.has_header { header::check_not_repeated(&self.first, row) } else { Ok(()) }
     }
 
-    /// A class that is called `target` makes its row pass for the header, and those `above` it for titles.
+    /// Refuses a doubtful header. A row whose class is called `target` looks like a header, and the rows
+    /// `above` it then look like titles.
     fn check_header(&self, above: &[Row], text: Option<&str>, classes: &Classes) -> Result<()> {
         let names_texts = named(&self.first, &text.map_or(TEXT_NAMES.to_vec(), |name| vec![name])).is_some();
         match above.iter().find(|row| classes.contains(row.cell(self.label))) {
@@ -155,15 +156,15 @@ impl<'a> Layout<'a> {
                 "line {} may be a row, but is above the header; move it, or leave it out with `skip_line`",
                 row.line
             ),
-            Some(row) if !names_texts => bail!(header::doubt(row)),
+            Some(row) if !names_texts => bail!(header::ambiguity_message(row)),
             _ => Ok(()),
         }
     }
 }
 
 fn named(header: &Row, names: &[&str]) -> Option<usize> {
-    let cells: Vec<_> = header.iter().map(plain).collect();
-    names.iter().map(|name| plain(name)).find_map(|name| cells.iter().position(|cell| *cell == name))
+    let cells: Vec<_> = header.iter().map(header_key).collect();
+    names.iter().map(|name| header_key(name)).find_map(|name| cells.iter().position(|cell| *cell == name))
 }
 
 /// The column that a number from 1 stands for.
@@ -171,8 +172,9 @@ fn numbered(row: &Row, name: &str) -> Option<usize> {
     name.parse().ok().filter(|column| (1..=row.cells.len()).contains(column)).map(|column: usize| column - 1)
 }
 
-/// With no name to look for: the delimiter that gives the most rows the first one's width, that row, and the
-/// labels' column. Tabs and bars win a tie, being rare in texts.
+/// Finds the delimiter, the first row and the label column when there is no header name to look for. The
+/// delimiter is the one that gives the most rows the first row's width. Tabs and bars win a tie, because they
+/// are rare in texts.
 fn by_position<'a>(content: &'a str, delimiters: &[u8], label: Option<&str>) -> Result<(u8, Row<'a>, usize)> {
     let under = |&delimiter: &u8| {
         let mut rows = cells::rows(content, delimiter).take(SAMPLE);
@@ -191,8 +193,9 @@ fn by_position<'a>(content: &'a str, delimiters: &[u8], label: Option<&str>) -> 
 }
 
 fn find_text_column(first: &Row, has_header: bool, name: Option<&str>, label: usize) -> Result<usize> {
-    let is_index =
-        |column: usize| has_header && column == 0 && INDEX_NAMES.contains(&plain(first.cell(0)).as_str());
+    let is_index = |column: usize| {
+        has_header && column == 0 && INDEX_NAMES.contains(&header_key(first.cell(0)).as_str())
+    };
     let others: Vec<_> =
         (0..first.cells.len()).filter(|&column| column != label && !is_index(column)).collect();
     let chosen = named(first, &name.map_or(TEXT_NAMES.to_vec(), |name| vec![name])).filter(|_| has_header);

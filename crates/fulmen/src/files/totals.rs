@@ -22,17 +22,17 @@ const SUM_WORDS: [&str; 11] = [
 ];
 const MEAN_WORDS: [&str; 3] = ["mean", "average", "avg"];
 
-/// A row that calls itself a sum or a mean.
-struct Claim {
+/// A row that is labelled as a sum or a mean.
+struct Candidate {
     index: usize,
     line: usize,
     cell: String,
     is_mean: bool,
 }
 
-/// A row must both say that it sums up others and do so. Either alone happens to real data.
+/// A row counts as a total only if it is labelled as one and its numbers add up. Real data can do either.
 #[derive(Default)]
-pub(super) struct Totals(Vec<Claim>);
+pub(super) struct Totals(Vec<Candidate>);
 
 impl Totals {
     /// `index` counts the rows that are kept.
@@ -44,7 +44,7 @@ impl Totals {
             row.iter().enumerate().filter(|(column, _)| columns.features.binary_search(column).is_err());
         let mut others = others.map(|(_, cell)| (cell, is_among(&MEAN_WORDS, cell.trim_end_matches(':'))));
         if let Some((cell, is_mean)) = others.find(|&(cell, is_mean)| is_mean || is_sum(cell)) {
-            self.0.push(Claim { index, line: row.line, cell: cell.to_owned(), is_mean });
+            self.0.push(Candidate { index, line: row.line, cell: cell.to_owned(), is_mean });
         }
     }
 
@@ -54,20 +54,23 @@ impl Totals {
         }
         let (rows, mut start) = (features.len() / width, 0);
         let between = |start: usize, end: usize| features[start * width..end * width].chunks(width);
-        let is_plain = |index: usize| self.0.binary_search_by_key(&index, |claim| claim.index).is_err();
-        let plain = between(0, rows).enumerate().filter(|&(index, _)| is_plain(index));
-        let all = Sums::of(plain.map(|(_, row)| row), width);
-        // Words that stand on a row which sums up nothing are a class or a note.
-        let mut refuted = HashSet::new();
-        for claim in &self.0 {
-            let group = Sums::of(between(start, claim.index), width);
-            let (own, is_last) = (&features[claim.index * width..][..width], claim.index + 1 == rows);
-            if !(all.give(own, claim.is_mean, is_last) || group.give(own, claim.is_mean, false)) {
-                refuted.insert(&claim.cell);
+        let is_plain =
+            |index: usize| self.0.binary_search_by_key(&index, |candidate| candidate.index).is_err();
+        let data_rows = between(0, rows).enumerate().filter(|&(index, _)| is_plain(index));
+        let all = Sums::of(data_rows.map(|(_, row)| row), width);
+        // If any row with this word does not add up, the word is a class or a note.
+        let mut disproved = HashSet::new();
+        for candidate in &self.0 {
+            let group = Sums::of(between(start, candidate.index), width);
+            let (own, is_last) = (&features[candidate.index * width..][..width], candidate.index + 1 == rows);
+            if !(all.matches(own, candidate.is_mean, is_last) || group.matches(own, candidate.is_mean, false))
+            {
+                disproved.insert(&candidate.cell);
             }
-            start = claim.index + 1;
+            start = candidate.index + 1;
         }
-        if let Some(Claim { line, is_mean, .. }) = self.0.iter().find(|claim| !refuted.contains(&claim.cell))
+        if let Some(Candidate { line, is_mean, .. }) =
+            self.0.iter().find(|candidate| !disproved.contains(&candidate.cell))
         {
             let kind = if *is_mean { "means" } else { "totals" };
             bail!("line {line} holds the {kind} of other rows; delete it, or leave it out with `skip_line`");
@@ -91,8 +94,8 @@ impl Sums {
         sums
     }
 
-    /// Whether `own` holds these sums or means. At a table's foot, one sum is enough.
-    fn give(&self, own: &[f32], is_mean: bool, is_last: bool) -> bool {
+    /// Whether `own` holds these sums or means. In the last row, one matching sum is enough.
+    fn matches(&self, own: &[f32], is_mean: bool, is_last: bool) -> bool {
         // Means are usually rounded to two places.
         let (count, rounding) = if is_mean { (self.rows as f64, 0.005) } else { (1.0, 0.0) };
         let mut pairs = own.iter().zip(&self.columns).map(|(&own, sum)| (f64::from(own), sum / count));

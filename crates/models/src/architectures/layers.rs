@@ -38,7 +38,7 @@ pub(super) fn dropout(config: &ModelConfig, keys: &str, default: f64) -> Result<
     Ok(DropoutConfig::new(rate).init())
 }
 
-/// Attention that drops weights as `dropout` would, which it does not once it is frozen.
+/// Attention with `dropout`'s probability, or with no dropout if that module is frozen.
 pub(super) fn attention_with(dropout: &Dropout) -> Attention {
     Attention::default().dropout(if dropout.training.is_enabled() { dropout.prob } else { 0.0 })
 }

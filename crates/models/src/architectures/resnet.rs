@@ -23,7 +23,7 @@ pub struct ResNet {
     layer2: Vec<Block>,
     layer3: Vec<Block>,
     layer4: Vec<Block>,
-    /// There is none with no labels.
+    /// `None` if the model has no labels.
     fc: Option<Linear>,
     width: usize,
 }
@@ -106,7 +106,8 @@ impl ResNet {
         self.head(self.layers().into_iter().flatten().fold(self.stem(images), |x, block| block.forward(x)))
     }
 
-    /// The same in stages, for `Task::configure_stages`. `images` gives a batch's, in any float type.
+    /// `forward` as pipeline stages, for `Task::configure_stages`. `images` gives a batch's images, in any
+    /// float type.
     pub fn stages<B: 'static>(&self, images: fn(&B) -> Tensor<4>) -> Stages<Self, B> {
         let input = Stages::with_input(move |batch, dtype| images(batch).cast(dtype));
         let mut stages = input.stage("conv1", |model: &Self, x| Ok(model.stem(x))).owning("bn1");

@@ -25,14 +25,14 @@ pub(super) struct Client {
     /// The model's folder in the cache.
     cache: PathBuf,
     /// The files that the Hub has said it lacks. Not every mirror lets the cache record that.
-    lacking: Arc<Mutex<HashSet<String>>>,
+    missing: Arc<Mutex<HashSet<String>>>,
 }
 
 impl Client {
     pub(super) fn new(hub: &HFClientSync, id: &str) -> Self {
         let (owner, name) = hf_hub::split_id(id);
         let cache = hf_hub::resolve_cache_dir().join(format!("models--{}", id.replace('/', "--")));
-        Self { repository: hub.model(owner, name), cache, lacking: Arc::default() }
+        Self { repository: hub.model(owner, name), cache, missing: Arc::default() }
     }
 
     pub(super) fn cached(&self, name: &str, revision: &str) -> Option<PathBuf> {
@@ -45,18 +45,19 @@ impl Client {
         thread::spawn(move || {
             answer.send(repository.file_exists().filename(&name).revision(&revision).send())
         });
-        matches!(answered.recv_timeout(patience()), Ok(Ok(true)))
+        matches!(answered.recv_timeout(stall_limit()), Ok(Ok(true)))
     }
 
-    pub(super) fn is_known_to_lack(&self, name: &str) -> bool {
-        self.lacking.lock().unwrap_or_else(PoisonError::into_inner).contains(name)
+    pub(super) fn is_known_missing(&self, name: &str) -> bool {
+        self.missing.lock().unwrap_or_else(PoisonError::into_inner).contains(name)
     }
 
-    pub(super) fn note_lack_of(&self, name: &str) {
-        self.lacking.lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned());
+    pub(super) fn mark_missing(&self, name: &str) {
+        self.missing.lock().unwrap_or_else(PoisonError::into_inner).insert(name.to_owned());
     }
 
-    /// The client's own lock gives up after seconds, and a process that waited for it downloads again.
+    /// Takes a lock of Fulmen's own. `hf-hub` gives up on its lock after seconds, and downloads again after
+    /// waiting for it.
     fn lock(&self) -> io::Result<File> {
         let folder = self.cache.with_file_name(".locks").join(self.cache.file_name().unwrap_or_default());
         fs::create_dir_all(&folder)?;
@@ -90,7 +91,7 @@ pub(super) fn download(client: &Client, name: &str, revision: &str, even_if_cach
             repository.download_file().filename(file).revision(revision).force_download(even_if_cached);
         _ = events.send(Event::Finished(request.progress(Reporter(events.clone())).send()));
     });
-    let path = follow(name, &received).inspect_err(|_| client.remove_partial_files(start))?;
+    let path = wait_with_progress(name, &received).inspect_err(|_| client.remove_partial_files(start))?;
     verify(&path)?;
     Ok(path)
 }
@@ -119,24 +120,24 @@ impl ProgressHandler for Reporter {
     }
 }
 
-/// How long the Hub may send nothing.
-fn patience() -> Duration {
+/// How long a download may make no progress.
+fn stall_limit() -> Duration {
     let seconds = env::var("HF_HUB_DOWNLOAD_TIMEOUT").ok().and_then(|seconds| seconds.parse::<u32>().ok());
     Duration::from_secs(seconds.unwrap_or(60).into())
 }
 
 /// Shows a bar on a terminal, and otherwise a line now and then.
-fn follow(name: &str, events: &Receiver<Event>) -> Result<PathBuf> {
+fn wait_with_progress(name: &str, events: &Receiver<Event>) -> Result<PathBuf> {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
     let (mut bar, mut last_line, mut last_change) = (None, None::<Instant>, (Instant::now(), 0));
     loop {
-        let (done, total) = match events.recv_timeout(patience().saturating_sub(last_change.0.elapsed())) {
+        let (done, total) = match events.recv_timeout(stall_limit().saturating_sub(last_change.0.elapsed())) {
             Ok(Event::Finished(outcome)) => return Ok(outcome?),
             Ok(Event::Progress { done, total }) => (done, total),
             Err(RecvTimeoutError::Disconnected) => bail!("the Hub's client has failed"),
             Err(RecvTimeoutError::Timeout) => bail!(
                 "the Hub has sent nothing for {:?}; check the network, or raise HF_HUB_DOWNLOAD_TIMEOUT",
-                patience()
+                stall_limit()
             ),
         };
         if done > last_change.1 {
@@ -152,7 +153,7 @@ fn follow(name: &str, events: &Receiver<Event>) -> Result<PathBuf> {
     }
 }
 
-/// The cache names a large file by its SHA-256.
+/// Checks a large file against its name in the cache, which is its SHA-256.
 fn verify(path: &Path) -> Result<()> {
     let blob = path.canonicalize()?;
     let expected = blob.file_name().unwrap_or_default().to_string_lossy();

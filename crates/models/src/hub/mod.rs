@@ -41,10 +41,10 @@ impl Repository {
         let (config, is_online) = match (fetched, client.cached(CONFIG_FILE, revision)) {
             (Some(Ok(config)), _) => (config, true),
             (Some(Err(failure)), Some(config)) => {
-                tracing::warn!("using the cached `{name}`: {:#}", explain(failure));
+                tracing::warn!("using the cached `{name}`: {:#}", with_remedy(failure));
                 (config, false)
             }
-            (Some(Err(failure)), None) => return Err(explain(failure)),
+            (Some(Err(failure)), None) => return Err(with_remedy(failure)),
             (None, cached) => (
                 cached.context(
                     "it is not in the cache, and the Hub is offline; unset HF_HUB_OFFLINE for one run",
@@ -64,15 +64,17 @@ impl Repository {
     /// Its path in the cache, unless the model has no such file.
     pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         let cached = Some(self.snapshot.join(name)).filter(|path| Path::exists(path));
-        if cached.is_some() || !self.is_online || self.client.is_known_to_lack(name) {
+        if cached.is_some() || !self.is_online || self.client.is_known_missing(name) {
             return Ok(cached);
         }
         match download(&self.client, name, &self.commit, false) {
             Err(failure) if matches!(failure.downcast_ref(), Some(HFError::EntryNotFound { .. })) => {
-                self.client.note_lack_of(name);
+                self.client.mark_missing(name);
                 Ok(None)
             }
-            outcome => outcome.map(Some).map_err(explain).with_context(|| format!("cannot download {name}")),
+            outcome => {
+                outcome.map(Some).map_err(with_remedy).with_context(|| format!("cannot download {name}"))
+            }
         }
     }
 
@@ -87,8 +89,8 @@ fn is_offline() -> bool {
     ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().any(|name| env::var(name).is_ok_and(is_on))
 }
 
-/// Adds the remedy.
-fn explain(failure: Error) -> Error {
+/// Replaces the client's error by one that names the fix.
+fn with_remedy(failure: Error) -> Error {
     const UNKNOWN: &str = "there is no such folder, and the Hub has no such model";
     const TOKEN: &str = "set HF_TOKEN to a token that may read it";
     match failure.downcast_ref() {

@@ -34,7 +34,7 @@ pub(crate) fn inspect(path: &Path, out: &mut dyn Write) -> Result<()> {
     section(out, &format!("Tensors, with {elements} elements"), rows)
 }
 
-/// Names come from the file, so a terminal must not obey them.
+/// Names are escaped, because they come from the file and may hold a terminal's control codes.
 fn section<'a>(
     out: &mut dyn Write,
     title: &str,
@@ -50,7 +50,7 @@ pub(crate) fn verify(paths: &[PathBuf], out: &mut dyn Write) -> Result<()> {
     let mut refusals = Vec::new();
     for path in paths {
         match Checkpoint::open(path).and_then(Checkpoint::into_weights) {
-            // The status is the result, whether or not anyone reads this.
+            // A failed write is ignored, because the exit status carries the result.
             Ok(_) => _ = writeln!(out, "{}: whole", path.display()),
             Err(refusal) => refusals.push(refusal.to_string()),
         }

@@ -49,7 +49,7 @@ fn main() -> ExitCode {
         Command::New(arguments) => project::create(&arguments, out),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // A reader that has left, as `head` does, is no failure.
+    // A broken pipe, as after `head`, is not a failure.
     if error.downcast_ref::<io::Error>().is_some_and(|cause| cause.kind() == io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }

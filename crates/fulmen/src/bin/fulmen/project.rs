@@ -10,7 +10,7 @@ use fulmen::internal::refuse;
 /// cargo would take a file called `Cargo.toml` for a package of its own, and leave its folder out.
 const MANIFEST: &str = include_str!("template/manifest.toml");
 const MAIN: &str = include_str!("template/main.rs");
-/// cargo keeps these for its own folders, or the project depends on them.
+/// Names that cargo reserves for its own folders, or that the project's dependencies have.
 const TAKEN: &[&str] = &["build", "deps", "examples", "incremental", "burn", "clap", "fulmen", "serde"];
 
 #[derive(clap::Args)]

@@ -1,9 +1,9 @@
-//! What an export has to know of each weight before it writes any.
+//! The statistics that an export checks for each weight before it writes any.
 
 use burn::module::{Module, ModuleVisitor, Param};
 use burn::tensor::Tensor;
 
-pub(crate) struct Facts {
+pub(crate) struct WeightStats {
     pub(crate) path: String,
     pub(crate) is_trained: bool,
     /// The largest magnitude, or NaN if a value is not finite.
@@ -11,19 +11,19 @@ pub(crate) struct Facts {
 }
 
 /// Quantized weights are left out: they are frozen and finite.
-pub(crate) fn survey(model: &impl Module) -> Vec<Facts> {
-    let mut survey = Survey::default();
-    model.valid().train().visit(&mut survey);
-    survey.weights
+pub(crate) fn weight_stats(model: &impl Module) -> Vec<WeightStats> {
+    let mut visitor = StatsVisitor::default();
+    model.valid().train().visit(&mut visitor);
+    visitor.weights
 }
 
 #[derive(Default)]
-struct Survey {
+struct StatsVisitor {
     path: Vec<String>,
-    weights: Vec<Facts>,
+    weights: Vec<WeightStats>,
 }
 
-impl ModuleVisitor for Survey {
+impl ModuleVisitor for StatsVisitor {
     fn enter_module(&mut self, name: &str, _container: &str) {
         self.path.push(name.to_owned());
     }
@@ -37,7 +37,7 @@ impl ModuleVisitor for Survey {
             let values = param.val().without_autodiff();
             let is_finite = values.clone().is_finite().all().into_scalar();
             let largest = if is_finite { values.abs().max().into_scalar() } else { f64::NAN };
-            self.weights.push(Facts {
+            self.weights.push(WeightStats {
                 path: self.path.join("."),
                 is_trained: param.is_require_grad(),
                 largest,
