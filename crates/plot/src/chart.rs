@@ -108,7 +108,7 @@ impl Chart {
             let colour = RGBColor(red, green, blue);
             let legend_x = LEFT + (width - LEFT - 50) * index / self.curves.len().max(3) as i32;
             area.draw_text(&format!("● {}", curve.label), &font.color(&colour), (legend_x, 80))?;
-            // A point beyond the axis is drawn at its end, so a line between two such would look like a plateau.
+            // Points beyond the axis are drawn at its end, so joining two would show a false plateau.
             let are_joined = |a: &Option<Point>, b: &Option<Point>| {
                 a.zip(*b).is_some_and(|(a, b)| is_shown(&a) || is_shown(&b))
             };
