@@ -24,7 +24,7 @@ impl Values {
         Self(tensor.to_contiguous())
     }
 
-    /// It copies them first if anything else holds them.
+    /// Copies the values first if they are shared.
     pub(crate) fn make_mut(&mut self) -> &mut [f32] {
         self.0.storage_mut()
     }
@@ -45,17 +45,17 @@ impl Deref for Values {
     }
 }
 
-type Recording = Autodiff<Flex>;
+type AutodiffFlex = Autodiff<Flex>;
 
 /// A tensor that the kernels can take.
 pub(crate) struct Input {
-    tensor: burn::backend::tensor::FloatTensor<Recording>,
+    tensor: burn::backend::tensor::FloatTensor<AutodiffFlex>,
     has_autodiff: bool,
     pub(crate) wants_gradient: bool,
 }
 
 impl Input {
-    /// There is none under activation checkpointing, which would be lost on a kernel that keeps its inputs.
+    /// Also `None` under activation checkpointing, since a kernel keeps its inputs and so would save no memory.
     pub(crate) fn new<const D: usize>(tensor: &Tensor<D>) -> Option<Self> {
         let has_autodiff = tensor.is_autodiff();
         if !is_on_flex(tensor) || tensor.dtype() != DType::F32 || tensor.shape().num_elements() == 0 {
@@ -63,15 +63,15 @@ impl Input {
         }
         let wants_gradient = has_autodiff && tensor.is_tracked();
         let tensor = match has_autodiff {
-            true => tensor.clone().try_into_primitive::<Recording>().ok()?,
-            false => Recording::from_inner(tensor.clone().try_into_primitive::<Flex>().ok()?),
+            true => tensor.clone().try_into_primitive::<AutodiffFlex>().ok()?,
+            false => AutodiffFlex::from_inner(tensor.clone().try_into_primitive::<Flex>().ok()?),
         };
         Some(Self { tensor, has_autodiff, wants_gradient })
     }
 
     /// Zeros that want no gradient, which stand in for an input that is absent.
     pub(crate) fn zeros(length: usize) -> Self {
-        let tensor = Recording::from_inner(Values::from(vec![0.0; length]).0);
+        let tensor = AutodiffFlex::from_inner(Values::from(vec![0.0; length]).0);
         Self { tensor, has_autodiff: false, wants_gradient: false }
     }
 
@@ -106,12 +106,12 @@ pub(crate) fn record<const N: usize, const D: usize>(
         return Tensor::from_primitive::<Flex>(output);
     }
     let shapes = inputs.each_ref().map(|input| input.tensor.shape());
-    let step = Step(Box::new(move |gradient| {
+    let step = BackwardFn(Box::new(move |gradient| {
         let mut gradients = backward(Values::new(&gradient));
         std::array::from_fn(|index| Some(gradients[index].take()?.0.reshape(shapes[index].clone())))
     }));
     let prepared = step.prepare::<NoCheckpointing>(inputs.map(|input| input.tensor.node()));
-    Tensor::from_primitive::<Recording>(prepared.compute_bound().stateless(output))
+    Tensor::from_primitive::<AutodiffFlex>(prepared.compute_bound().stateless(output))
 }
 
 /// Records `output` as a function of `x`, which is tracked and on Flex. Unlike [`record`] it takes every float type
@@ -127,7 +127,7 @@ pub(crate) fn record_unary<const D: usize>(
     fn with<C: CheckpointStrategy, const D: usize>(
         x: Tensor<D>,
         output: FlexTensor,
-        step: Step<1>,
+        step: BackwardFn<1>,
     ) -> Tensor<D>
     where
         DispatchTensor: DispatchKindConversion<Autodiff<Flex, C>>,
@@ -137,8 +137,9 @@ pub(crate) fn record_unary<const D: usize>(
             step.prepare::<C>([x.node()]).compute_bound().stateless(output),
         )
     }
-    let step =
-        Step(Box::new(|gradient| [Some(primitive(backward(Tensor::from_primitive::<Flex>(gradient))))]));
+    let step = BackwardFn(Box::new(|gradient| {
+        [Some(primitive(backward(Tensor::from_primitive::<Flex>(gradient))))]
+    }));
     match x.gradient_checkpointing_strategy() {
         Some(GradientCheckpointingStrategy::Balanced) => {
             with::<BalancedCheckpointing, D>(x, primitive(output), step)
@@ -147,9 +148,9 @@ pub(crate) fn record_unary<const D: usize>(
     }
 }
 
-struct Step<const N: usize>(Box<dyn FnOnce(FlexTensor) -> [Option<FlexTensor>; N] + Send>);
+struct BackwardFn<const N: usize>(Box<dyn FnOnce(FlexTensor) -> [Option<FlexTensor>; N] + Send>);
 
-impl<const N: usize> Backward<Flex, N> for Step<N> {
+impl<const N: usize> Backward<Flex, N> for BackwardFn<N> {
     type State = ();
 
     fn backward(self, ops: Ops<(), N>, gradients: &mut Gradients, _: &mut Checkpointer) {
@@ -162,7 +163,7 @@ impl<const N: usize> Backward<Flex, N> for Step<N> {
     }
 }
 
-impl<const N: usize> fmt::Debug for Step<N> {
+impl<const N: usize> fmt::Debug for BackwardFn<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a tuned kernel")
     }

@@ -20,12 +20,12 @@
 #[cfg(feature = "allocator")]
 mod allocator;
 mod cpu;
-mod fresh;
 mod graph;
 mod layers;
 mod matrix;
 pub mod ops;
 mod threads;
+mod uninit;
 mod vector;
 
 #[cfg(feature = "allocator")]

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
 
-/// The elements of a light pass over memory that are worth waking a thread for.
+/// How many elements make a cheap elementwise task worth waking a thread for.
 pub(crate) const ELEMENTS_IN_TASK: usize = 1 << 15;
-/// The helpers are seldom later than this, and going to sleep for them would cost as much.
+/// How long the caller spins for the other threads. They seldom take longer, and sleeping would cost as much.
 const LONGEST_SPIN: Duration = Duration::from_micros(300);
 
 thread_local! {
@@ -59,8 +59,8 @@ pub(crate) fn map<T, R: Send>(
     results.into_iter().flatten().collect()
 }
 
-/// A caller from outside any pool gets one thread fewer than the global pool has. With all of those, one that
-/// looks for work would take turns with the caller on its core.
+/// A caller from outside any pool gets a pool with one thread fewer than the global one. In the global pool,
+/// the spare thread would keep looking for work, and compete with the caller for its core.
 fn in_scope<'scope>(work: impl FnOnce(&Scope<'scope>)) {
     static HELPERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
         let builder = ThreadPoolBuilder::new().num_threads(rayon::current_num_threads() - 1);

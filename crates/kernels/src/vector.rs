@@ -25,7 +25,7 @@ fn fold(
             lanes[lane] = take(lanes[lane], left[lane], right[lane]);
         }
     }
-    // Seen through, the merging below would decide how the loop above is vectorized.
+    // Without `black_box`, the compiler would vectorize the loop above to suit the merge below.
     let mut lanes = std::hint::black_box(lanes);
     for half in [8, 4, 2, 1] {
         for lane in 0..half {
@@ -115,7 +115,7 @@ pub(crate) fn softmax(row: &mut [f32], factor: f32) -> f32 {
     largest + total.ln()
 }
 
-/// For `x` up to 0. What is too small to matter beside 1 becomes 0, since subnormal numbers are slow.
+/// For `x` up to 0. A result that is negligible next to 1 becomes 0, since subnormal numbers are slow.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
     /// Adding it leaves the nearest integer in the low bits.

@@ -4,9 +4,9 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use burn::tensor::Tensor;
 
-use crate::fresh::Fresh;
 use crate::graph::{Input, Values, record};
 use crate::threads::{self, ELEMENTS_IN_TASK};
+use crate::uninit::UninitBuffer;
 use crate::vector::{exp, polynomial, vectorized};
 
 pub(crate) fn gelu<const D: usize>(x: &Tensor<D>) -> Option<Tensor<D>> {
@@ -89,7 +89,7 @@ fn activate<const D: usize>(
 
 /// `function` of each pair of elements.
 fn combine([left, right]: [&[f32]; 2], function: impl Fn(f32, f32) -> f32 + Sync) -> Vec<f32> {
-    let mut output = Fresh::new(left.len());
+    let mut output = UninitBuffer::new(left.len());
     let sources = left.chunks(ELEMENTS_IN_TASK).zip(right.chunks(ELEMENTS_IN_TASK));
     threads::map(output.parts(ELEMENTS_IN_TASK).zip(sources), |_, (output, (left, right))| {
         vectorized(

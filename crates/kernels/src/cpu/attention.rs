@@ -9,25 +9,26 @@ use crate::matrix::{self, Matrix, Packed, Target};
 use crate::vector::{self, vectorized};
 use crate::{ops, threads};
 
-/// Under a causal mask, blocks of so many queries skip the keys after their last. It fits the tiles both ways.
+/// Under a causal mask, each block of this many queries skips the keys after its last query. The size is a
+/// multiple of a tile's height and, up to AVX2, of its width.
 const BLOCK: usize = 48;
-/// burn's default for a hidden score, which leaves it no weight.
+/// burn's default for a masked score, which softmax turns into 0.
 const NEGLIGIBLE: f32 = -1e4;
 
 pub(crate) fn attention([query, key, value]: [&Tensor<4>; 3], options: &ops::Attention) -> Option<Tensor<4>> {
     let (shape @ [sequences, length, heads, size], [_, keys, kv_heads, _]) = (query.dims(), key.dims());
     let inputs = [Input::new(query)?, Input::new(key)?, Input::new(value)?];
     let wanted = inputs.each_ref().map(|input| input.wants_gradient);
-    let kept = (options.dropout > 0.0).then(|| {
+    let dropout_mask = (options.dropout > 0.0).then(|| {
         let ones = Tensor::ones([sequences, heads, length, keys], (&Device::flex(), DType::F32));
         Input::new(&options.drop_out(ones)).expect("it is f32 on Flex").values()
     });
     let attention = Attention {
         projections: inputs.each_ref().map(Input::values),
-        kept,
+        dropout_mask,
         padding: options.padding.as_ref().map(|padding| padding.to_data().iter::<bool>().collect()),
         is_causal: options.is_causal,
-        hidden_score: options.hidden_score.map(|score| score as f32),
+        masked_score: options.masked_score.map(|score| score as f32),
         scale: options.scale_for(size) as f32,
         sequences,
         length,
@@ -47,11 +48,11 @@ struct Attention {
     /// The queries, keys and values.
     projections: [Values; 3],
     /// Dropout's factor for each weight.
-    kept: Option<Values>,
+    dropout_mask: Option<Values>,
     padding: Option<Vec<bool>>,
     is_causal: bool,
-    /// Without one, a hidden key has no weight at all.
-    hidden_score: Option<f32>,
+    /// The score of a masked key. With `None` its weight is exactly 0.
+    masked_score: Option<f32>,
     scale: f32,
     sequences: usize,
     length: usize,
@@ -86,13 +87,13 @@ impl Attention {
         })
     }
 
-    /// With a finite hidden score, a query that sees no key spreads its weight over the future too.
+    /// With a finite `masked_score`, a query that sees no key spreads its weight over the future too.
     fn skips_future(&self) -> bool {
-        self.is_causal && self.hidden_score.is_none_or(|score| self.padding.is_none() && score <= NEGLIGIBLE)
+        self.is_causal && self.masked_score.is_none_or(|score| self.padding.is_none() && score <= NEGLIGIBLE)
     }
 
     /// How many keys a causal mask leaves to a query.
-    fn past(&self, query: usize) -> usize {
+    fn visible_keys(&self, query: usize) -> usize {
         (query + 1 + self.keys).saturating_sub(self.length)
     }
 
@@ -101,16 +102,16 @@ impl Attention {
         (0..count).step_by(block).map(move |first| first..count.min(first + block))
     }
 
-    /// Blocks of queries, each with the number of keys that it may weigh.
+    /// Blocks of queries, each with the number of keys that it can see.
     fn query_blocks(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
         self.blocks(self.length).map(|queries| {
-            let keys = if self.skips_future() { self.past(queries.end - 1) } else { self.keys };
+            let keys = if self.skips_future() { self.visible_keys(queries.end - 1) } else { self.keys };
             (queries, keys)
         })
     }
 
     /// Adds the product of each query's row with each key's to `scores`. The keys' rows are packed as columns.
-    fn compare(&self, of_queries: Matrix, of_keys: &Packed, scores: &mut [f32]) {
+    fn add_scores(&self, of_queries: Matrix, of_keys: &Packed, scores: &mut [f32]) {
         for (queries, keys) in self.query_blocks() {
             let target = Target::new(&mut scores[queries.start * self.keys..], self.keys).columns(0..keys);
             of_keys.add_product(of_queries.rows(queries), target);
@@ -118,7 +119,7 @@ impl Attention {
     }
 
     /// Gives each query the keys' rows, weighted by `scores`. `sums` has columns for each head of a group.
-    fn mix_keys(&self, scores: &[f32], of_keys: &Packed, sums: &mut [f32], member: usize) {
+    fn sum_over_keys(&self, scores: &[f32], of_keys: &Packed, sums: &mut [f32], member: usize) {
         let (width, features) = (sums.len() / self.length, member * self.size..(member + 1) * self.size);
         for (queries, keys) in self.query_blocks() {
             let target = Target::new(&mut sums[queries.start * width..], width).columns(features.clone());
@@ -127,7 +128,7 @@ impl Attention {
     }
 
     /// Gives each key the queries' rows, weighted by `scores`.
-    fn mix_queries(&self, scores: &[f32], of_queries: Matrix, sums: &mut [f32]) {
+    fn sum_over_queries(&self, scores: &[f32], of_queries: Matrix, sums: &mut [f32]) {
         let of_queries = Packed::new(of_queries);
         for keys in self.blocks(self.keys) {
             let first =
@@ -139,7 +140,7 @@ impl Attention {
     }
 }
 
-/// One task. Its query heads are its members.
+/// One task: a key and value head, and its `members`, the query heads that share it.
 struct Group<'a> {
     all: &'a Attention,
     sequence: usize,
@@ -162,12 +163,12 @@ impl<'a> Group<'a> {
         let (mut context, mut saved) = (vec![0.0; length * self.members * size], Vec::new());
         for member in 0..self.members {
             let mut weights = vec![0.0; length * keys];
-            all.compare(self.of_member(query, member), &key, &mut weights);
+            all.add_scores(self.of_member(query, member), &key, &mut weights);
             vectorized(
                 #[inline(always)]
-                || self.weigh(&mut weights),
+                || self.softmax(&mut weights),
             );
-            all.mix_keys(
+            all.sum_over_keys(
                 self.dropped(&weights, member).as_deref().unwrap_or(&weights),
                 &value,
                 &mut context,
@@ -190,7 +191,7 @@ impl<'a> Group<'a> {
         for (member, weights) in weights.iter().enumerate() {
             let gradient = self.of_member(gradient, member);
             if let Some(for_value) = &mut for_value {
-                all.mix_queries(
+                all.sum_over_queries(
                     self.dropped(weights, member).as_deref().unwrap_or(weights),
                     gradient,
                     for_value,
@@ -198,16 +199,16 @@ impl<'a> Group<'a> {
             }
             let Some(value) = &value else { continue };
             let mut for_scores = vec![0.0; length * keys];
-            all.compare(gradient, value, &mut for_scores);
+            all.add_scores(gradient, value, &mut for_scores);
             vectorized(
                 #[inline(always)]
-                || self.weigh_backward(weights, &mut for_scores, member),
+                || self.softmax_backward(weights, &mut for_scores, member),
             );
             if let (Some(key), Some(for_query)) = (&key, &mut for_query) {
-                all.mix_keys(&for_scores, key, for_query, member);
+                all.sum_over_keys(&for_scores, key, for_query, member);
             }
             if let Some(for_key) = &mut for_key {
-                all.mix_queries(&for_scores, self.of_member(query, member), for_key);
+                all.sum_over_queries(&for_scores, self.of_member(query, member), for_key);
             }
         }
         [for_query, for_key, for_value]
@@ -229,41 +230,48 @@ impl<'a> Group<'a> {
             .columns(head * size..(head + 1) * size)
     }
 
-    fn kept(&self, member: usize) -> Option<&[f32]> {
+    fn dropout_mask(&self, member: usize) -> Option<&[f32]> {
         let (head, pairs) = (self.kv_head * self.members + member, self.all.length * self.all.keys);
-        Some(&self.all.kept.as_ref()?[(self.sequence * self.all.heads + head) * pairs..][..pairs])
+        Some(&self.all.dropout_mask.as_ref()?[(self.sequence * self.all.heads + head) * pairs..][..pairs])
     }
 
     fn dropped(&self, weights: &[f32], member: usize) -> Option<Scores> {
-        Some(weights.iter().zip(self.kept(member)?).map(|(weight, kept)| weight * kept).collect())
+        Some(
+            weights
+                .iter()
+                .zip(self.dropout_mask(member)?)
+                .map(|(weight, dropout_mask)| weight * dropout_mask)
+                .collect(),
+        )
     }
 
-    /// Turns the products into weights.
+    /// Scales and masks the scores, and turns them into weights.
     #[inline(always)]
-    fn weigh(&self, scores: &mut [f32]) {
+    fn softmax(&self, scores: &mut [f32]) {
         let all = self.all;
         let leading_padding = self.padding.map_or(0, |padding| padding.iter().take_while(|&&it| it).count());
         for (queries, keys) in all.query_blocks() {
             for query in queries {
                 let row = &mut scores[query * all.keys..][..keys];
-                let sees_no_key = leading_padding >= if all.is_causal { all.past(query) } else { all.keys };
-                if sees_no_key && all.hidden_score.is_none() {
+                let sees_no_key =
+                    leading_padding >= if all.is_causal { all.visible_keys(query) } else { all.keys };
+                if sees_no_key && all.masked_score.is_none() {
                     row.fill(0.0);
                     continue;
                 }
                 vector::scale(row, all.scale);
-                self.hide(query, row, all.hidden_score.unwrap_or(f32::NEG_INFINITY));
+                self.apply_mask(query, row, all.masked_score.unwrap_or(f32::NEG_INFINITY));
                 vector::softmax(row, 1.0);
             }
         }
     }
 
-    /// Turns the gradient of the weights after dropout into that of the products.
+    /// Turns the gradient of the weights after dropout into that of the scores.
     #[inline(always)]
-    fn weigh_backward(&self, weights: &[f32], scores: &mut [f32], member: usize) {
+    fn softmax_backward(&self, weights: &[f32], scores: &mut [f32], member: usize) {
         let scale = self.all.scale;
-        if let Some(kept) = self.kept(member) {
-            vector::multiply(scores, kept);
+        if let Some(dropout_mask) = self.dropout_mask(member) {
+            vector::multiply(scores, dropout_mask);
         }
         for (queries, keys) in self.all.query_blocks() {
             for query in queries {
@@ -273,15 +281,15 @@ impl<'a> Group<'a> {
                 for (gradient, weight) in row.iter_mut().zip(weights) {
                     *gradient = (*gradient - mean) * weight * scale;
                 }
-                self.hide(query, row, 0.0);
+                self.apply_mask(query, row, 0.0);
             }
         }
     }
 
     #[inline(always)]
-    fn hide(&self, query: usize, row: &mut [f32], filler: f32) {
+    fn apply_mask(&self, query: usize, row: &mut [f32], filler: f32) {
         if self.all.is_causal {
-            row[self.all.past(query)..].fill(filler);
+            row[self.all.visible_keys(query)..].fill(filler);
         }
         if let Some(padding) = self.padding {
             for (value, &is_padding) in row.iter_mut().zip(padding) {

@@ -2,10 +2,10 @@
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
-use crate::fresh::Fresh;
 use crate::graph::{Input, record};
 use crate::ops::Statistics;
 use crate::threads::{self, ELEMENTS_IN_TASK};
+use crate::uninit::UninitBuffer;
 use crate::vector::{self, vectorized};
 
 /// A task reads at least a cache line of each item.
@@ -130,7 +130,7 @@ impl Layout {
         function: impl Fn(usize) -> F + Sync,
     ) -> Vec<f32> {
         let Self { channels, plane, .. } = self;
-        let (planes, mut output) = (ELEMENTS_IN_TASK.div_ceil(plane), Fresh::new(left.len()));
+        let (planes, mut output) = (ELEMENTS_IN_TASK.div_ceil(plane), UninitBuffer::new(left.len()));
         let sources = left.chunks(planes * plane).zip(right.chunks(planes * plane));
         threads::map(output.parts(planes * plane).zip(sources), |task, (output, (left, right))| {
             let sources = left.chunks(plane).zip(right.chunks(plane));

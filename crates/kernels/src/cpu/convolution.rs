@@ -7,15 +7,15 @@ use burn::tensor::Tensor;
 
 use super::planes::Planes;
 use super::windows::Axis;
-use crate::fresh::{Fresh, optional_parts};
 use crate::graph::{Input, Values, record};
 use crate::matrix::{Matrix, Packed, Target, product, transpose};
 use crate::threads;
+use crate::uninit::{UninitBuffer, optional_parts};
 use crate::vector::{self, vectorized};
 
 /// Each task sums a gradient for the whole weight. The count is fixed, so that threads do not change the sum.
 const MOST_BACKWARD_TASKS: usize = 16;
-/// A group with so few filters would leave most of a tile empty.
+/// A group with this few filters would leave most of a tile empty.
 const MOST_DIRECT_FILTERS: usize = 2;
 
 pub(crate) fn conv2d(
@@ -33,7 +33,7 @@ pub(crate) fn conv2d(
     let convolution =
         Convolution { groups, filters: filters / groups, taps: planes.taps.len() / groups, planes };
     let output = (convolution.forward(&x, &weight, &bias), [images, filters, down.output, across.output]);
-    // Each is kept only for the other's gradient.
+    // The input is saved only for the weight's gradient, and the weight only for the input's.
     let (x, weight) = (wanted[1].then_some(x), wanted[0].then_some(weight));
     Some(record(inputs, output, move |gradient| {
         convolution.backward(&gradient, x.as_deref(), weight.as_deref(), wanted[2])
@@ -43,9 +43,9 @@ pub(crate) fn conv2d(
 struct Convolution {
     planes: Planes,
     groups: usize,
-    /// Those of one group.
+    /// The filters in one group.
     filters: usize,
-    /// Those of one filter, over its group's channels.
+    /// The weights of one filter, over its group's channels.
     taps: usize,
 }
 
@@ -69,7 +69,7 @@ impl Convolution {
 
     fn forward(&self, x: &[f32], weight: &[f32], bias: &[f32]) -> Vec<f32> {
         let (Self { planes, filters, taps, .. }, [from, to, map]) = (self, self.sizes());
-        let mut output = Fresh::new(x.len() / from * to);
+        let mut output = UninitBuffer::new(x.len() / from * to);
         threads::map(output.parts(to).zip(x.chunks(from)), |_, (output, image)| {
             let (split, mut maps) = (planes.split(image), output.zeroed().chunks_mut(map).zip(bias));
             for (group, weight) in weight.chunks(filters * taps).enumerate() {
@@ -97,7 +97,7 @@ impl Convolution {
         let (count, columns) = (gradient.len() / to, planes.across.output);
         let weight = weight.map(|weight| self.transpose_groups(weight, *taps));
         let images = count.div_ceil(MOST_BACKWARD_TASKS);
-        let mut for_x = weight.as_ref().map(|_| Fresh::new(count * from));
+        let mut for_x = weight.as_ref().map(|_| UninitBuffer::new(count * from));
         let parts = optional_parts(&mut for_x, images * from, count.div_ceil(images));
         let sums = threads::map(parts.zip(gradient.chunks(images * to)), |task, (for_x, gradient)| {
             let mut for_x = for_x.map(|part| part.zeroed());
@@ -133,7 +133,7 @@ impl Convolution {
         let (for_weight, for_bias) = sums.into_iter().unzip();
         let for_weight =
             vector::optional_total(for_weight).map(|sums| self.transpose_groups(&sums, *filters));
-        [for_x.map(Fresh::into_vec), for_weight, vector::optional_total(for_bias)]
+        [for_x.map(UninitBuffer::into_vec), for_weight, vector::optional_total(for_bias)]
             .map(|found| found.map(Into::into))
     }
 

@@ -7,11 +7,11 @@ use std::borrow::Cow;
 use burn::tensor::{Int, Tensor};
 
 use super::linear::FactorValues;
-use crate::fresh::{self, Fresh, Part};
 use crate::graph::{Input, Values, record};
 use crate::matrix::{self, Matrix, Packed, Target, rows_in_task};
 use crate::ops::{CrossEntropy, Factor};
 use crate::threads::{self, ELEMENTS_IN_TASK};
+use crate::uninit::{self, Part, UninitBuffer};
 use crate::vector::{self, softmax, vectorized};
 
 /// The logits that exist at one time, unless a few rows are already more.
@@ -103,7 +103,7 @@ impl<'a> Term<'a> {
         }
     }
 
-    /// Those of the input, with zeros in the ignored rows, and of the weight.
+    /// The gradients of the input, with zeros in the ignored rows, and of the weight.
     fn gradients(self, rows: &[usize]) -> [Option<Vec<f32>>; 2] {
         let Self { product, all_rows, for_x, for_weight } = self;
         let width = product.width;
@@ -170,7 +170,7 @@ impl Loss<'_> {
                 products.push((&*product, parts.as_mut().and_then(Iterator::next)));
             }
         }
-        let mut logits = Fresh::new(targets.len() * classes);
+        let mut logits = UninitBuffer::new(targets.len() * classes);
         let losses =
             threads::map(logits.parts(height * classes).zip(tasks), |task, (logits, (targets, products))| {
                 self.score(products, first + task * height, targets, logits)
@@ -252,7 +252,7 @@ impl WeightGradient {
     fn new(weight: &Factor) -> Self {
         let [width, classes] = weight.dims();
         if weight.is_transposed {
-            return Self::Transposed(fresh::zeros(classes * width));
+            return Self::Transposed(uninit::zeros(classes * width));
         }
         let block = |first: usize| vec![0.0; width * CLASSES_IN_TASK.min(classes - first)];
         Self::Columns((0..classes).step_by(CLASSES_IN_TASK).map(block).collect())

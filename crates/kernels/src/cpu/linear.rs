@@ -19,7 +19,7 @@ pub(crate) fn linear<const D: usize>(
     let (x, weight) = (inputs[0].values(), FactorValues::new(factor, &inputs[1]));
     let [wants_x, wants_weight, wants_bias] = inputs.each_ref().map(|input| input.wants_gradient);
     let output = product(Matrix::new(&x, from), weight.matrix(), &inputs[2].values());
-    // Each is kept only for the other's gradient.
+    // The input is saved only for the weight's gradient, and the weight only for the input's.
     let (x, weight) = (wants_weight.then_some(x), wants_x.then_some(weight));
     Some(record(inputs, (output, shape), move |rows| {
         let gradient = Matrix::new(&rows, to);

@@ -1,6 +1,6 @@
 //! The kernels for f32 on Flex, with their backward passes.
 //!
-//! Each takes shapes that its caller has checked, and gives nothing for tensors that [`Input`](crate::graph::Input)
+//! Each takes shapes that its caller has checked, and returns `None` for tensors that [`Input`](crate::graph::Input)
 //! does not take.
 
 mod activation;

@@ -2,9 +2,9 @@
 
 use burn::tensor::Tensor;
 
-use crate::fresh::{Fresh, Part, optional_parts};
 use crate::graph::{Input, record};
 use crate::threads;
+use crate::uninit::{Part, UninitBuffer, optional_parts};
 use crate::vector::{self, dot, sum, vectorized};
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub(crate) fn norm<const D: usize>(
     let [wants_x, wants_weight, wants_bias] = inputs.each_ref().map(|input| input.wants_gradient);
     let task = (threads::ELEMENTS_IN_TASK / width).max(32) * width;
 
-    let mut output = Fresh::new(x.len());
+    let mut output = UninitBuffer::new(x.len());
     threads::map(output.parts(task).zip(x.chunks(task)), |_, (output, x)| {
         let (weight, bias) = (&*weight, &*bias);
         vectorized(
@@ -41,7 +41,7 @@ pub(crate) fn norm<const D: usize>(
         );
     });
     Some(record(inputs, (output.into_vec(), shape), move |gradient| {
-        let mut for_x = wants_x.then(|| Fresh::new(x.len()));
+        let mut for_x = wants_x.then(|| UninitBuffer::new(x.len()));
         let parts = optional_parts(&mut for_x, task, x.len().div_ceil(task));
         let sums = threads::map(
             parts.zip(gradient.chunks(task)).zip(x.chunks(task)),
@@ -57,8 +57,12 @@ pub(crate) fn norm<const D: usize>(
             },
         );
         let (for_weight, for_bias) = sums.into_iter().unzip();
-        [for_x.map(Fresh::into_vec), vector::optional_total(for_weight), vector::optional_total(for_bias)]
-            .map(|found| found.map(Into::into))
+        [
+            for_x.map(UninitBuffer::into_vec),
+            vector::optional_total(for_weight),
+            vector::optional_total(for_bias),
+        ]
+        .map(|found| found.map(Into::into))
     }))
 }
 

@@ -1,4 +1,4 @@
-//! The layout in which a convolution reads an image without unfolding it.
+//! The layout in which a convolution reads an image without unfolding it (im2col).
 //!
 //! An image is padded, and with a stride split into one plane for each phase. If the output's rows are then taken
 //! to be as long as a plane's, what one tap of the kernel sees over the whole output is one contiguous run.

@@ -5,11 +5,11 @@ use std::hint::select_unpredictable;
 use burn::tensor::Tensor;
 
 use super::windows::Axis;
-use crate::fresh::Fresh;
 use crate::graph::{Input, record};
 use crate::threads;
+use crate::uninit::UninitBuffer;
 
-/// It also gives nothing if a window holds only padding.
+/// Also returns `None` if a window holds only padding.
 pub(crate) fn max_pool2d(x: &Tensor<4>, [down, across]: [Axis; 2]) -> Option<Tensor<4>> {
     let (input, [images, channels, height, width]) = (Input::new(x)?, x.dims());
     let (x, windows, taps) = (input.values(), windows(down, across)?, down.taps * across.taps);
@@ -17,7 +17,7 @@ pub(crate) fn max_pool2d(x: &Tensor<4>, [down, across]: [Axis; 2]) -> Option<Ten
     let planes = threads::ELEMENTS_IN_TASK.div_ceil(plane);
 
     let (mut output, mut places) =
-        (Fresh::new(images * channels * pooled), Fresh::new(images * channels * pooled));
+        (UninitBuffer::new(images * channels * pooled), UninitBuffer::new(images * channels * pooled));
     let tasks =
         output.parts(planes * pooled).zip(places.parts(planes * pooled)).zip(x.chunks(planes * plane));
     threads::map(tasks, |_, ((output, places), x)| {
@@ -33,7 +33,7 @@ pub(crate) fn max_pool2d(x: &Tensor<4>, [down, across]: [Axis; 2]) -> Option<Ten
     });
     let (places, shape) = (places.into_vec(), [images, channels, down.output, across.output]);
     Some(record([input], (output.into_vec(), shape), move |gradient| {
-        let mut for_x = Fresh::<f32>::new(images * channels * plane);
+        let mut for_x = UninitBuffer::<f32>::new(images * channels * plane);
         let tasks = for_x
             .parts(planes * plane)
             .zip(gradient.chunks(planes * pooled))

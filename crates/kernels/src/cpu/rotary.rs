@@ -2,9 +2,9 @@
 
 use burn::tensor::Tensor;
 
-use crate::fresh::Fresh;
 use crate::graph::{Input, record};
 use crate::threads::{self, ELEMENTS_IN_TASK};
+use crate::uninit::UninitBuffer;
 use crate::vector::vectorized;
 
 /// A sine and a cosine cost far more than the light work that [`ELEMENTS_IN_TASK`] counts.
@@ -40,7 +40,7 @@ impl Rotation {
     fn apply(&self, x: &[f32], direction: f32) -> Vec<f32> {
         let Self { length, heads, size, .. } = *self;
         let (width, half) = (heads * size, size / 2);
-        let (tokens, mut output) = (ELEMENTS_IN_TASK.div_ceil(width), Fresh::new(x.len()));
+        let (tokens, mut output) = (ELEMENTS_IN_TASK.div_ceil(width), UninitBuffer::new(x.len()));
         threads::map(output.parts(tokens * width).zip(x.chunks(tokens * width)), |task, (output, x)| {
             let rows = output.zeroed().chunks_mut(width).zip(x.chunks(width));
             vectorized(

@@ -12,7 +12,7 @@ pub(crate) struct Axis {
     pub(super) before: usize,
 }
 
-/// Down and across, unless no window fits.
+/// The vertical and the horizontal axis, or `None` if no window fits.
 pub(crate) fn axes(
     input: [usize; 2],
     taps: [usize; 2],

@@ -20,7 +20,7 @@ impl Tuned<Tensor<4>> for Conv2d {
     }
 }
 
-/// `ceil_mode` is burn's, and so is a window that holds only padding.
+/// Falls back to burn with `ceil_mode`, or if a window holds only padding.
 impl Tuned<Tensor<4>> for MaxPool2d {
     type Output = Tensor<4>;
 
@@ -44,7 +44,7 @@ fn padding(
     match *config {
         PaddingConfig2d::Valid => [(0, 0); 2],
         PaddingConfig2d::Explicit(top, left, bottom, right) => [(top, bottom), (left, right)],
-        // As burn has it, which takes no notice of dilation.
+        // burn's formula, which ignores dilation.
         PaddingConfig2d::Same => [0, 1].map(|axis| {
             let last_window = input[axis].saturating_sub(1) / stride[axis] * stride[axis];
             let total = (last_window + taps[axis]).saturating_sub(input[axis]);

@@ -20,7 +20,7 @@ impl<const D: usize> Tuned<Tensor<D>> for LayerNorm {
     }
 }
 
-/// The field is private, and the layer's description is the only place where burn tells it.
+/// Parses the layer's printed description, because burn's field is private.
 fn epsilon(layer: &LayerNorm) -> Option<f64> {
     let description = layer.custom_content(Content::new(DisplaySettings::new()))?;
     description.attributes.iter().find(|attribute| attribute.name == "epsilon")?.value.parse().ok()
@@ -61,7 +61,7 @@ mod tests {
     use burn::nn::LayerNormConfig;
     use burn::tensor::Device;
 
-    /// Without it every layer would quietly be burn's.
+    /// If the parsing broke, every layer would silently fall back to burn.
     #[test]
     fn burn_tells_the_epsilon() {
         let layer = LayerNormConfig::new(3).with_epsilon(1.25e-12).init(&Device::flex());

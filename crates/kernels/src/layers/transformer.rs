@@ -8,7 +8,7 @@ use burn::tensor::{Bool, Tensor};
 use crate::Tuned;
 use crate::ops::{self, Attention};
 
-/// What self-attention takes. It names a causal mask and does not hold one, so that half the work can be skipped.
+/// What self-attention takes. A causal mask is a flag and not a tensor, so that half the work can be skipped.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Sequences {
@@ -18,17 +18,18 @@ pub struct Sequences {
 }
 
 impl Sequences {
-    /// `[sequences, length, width]` activations, in which every place sees every other.
+    /// `[sequences, length, width]` activations, in which every position sees every other.
     pub fn new(x: Tensor<3>) -> Self {
         Self { x, is_causal: false, padding: None }
     }
 
-    /// Hides from each place those after it.
+    /// Hides from each position those after it.
     pub fn causal(self) -> Self {
         Self { is_causal: true, ..self }
     }
 
-    /// Hides the places where the `[sequences, length]` mask is true.
+    /// Hides the positions where the `[sequences, length]` mask is true.
+    #[doc(alias = "key_padding_mask")]
     pub fn padded(self, padding: Tensor<2, Bool>) -> Self {
         Self { padding: Some(padding), ..self }
     }
@@ -38,7 +39,7 @@ impl Sequences {
     }
 }
 
-/// It gives the context. `quiet_softmax` is burn's.
+/// It gives the context. With `quiet_softmax` it falls back to burn.
 impl Tuned<Sequences> for MultiHeadAttention {
     type Output = Tensor<3>;
 
@@ -54,7 +55,7 @@ impl Tuned<Sequences> for MultiHeadAttention {
             .map(|layer| layer.tuned(x.clone()).reshape([sequences, length, self.n_heads, self.d_k]));
         let dropout = if self.dropout.training.is_enabled() { self.dropout.prob } else { 0.0 };
         let options =
-            Attention { is_causal, padding, dropout, scale: None, hidden_score: Some(self.min_float) };
+            Attention { is_causal, padding, dropout, scale: None, masked_score: Some(self.min_float) };
         self.output.tuned(ops::attention(query, key, value, options).reshape(shape))
     }
 }
@@ -77,7 +78,7 @@ impl Tuned<Sequences> for TransformerEncoderLayer {
     type Output = Tensor<3>;
 
     fn tuned(&self, input: Sequences) -> Tensor<3> {
-        // The branch is on the left, because nothing else holds it and so the sum can take its place.
+        // The branch is on the left, because nothing else holds it and so the sum can reuse its memory.
         let attend = |x: Tensor<3>, seen| self.dropout.forward(self.mha.tuned(input.with(seen))) + x;
         let feed = |x: Tensor<3>, seen| self.dropout.forward(self.pwff.tuned(seen)) + x;
         let x = input.x.clone();

@@ -7,17 +7,17 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use pulp::{Arch, Simd, WithSimd};
 
-use super::tiles::{self, Band, Cell};
+use super::tiles::{self, Band, OutputElement};
 use super::view::LINES_AT_ONCE;
 use super::{Matrix, Target};
-use crate::fresh::{Fresh, Part};
 use crate::threads;
+use crate::uninit::{Part, UninitBuffer};
 
-/// A tile's rows of the left factor stay in the first cache at this depth.
+/// A tile's rows of the left factor stay in the L1 cache at this depth.
 const MOST_DEPTH: usize = 288;
 const LINE: usize = 16;
 
-/// A vector that straddled two of these would take two loads.
+/// Aligned, because a vector that straddled two cache lines would take two loads.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 struct CacheLine([f32; LINE]);
@@ -47,7 +47,7 @@ impl Packed {
         let shape @ [depth, width] = matrix.shape();
         let band = depth.div_ceil(depth.div_ceil(MOST_DEPTH));
         let lines_in_band = (band * width.next_multiple_of(tiles::width::<S>())).div_ceil(LINE);
-        let mut lines = Fresh::<CacheLine>::new(depth.div_ceil(band) * lines_in_band);
+        let mut lines = UninitBuffer::<CacheLine>::new(depth.div_ceil(band) * lines_in_band);
         let bands_in_task = threads::ELEMENTS_IN_TASK.div_ceil(band * width);
         threads::map(lines.parts(bands_in_task * lines_in_band), |task, part| {
             let write = |lines: &mut [MaybeUninit<CacheLine>]| {
@@ -69,7 +69,7 @@ impl Packed {
         Self { lines: lines.into_vec(), lines_in_band, band, shape }
     }
 
-    /// Fills `part` with `left` times this, plus `bias` in each row. That may be empty.
+    /// Fills `part` with `left` times this, plus `bias` in each row. `bias` may be empty.
     pub(crate) fn write_product<'p>(&self, left: Matrix, bias: &[f32], part: Part<'p, f32>) -> &'p mut [f32] {
         let ([rows, depth], width) = (left.shape(), self.shape[1]);
         assert!(
@@ -90,12 +90,12 @@ impl Packed {
         self.add_product_from(0, left, target);
     }
 
-    /// The same with as many of its rows as `left` has columns, from the row `first`.
+    /// Like `add_product`, but with this factor's rows from `first` on, as many as `left` has columns.
     pub(crate) fn add_product_from(&self, first: usize, left: Matrix, target: Target) {
         self.multiply(first, left, &[], target);
     }
 
-    fn multiply<T: Cell>(&self, first: usize, left: Matrix, bias: &[f32], target: Target<T>) {
+    fn multiply<T: OutputElement>(&self, first: usize, left: Matrix, bias: &[f32], target: Target<T>) {
         Arch::new().dispatch(Multiply { right: self, first, left, bias, target });
     }
 }
@@ -108,7 +108,7 @@ struct Multiply<'a, 't, T> {
     target: Target<'t, T>,
 }
 
-impl<T: Cell> WithSimd for Multiply<'_, '_, T> {
+impl<T: OutputElement> WithSimd for Multiply<'_, '_, T> {
     type Output = ();
 
     #[inline(always)]
@@ -135,7 +135,7 @@ fn pack<S: Simd>(rows: Matrix, band: usize, panels: &mut [MaybeUninit<f32>]) {
     let (size, whole) = (band * width, columns / width);
     let of_panel =
         |panel: usize, rows: Range<usize>| panel * size + rows.start * width..panel * size + rows.end * width;
-    // What the rows leave: the bottom of each whole panel, and whatever follows those.
+    // Zero the padding: the bottom of each whole panel, and whatever follows those.
     (0..whole).for_each(|panel| panels[of_panel(panel, depth..band)].fill(ZERO));
     panels[whole * size..].fill(ZERO);
 

@@ -12,7 +12,7 @@ pub(super) const HEIGHT: usize = 6;
 /// One row of a tile.
 type Strip<S> = [<S as Simd>::f32s; 2];
 
-/// Panels that are read for every row of tiles must stay in the second cache, which two threads may share.
+/// Panels that are read for every row of tiles must stay in the L2 cache, which two threads may share.
 const PANEL_BYTES: usize = 128 << 10;
 
 pub(super) const fn width<S: Simd>() -> usize {
@@ -24,19 +24,19 @@ pub(super) struct Band<'a, S: Simd> {
     pub(super) panels: &'a [Strip<S>],
     /// The strips from one panel to the next.
     pub(super) stride: usize,
-    /// What each row of sums starts from, or nothing.
+    /// What each row of sums starts from. It may be empty.
     pub(super) bias: &'a [f32],
 }
 
-/// An element of a target. A float is added to, and fresh memory is written.
-pub(super) trait Cell: Sized {
-    /// Takes as much of `strip` as `row` is long.
-    fn take<S: Simd>(simd: S, row: &mut [Self], strip: &Strip<S>);
+/// An element of a target. Storing adds to an `f32`, and initializes a `MaybeUninit`.
+pub(super) trait OutputElement: Sized {
+    /// Stores as much of `strip` as fits in `row`.
+    fn store<S: Simd>(simd: S, row: &mut [Self], strip: &Strip<S>);
 }
 
-impl Cell for f32 {
+impl OutputElement for f32 {
     #[inline(always)]
-    fn take<S: Simd>(simd: S, row: &mut [f32], strip: &Strip<S>) {
+    fn store<S: Simd>(simd: S, row: &mut [f32], strip: &Strip<S>) {
         match S::as_mut_simd_f32s(row) {
             ([low, high, ..], _) => {
                 [*low, *high] = [simd.add_f32s(*low, strip[0]), simd.add_f32s(*high, strip[1])]
@@ -46,9 +46,9 @@ impl Cell for f32 {
     }
 }
 
-impl Cell for MaybeUninit<f32> {
+impl OutputElement for MaybeUninit<f32> {
     #[inline(always)]
-    fn take<S: Simd>(_: S, row: &mut [Self], strip: &Strip<S>) {
+    fn store<S: Simd>(_: S, row: &mut [Self], strip: &Strip<S>) {
         let values = bytemuck::cast_slice(strip);
         match row.get_mut(..width::<S>()) {
             Some(whole) => whole.write_copy_of_slice(values),
@@ -58,7 +58,12 @@ impl Cell for MaybeUninit<f32> {
 }
 
 #[inline(always)]
-pub(super) fn multiply_band<S: Simd, T: Cell>(simd: S, left: Matrix, band: Band<S>, target: &mut Target<T>) {
+pub(super) fn multiply_band<S: Simd, T: OutputElement>(
+    simd: S,
+    left: Matrix,
+    band: Band<S>,
+    target: &mut Target<T>,
+) {
     let [rows, depth] = left.shape();
     let gathered = if left.is_transposed { gather(left) } else { Vec::new() };
     let (count, at_once) = (target.width.div_ceil(width::<S>()), PANEL_BYTES / size_of::<Strip<S>>() / depth);
@@ -86,7 +91,7 @@ pub(super) fn multiply_band<S: Simd, T: Cell>(simd: S, left: Matrix, band: Band<
     }
 }
 
-/// The columns of each row of tiles, side by side. In place they would be a page apart, and evict each other.
+/// Copies the columns of each row of tiles side by side. In place they are a page apart, and evict each other.
 #[inline(always)]
 fn gather(left: Matrix) -> Vec<[f32; HEIGHT]> {
     let [rows, depth] = left.shape();
@@ -118,7 +123,7 @@ struct Tile<'a, S: Simd> {
 impl<S: Simd> Tile<'_, S> {
     /// Inlined, its loop would share the registers with its callers', and run at half the speed.
     #[inline(never)]
-    fn of_rows<T: Cell>(&self, lines: &[&[f32]; HEIGHT], target: &mut Target<T>) {
+    fn of_rows<T: OutputElement>(&self, lines: &[&[f32]; HEIGHT], target: &mut Target<T>) {
         self.simd.vectorize(
             #[inline(always)]
             move || {
@@ -136,7 +141,7 @@ impl<S: Simd> Tile<'_, S> {
     }
 
     #[inline(never)]
-    fn of_columns<T: Cell>(&self, columns: &[[f32; HEIGHT]], target: &mut Target<T>) {
+    fn of_columns<T: OutputElement>(&self, columns: &[[f32; HEIGHT]], target: &mut Target<T>) {
         self.simd.vectorize(
             #[inline(always)]
             move || {
@@ -158,19 +163,19 @@ impl<S: Simd> Tile<'_, S> {
     }
 
     #[inline(always)]
-    fn store<T: Cell>(&self, sums: [Strip<S>; HEIGHT], target: &mut Target<T>) {
+    fn store<T: OutputElement>(&self, sums: [Strip<S>; HEIGHT], target: &mut Target<T>) {
         // Most tiles are whole, and need none of the general case's checks.
         if self.rows == HEIGHT
             && self.left + width::<S>() <= target.width
             && let Some((cells, stride)) = target.evenly_from(self.top, self.left)
         {
             for (row, strip) in sums.iter().enumerate() {
-                T::take(self.simd, &mut cells[row * stride..][..width::<S>()], strip);
+                T::store(self.simd, &mut cells[row * stride..][..width::<S>()], strip);
             }
             return;
         }
         for (row, strip) in sums[..self.rows].iter().enumerate() {
-            T::take(self.simd, &mut target.row(self.top + row)[self.left..], strip);
+            T::store(self.simd, &mut target.row(self.top + row)[self.left..], strip);
         }
     }
 }

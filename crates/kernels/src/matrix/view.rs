@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// Rearranging so many lines side by side writes whole runs of cache lines, and still reads few enough streams.
+/// Rearranging this many lines side by side writes whole runs of cache lines, and still reads few enough streams.
 pub(super) const LINES_AT_ONCE: usize = 8;
 
 /// Where each line of a matrix begins.

@@ -14,8 +14,8 @@ pub struct Attention {
     pub(crate) padding: Option<Tensor<2, Bool>>,
     pub(crate) dropout: f64,
     pub(crate) scale: Option<f64>,
-    /// burn's layer gives hidden keys a finite score, so a query that sees no key weighs all of them alike.
-    pub(crate) hidden_score: Option<f64>,
+    /// burn's layer gives masked keys a finite score, so a query that sees no key weighs all of them alike.
+    pub(crate) masked_score: Option<f64>,
 }
 
 impl Attention {
@@ -25,6 +25,7 @@ impl Attention {
     }
 
     /// Hides the keys where the `[batch, keys]` mask is true.
+    #[doc(alias = "key_padding_mask")]
     pub fn padding(self, mask: Tensor<2, Bool>) -> Self {
         Self { padding: Some(mask), ..self }
     }
@@ -104,7 +105,7 @@ fn portable(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: &Attent
     let mut scores = products.reshape(by_head(keys)).cast(accumulator(dtype)) * options.scale_for(size);
     if let Some(hidden) = &hidden {
         // A row of infinities would give NaN.
-        scores = scores.mask_fill(hidden.clone(), options.hidden_score.unwrap_or(f32::MIN.into()));
+        scores = scores.mask_fill(hidden.clone(), options.masked_score.unwrap_or(f32::MIN.into()));
     }
     let mut weights = softmax(scores, 3).cast(dtype);
     if options.dropout > 0.0 {
@@ -113,7 +114,7 @@ fn portable(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: &Attent
     let mut context =
         weights.reshape(grouped(keys)).matmul(value.cast(dtype).swap_dims(1, 2)).reshape(by_head(size));
     let may_see_no_key = options.padding.is_some() || length > keys;
-    if let Some(hidden) = hidden.filter(|_| may_see_no_key && options.hidden_score.is_none()) {
+    if let Some(hidden) = hidden.filter(|_| may_see_no_key && options.masked_score.is_none()) {
         context = context.mask_fill(hidden.all_dim(3), 0.0);
     }
     context.swap_dims(1, 2)

@@ -1,6 +1,6 @@
-//! A new buffer, of which each thread writes its own part.
+//! An uninitialized buffer, of which each thread writes its own part.
 //!
-//! `vec![0.0; n]` would clear it all on one thread, which costs a pass over memory that nothing overlaps.
+//! `vec![0.0; n]` would clear it all on one thread, while the other threads wait.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
@@ -10,7 +10,7 @@ use bytemuck::Pod;
 
 use crate::threads;
 
-pub(crate) struct Fresh<T> {
+pub(crate) struct UninitBuffer<T> {
     values: Box<[MaybeUninit<T>]>,
     written: AtomicUsize,
 }
@@ -20,7 +20,7 @@ pub(crate) struct Part<'a, T> {
     written: &'a AtomicUsize,
 }
 
-impl<T: Pod> Fresh<T> {
+impl<T: Pod> UninitBuffer<T> {
     pub(crate) fn new(length: usize) -> Self {
         Self { values: Box::new_uninit_slice(length), written: AtomicUsize::new(0) }
     }
@@ -89,7 +89,7 @@ impl<'a, T: Pod> Part<'a, T> {
 
 /// The `count` parts of a buffer that may not exist, such as the gradient of a frozen input.
 pub(crate) fn optional_parts<T: Pod>(
-    buffer: &mut Option<Fresh<T>>,
+    buffer: &mut Option<UninitBuffer<T>>,
     length: usize,
     count: usize,
 ) -> impl ExactSizeIterator<Item = Option<Part<'_, T>>> {
@@ -99,7 +99,7 @@ pub(crate) fn optional_parts<T: Pod>(
 
 /// Zeros, which all threads help to write.
 pub(crate) fn zeros(length: usize) -> Vec<f32> {
-    let mut zeros = Fresh::new(length);
+    let mut zeros = UninitBuffer::new(length);
     threads::map(zeros.parts(4 * threads::ELEMENTS_IN_TASK), |_, part| _ = part.zeroed());
     zeros.into_vec()
 }
