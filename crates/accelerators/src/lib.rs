@@ -52,7 +52,7 @@ impl Accelerators {
     }
 
     /// The accelerator called `name`. `gpu` is the first that has a GPU, and `auto` is that or else the
-    /// CPU. No other name ever gives the CPU in place of what it asks for.
+    /// CPU. No other name falls back to the CPU.
     pub fn named(&self, name: &str) -> Result<Arc<dyn Accelerator>, Error> {
         let found = match name {
             "auto" => Ok(self.gpu().cloned().unwrap_or_else(|| Arc::new(Cpu))),

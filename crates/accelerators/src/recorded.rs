@@ -25,7 +25,7 @@ pub(crate) fn named(name: &str) -> Result<Arc<dyn Accelerator>, Error> {
     Err(Error::Config(format!("accelerator = `{name}` {reason}")))
 }
 
-/// The strategy that `name` stands for on `accelerator` with so many `devices`, if that is one of its own.
+/// The strategy that `name` stands for on `accelerator` with this many `devices`, if the accelerator brings its own.
 pub fn own_strategy(
     name: &str,
     accelerator: &dyn Accelerator,

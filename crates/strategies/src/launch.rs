@@ -9,7 +9,7 @@ use fulmen_core::options::{Devices, Options, Resume};
 
 use crate::membership::classify;
 
-/// Fills in what the surroundings know and `options` leave open.
+/// Fills in the options that were left open, from the launcher's environment variables.
 ///
 /// Under `torchrun`, `mpirun`, `srun` or Kubeflow, `devices = "auto"` and `num_nodes = 1` become the
 /// launched job's counts and `strategy = "auto"` becomes `ddp`, unless the strategy is one of a single
@@ -56,7 +56,7 @@ pub(crate) fn require_no_siblings() -> Result<(), Error> {
     }
 }
 
-/// A rank that Fulmen spawned must see what its parent saw, so its invitation is left out.
+/// A rank that Fulmen spawned must see what its parent saw, so the `FULMEN_` variables are ignored.
 fn outside_launcher() -> Result<Option<Cluster>, Error> {
     let lookup = |name: &str| env::var_os(name).filter(|_| !name.starts_with("FULMEN_"));
     Cluster::from_vars(|name| lookup(name).map(|value| value.to_string_lossy().into_owned()))

@@ -1,8 +1,8 @@
 //! Fulmen's strategies: data-parallel, sharded and pipelined.
 //!
 //! A strategy changes the speed of a run and not its result: the trainer cuts each global batch into
-//! weighted slices, and a strategy only decides where they run and how their sums meet. With the
-//! `fulmen` crate, choose one by name:
+//! weighted micro-batches, and a strategy only decides where they run and how their gradients are
+//! summed. With the `fulmen` crate, choose one by name:
 //!
 //! ```text
 //! Trainer::builder().strategy("ddp").devices(4)

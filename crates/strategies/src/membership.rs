@@ -1,8 +1,7 @@
 //! The job that a thread's runs share.
 //!
-//! Workers are this program run again, so they cannot be started afresh for a second `fit`: they would
-//! arrive at the first. The job therefore lasts as long as the thread that started it, which in a test
-//! binary is one test.
+//! A worker runs this program from the top, so one spawned for a second `fit` would join at the first.
+//! The job therefore lasts as long as the thread that started it, which in a test binary is one test.
 
 use std::cell::RefCell;
 use std::io::{self, Write};
@@ -23,7 +22,7 @@ thread_local! {
 pub(crate) struct Membership(Arc<Mutex<State>>);
 
 struct State {
-    /// It is gone once it has failed and its workers have ended.
+    /// `None` once the job has failed and its workers have ended.
     job: Option<Job>,
     nodes: usize,
     processes_per_node: usize,
@@ -41,7 +40,7 @@ impl Membership {
         membership.reenter(topology)?;
         let place = membership.with_group(|group| {
             group.set_timeout(timeout);
-            Ok(Place::new(group.rank(), group.local_rank(), sharers_of_cores(group)?))
+            Ok(Place::new(group.rank(), group.local_rank(), ranks_on_same_cores(group)?))
         })?;
         Ok((membership, place))
     }
@@ -96,7 +95,7 @@ impl Membership {
             None | Some((_, Ok(Some(_)))) => None,
             Some((_, Ok(None))) => Some(0),
             Some((rank, Err(error))) => {
-                // The error never reaches this rank's program.
+                // This rank exits below, so its program never gets the error to print.
                 if !share_failure(&error.to_string()) {
                     let _ = writeln!(io::stderr(), "error: rank {rank}: {error}");
                 }
@@ -128,7 +127,7 @@ impl State {
 }
 
 /// How many ranks run on this one's cores. A launcher may have bound each to cores of its own.
-fn sharers_of_cores(group: &mut Group) -> Result<usize> {
+fn ranks_on_same_cores(group: &mut Group) -> Result<usize> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let status = read("/proc/self/status");
     let allowed = status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default();

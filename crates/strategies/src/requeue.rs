@@ -11,13 +11,14 @@ use fulmen_core::{Callback, Context, StopReason};
 /// neither does a run that has no `run_dir` or `resume = "auto"` to find its checkpoint by.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
+#[doc(alias = "auto_requeue")]
 pub struct SlurmRequeue;
 
 impl Callback for SlurmRequeue {
     fn teardown(&mut self, ctx: &mut Context) -> Result<()> {
         let is_preempted = ctx.stop_reason() == Some(&StopReason::Signal(libc::SIGUSR1));
         let has_saved = ctx.checkpoint_path(LAST).is_some_and(|last| last.exists());
-        // Otherwise every requeued attempt would start afresh, for good.
+        // Otherwise every requeued attempt would start from the beginning, and the job would never end.
         let would_resume = ctx.options().run_dir.is_some() || ctx.options().resume == Some(Resume::Auto);
         if is_preempted && has_saved && would_resume && ctx.is_global_zero() {
             // The run itself is safe, so it still ends as interrupted and not as failed.

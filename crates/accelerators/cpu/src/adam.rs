@@ -1,4 +1,4 @@
-//! Adam and AdamW in one pass over memory, in place. burn's make a dozen, each into a fresh buffer.
+//! Adam and AdamW in one pass over memory, in place. burn's make a dozen passes, each into a new buffer.
 //!
 //! Every element goes through burn's operations in burn's order, so the weights have the same bits and
 //! the saved state is interchangeable.
@@ -9,7 +9,7 @@ use fulmen_core::optim::AdamSettings;
 use rayon::prelude::*;
 
 /// Elements in one thread's task: enough to be worth waking it for.
-const TASK: usize = 1 << 16;
+const ELEMENTS_IN_TASK: usize = 1 << 16;
 
 #[derive(Clone)]
 pub(crate) struct FusedAdam(pub(crate) AdamSettings);
@@ -29,18 +29,18 @@ impl Optimizer for FusedAdam {
         let AdaptiveMomentumState { time, moment_1, moment_2, .. } =
             state.map_or_else(fresh, |state| state.momentum);
 
-        // Flex hands over a buffer that nothing else holds, and copies one that a snapshot still does.
+        // Flex returns the buffer itself, or a copy if a snapshot still shares it.
         let mut buffers = [weight, moment_1, moment_2, gradient].map(Tensor::into_data);
         let [weight, first, second, gradient] = buffers.each_mut().map(floats);
         let update = Update::new(&self.0, lr, time + 1);
-        if weight.len() <= TASK || rayon::current_num_threads() == 1 {
+        if weight.len() <= ELEMENTS_IN_TASK || rayon::current_num_threads() == 1 {
             update.apply(weight, first, second, gradient);
         } else {
             let tasks = (
-                weight.par_chunks_mut(TASK),
-                first.par_chunks_mut(TASK),
-                second.par_chunks_mut(TASK),
-                gradient.par_chunks(TASK),
+                weight.par_chunks_mut(ELEMENTS_IN_TASK),
+                first.par_chunks_mut(ELEMENTS_IN_TASK),
+                second.par_chunks_mut(ELEMENTS_IN_TASK),
+                gradient.par_chunks(ELEMENTS_IN_TASK),
             );
             tasks
                 .into_par_iter()

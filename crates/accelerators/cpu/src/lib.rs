@@ -35,14 +35,14 @@ impl Accelerator for Cpu {
     }
 
     fn open(&self, seat: Seat) -> anyhow::Result<Box<dyn Processor>> {
-        // A caller inside rayon also needs a pool apart: while its step waited for an operation, its
-        // thread could pick up another of the caller's runs, and wait for its own turn at the generator.
+        // A caller inside rayon needs a separate pool too. While its step waited for an operation, its thread
+        // could steal another of the caller's runs, which would then deadlock on the random generator's lock.
         let is_inside_rayon = rayon::current_thread_index().is_some();
         let needs_pool = seat.among > 1 || is_inside_rayon;
         let pool = ThreadPoolBuilder::new()
             .num_threads((cores() / seat.among).max(1))
             .thread_name(move |thread| format!("fulmen-cpu{}-{thread}", seat.index));
-        Ok(Box::new(Share {
+        Ok(Box::new(CpuDevice {
             pool: needs_pool.then(|| pool.build()).transpose()?,
             updates_on_all_cores: seat.in_process == seat.among && !is_inside_rayon,
             meter: stats::Meter::new(),
@@ -50,22 +50,22 @@ impl Accelerator for Cpu {
     }
 }
 
-struct Share {
-    /// A device with all the cores works on the caller's thread and rayon's global pool.
+struct CpuDevice {
+    /// `None` for a device with all the cores, which works on the caller's thread and rayon's global pool.
     pool: Option<ThreadPool>,
-    /// A process updates once, and its other devices are idle meanwhile.
+    /// One device runs the optimizer step for the process, so it can use the idle devices' cores.
     updates_on_all_cores: bool,
     meter: stats::Meter,
 }
 
-impl Processor for Share {
+impl Processor for CpuDevice {
     fn device(&self) -> Device {
         Device::flex()
     }
 
     fn run(&self, work: Work<'_>) {
         let Some(pool) = &self.pool else { return work() };
-        // `install` would pick any of the pool's threads, and the contract asks for the same one.
+        // `install` would pick any of the pool's threads, and `Processor::run` must always use the same one.
         let work = Mutex::new(work);
         pool.broadcast(|thread| {
             if thread.index() == 0 {

@@ -12,7 +12,7 @@ pub enum MemoryProfile {
     All,
 }
 
-/// One reading of one card. Each card lacks some sensor.
+/// One reading of one card. A field is `None` if the card lacks that sensor.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Card {
     pub(crate) used_bytes: Option<u64>,

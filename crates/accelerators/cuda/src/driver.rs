@@ -1,4 +1,4 @@
-//! Asks NVIDIA's libraries what is there. burn would panic on another thread if one were missing.
+//! Finds NVIDIA's libraries and GPUs before burn does, which panics on another thread if a library is missing.
 #![allow(unsafe_code)]
 
 use std::sync::LazyLock;
@@ -32,7 +32,7 @@ fn list() -> Result<Vec<String>, DriverError> {
     (0..driver::device::get_count()?).map(uuid).collect()
 }
 
-/// NVML numbers the cards in another order than CUDA, so they are matched by this.
+/// NVML numbers the cards in another order than CUDA, so they are matched by UUID.
 fn uuid_text(bytes: [u8; 16]) -> String {
     let hex = format!("{:032x}", u128::from_be_bytes(bytes));
     format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])

@@ -25,13 +25,13 @@ impl Chip {
 }
 
 /// One tensor's bytes. They are in remote memory until they are first needed on the chip, and then stay there.
-pub(crate) struct Room {
+pub(crate) struct Allocation {
     chip: Arc<Chip>,
     bytes: u64,
     is_on_chip: AtomicBool,
 }
 
-impl Room {
+impl Allocation {
     pub(crate) fn remote(chip: &Arc<Chip>, bytes: usize) -> Self {
         Self { chip: chip.clone(), bytes: bytes as u64, is_on_chip: AtomicBool::new(false) }
     }
@@ -53,7 +53,7 @@ impl Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for Allocation {
     fn drop(&mut self) {
         if *self.is_on_chip.get_mut() {
             self.chip.used.fetch_sub(self.bytes, Relaxed);

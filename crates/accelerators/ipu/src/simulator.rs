@@ -14,7 +14,7 @@ use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 use crate::IpuConfig;
-use crate::memory::{Chip, Room};
+use crate::memory::{Allocation, Chip};
 use crate::rounding::round;
 
 /// Its clones are the same IPUs.
@@ -28,7 +28,7 @@ pub(crate) struct Simulator {
 #[derive(Clone)]
 pub(crate) struct Buffer {
     data: Arc<TensorData>,
-    room: Arc<Room>,
+    allocation: Arc<Allocation>,
 }
 
 pub(crate) struct Program {
@@ -44,11 +44,11 @@ fn number(tensor: &TensorIr) -> usize {
 impl Simulator {
     fn store(&self, data: impl Into<Arc<TensorData>>, device: usize) -> Result<Buffer> {
         let data = data.into();
-        let room = Arc::new(Room::remote(&self.chips[device], data.as_bytes().len()));
+        let allocation = Arc::new(Allocation::remote(&self.chips[device], data.as_bytes().len()));
         if !self.config.remote_buffers {
-            room.move_on_chip()?;
+            allocation.move_on_chip()?;
         }
-        Ok(Buffer { data, room })
+        Ok(Buffer { data, allocation })
     }
 
     fn run_node(
@@ -60,14 +60,14 @@ impl Simulator {
     ) -> Result<Vec<Buffer>> {
         let values = self.compute(node, inputs.iter().map(|input| (*input.data).clone()), arguments)?;
         if let Op::BaseFloat(Base::Reshape(_)) = node.operation {
-            let view = |data| Buffer { data: Arc::new(data), room: inputs[0].room.clone() };
+            let view = |data| Buffer { data: Arc::new(data), allocation: inputs[0].allocation.clone() };
             return Ok(values.into_iter().map(view).collect());
         }
         let outputs: Vec<_> =
             values.into_iter().map(|data| self.store(data, device)).collect::<Result<_>>()?;
         // What only the update touches is the optimizer's state, and that may stay in remote buffers.
         if !node.is_update {
-            inputs.iter().chain(&outputs).try_for_each(|buffer| buffer.room.move_on_chip())?;
+            inputs.iter().chain(&outputs).try_for_each(|buffer| buffer.allocation.move_on_chip())?;
         }
         Ok(outputs)
     }
@@ -104,12 +104,12 @@ impl Simulator {
     }
 }
 
-/// Such an operation has nothing to round.
+/// Whether `operation` only moves elements, and so has nothing to round.
 fn only_moves(operation: &Op) -> bool {
     matches!(operation, Op::BaseFloat(op) if !matches!(op, Base::Cast(_) | Base::Scatter(_) | Base::ScatterNd(_) | Base::SelectAssign(_)))
 }
 
-/// Flex's own generator belongs to the whole process.
+/// Uses a generator seeded by `key`, because Flex's is shared by the whole process.
 fn draw(RandomOpIr { out, distribution }: &RandomOpIr, key: u64) -> TensorData {
     let (shape, generator) = (out.shape.clone(), &mut ChaCha8Rng::seed_from_u64(key));
     let data = if out.dtype.is_float() {
@@ -212,7 +212,7 @@ impl Executor for Simulator {
             let sum = Arc::new(TensorData::new(sum, tensor.shape.clone()).convert_dtype(tensor.dtype));
             for (list, &device) in lists.iter_mut().zip(&devices) {
                 list[index] = self.store(sum.clone(), device)?;
-                list[index].room.move_on_chip()?;
+                list[index].allocation.move_on_chip()?;
             }
         }
         Ok(lists)

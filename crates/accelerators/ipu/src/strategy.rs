@@ -7,7 +7,7 @@ use fulmen_core::{Strategy, Topology};
 /// One process with a replica on each IPU. `batch_size` is cut over the replicas, as under `dp`, and
 /// accumulation multiplies it.
 ///
-/// The update is computed once and copied to the other replicas, so random rounding cannot part them.
+/// The update is computed once and copied to the other replicas, so random rounding cannot make them differ.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct IpuStrategy;
 

@@ -72,7 +72,7 @@ pub struct OutOfMemory(pub String);
 impl OutOfMemory {
     const WORDS: &str = "not enough device memory";
 
-    /// An error crosses burn as text, so only its words survive.
+    /// Matches on the message, because burn turns an error into text as it passes it on.
     pub(crate) fn caused(error: &(dyn Error + 'static)) -> bool {
         iter::successors(Some(error), |&error| error.source())
             .any(|error| error.to_string().contains(Self::WORDS))

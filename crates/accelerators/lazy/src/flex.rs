@@ -14,7 +14,7 @@ pub fn run_on_flex(operation: &OperationIr, inputs: Vec<TensorData>) -> Result<V
     let ids: Vec<_> = operation.inputs().map(|input| input.id).collect();
     ids.iter().zip(inputs).for_each(|(&id, data)| interpreter.register_tensor_data_id(id, data));
     let mut operation = operation.clone();
-    operation.visit_mut(&mut Lend(&ids));
+    operation.visit_mut(&mut SetInputStatus(&ids));
     let outputs: Vec<_> = operation.outputs().cloned().collect();
     interpreter.register_op(operation);
     let read = |output| {
@@ -25,9 +25,9 @@ pub fn run_on_flex(operation: &OperationIr, inputs: Vec<TensorData>) -> Result<V
 }
 
 /// Lets the operation consume each input, so that Flex can work in place, unless it takes that one twice.
-struct Lend<'a>(&'a [TensorId]);
+struct SetInputStatus<'a>(&'a [TensorId]);
 
-impl IrVisitorMut for Lend<'_> {
+impl IrVisitorMut for SetInputStatus<'_> {
     fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
         tensor.status = match self.0.iter().filter(|&&id| id == tensor.id).count() {
             0 => TensorStatus::NotInit,

@@ -27,7 +27,7 @@ pub struct Graph {
     pub keys: usize,
 }
 
-// The floats that are left are the parameters of distributions, and a NaN there only misses the cache.
+// The only floats that are not hoisted are the parameters of distributions. A NaN there is just a cache miss.
 impl Eq for Graph {}
 
 /// One operation of a graph.
@@ -52,7 +52,7 @@ pub struct Arguments {
     pub keys: Vec<u64>,
 }
 
-/// A graph, and what ties it to one step.
+/// A graph, with one step's tensors and arguments.
 pub(crate) struct Call {
     pub(crate) graph: Graph,
     pub(crate) arguments: Arguments,
@@ -63,7 +63,7 @@ pub(crate) struct Call {
 impl Call {
     /// `outlives` says whether anything after these operations may read a tensor.
     pub(crate) fn new(recorded: Vec<Recorded>, outlives: impl Fn(TensorId) -> bool) -> Self {
-        let mut canon = Canon::default();
+        let mut canon = Canonicalizer::default();
         let (mut graph_inputs, mut nodes, mut graph_outputs) = (Vec::new(), Vec::new(), Vec::new());
         let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
         for Recorded { mut operation, key, is_update } in without_dead(recorded, &outlives) {
@@ -85,7 +85,7 @@ impl Call {
             canon.arguments.keys.extend(key);
             nodes.push(Node { operation, key: index, is_update });
         }
-        let Canon { numbers, arguments } = canon;
+        let Canonicalizer { numbers, arguments } = canon;
         let graph = Graph {
             inputs: graph_inputs,
             nodes,
@@ -114,12 +114,12 @@ fn without_dead(
 }
 
 #[derive(Default)]
-struct Canon {
+struct Canonicalizer {
     numbers: HashMap<TensorId, TensorId>,
     arguments: Arguments,
 }
 
-impl Canon {
+impl Canonicalizer {
     fn of(&mut self, tensor: &TensorIr) -> TensorIr {
         let mut tensor = tensor.clone();
         self.visit_tensor_mut(&mut tensor);
@@ -127,7 +127,7 @@ impl Canon {
     }
 }
 
-impl IrVisitorMut for Canon {
+impl IrVisitorMut for Canonicalizer {
     fn visit_tensor_mut(&mut self, tensor: &mut TensorIr) {
         let next = TensorId::new(self.numbers.len() as u64);
         tensor.id = *self.numbers.entry(tensor.id).or_insert(next);

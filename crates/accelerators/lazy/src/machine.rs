@@ -7,7 +7,7 @@ use burn::tensor::distributed::{ReduceOperation, all_reduce};
 use burn::tensor::{Device, Tensor};
 use fulmen_core::{Error, Interconnect, Peers, Processor, Work};
 
-use crate::recorder::{Record, Recorder};
+use crate::recorder::{DynRecorder, Recorder};
 use crate::router::lock;
 use crate::server::Server;
 use crate::{Executor, OutOfMemory};
@@ -20,7 +20,7 @@ pub struct Machine(Arc<Shared>);
 
 struct Shared {
     server: Arc<Server>,
-    /// In the order of their opening.
+    /// The indices of the open devices, in the order in which they were opened.
     open: Mutex<Vec<usize>>,
 }
 
@@ -54,7 +54,7 @@ impl Machine {
         self.0.server.catch_up(open)
     }
 
-    fn recorder(&self) -> MutexGuard<'_, Box<dyn Record>> {
+    fn recorder(&self) -> MutexGuard<'_, Box<dyn DynRecorder>> {
         self.0.server.recorder.lock()
     }
 }
@@ -80,6 +80,7 @@ impl Interconnect for Machine {
 }
 
 /// An open device of a [`Machine`]. Its operations run at the end of the step, or when one is read.
+#[doc(alias = "LazyTensor")]
 pub struct LazyDevice {
     machine: Machine,
     index: usize,
@@ -105,8 +106,8 @@ impl Processor for LazyDevice {
         self.device.clone()
     }
 
-    /// The first open device ends the step of all. The error is this step's if that was compiled now, and
-    /// may otherwise be the previous step's.
+    /// The first open device ends the step for all devices. An error belongs to this step if its graph was
+    /// just compiled, and may otherwise belong to the previous step.
     fn end_step(&self) -> Result<()> {
         if lock(&self.machine.0.open)[0] != self.index {
             return Ok(());

@@ -52,7 +52,7 @@ impl<E: Executor> Programs<E> {
         let program = executor.compile(&graph);
         let program =
             program.with_context(|| format!("cannot compile a graph of {} operations", graph.nodes.len()))?;
-        // A program that does not fit fails on its first run, and should fail the step that brought it.
+        // A program that does not fit fails on its first run, and waiting makes that this step's error.
         let outcome = run(executor, &program).and_then(|outputs| executor.wait().map(|()| outputs));
         if self.cached.len() == CAPACITY {
             let oldest = self.cached.values().map(|cached| cached.last_run).min();

@@ -4,7 +4,8 @@ use burn_ir::OperationIr;
 
 use crate::{Graph, name_of};
 
-/// So many of the latest 16 steps. A healthy run compiles in its first steps and at its first epoch's end.
+/// Warn if this many of the latest 16 steps compiled. A healthy run compiles only in its first steps and at
+/// the end of its first epoch.
 const TOO_MANY: u32 = 10;
 
 #[derive(Default)]
@@ -19,7 +20,7 @@ impl Recompiles {
         self.history <<= 1;
     }
 
-    /// Hears that `graph` is about to be compiled.
+    /// Records that `graph` is about to be compiled.
     pub(crate) fn note<'a>(&mut self, graph: &Graph, cached: impl Iterator<Item = &'a Graph>) {
         self.history |= 1;
         if self.history.count_ones() < TOO_MANY || self.has_warned {

@@ -1,4 +1,4 @@
-//! Keeps a tape for each device, and works them off when a result is needed.
+//! Keeps a tape for each device, and runs the tapes when a result is needed.
 
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,8 +17,8 @@ use crate::{Executor, name_of, run_on_flex};
 /// A program that never reaches a barrier must not record without end.
 const LONGEST_TAPE: usize = 100_000;
 
-/// A [`Recorder`], whatever its executor.
-pub(crate) trait Record: Send {
+/// A [`Recorder`] with its executor's type erased.
+pub(crate) trait DynRecorder: Send {
     fn has_dtype(&self, dtype: DType) -> bool;
     fn tape(&mut self, device: usize) -> &mut Tape;
     fn create(&mut self, id: TensorId, data: TensorData);
@@ -42,11 +42,11 @@ pub(crate) struct Recorder<E: Executor> {
     programs: Programs<E>,
     /// How often each kind of operation has run on the CPU.
     fallbacks: BTreeMap<String, u64>,
-    /// The first since the last barrier.
+    /// The first error since the last barrier.
     failure: Option<anyhow::Error>,
 }
 
-impl<E: Executor> Record for Recorder<E> {
+impl<E: Executor> DynRecorder for Recorder<E> {
     fn has_dtype(&self, dtype: DType) -> bool {
         self.executor.has_dtype(dtype)
     }
@@ -138,7 +138,7 @@ impl<E: Executor> Recorder<E> {
         }
     }
 
-    /// Takes the devices in turn, each as far as it can go without the others. So the graphs depend only on
+    /// Runs the devices' tapes in turn, each as far as it can go without the others. So the graphs depend only on
     /// the tapes, and not on how the devices' threads were interleaved.
     fn flush(&mut self) {
         let left = |tapes: &[Tape]| tapes.iter().map(|tape| tape.entries.len()).sum::<usize>();
@@ -151,7 +151,7 @@ impl<E: Executor> Recorder<E> {
         self.store.sweep();
     }
 
-    /// Works off a tape until it needs another device.
+    /// Runs a tape up to the first entry that needs another device.
     fn advance(&mut self, device: usize) {
         let mut graph = Vec::new();
         while let Some(entry) = self.tapes[device].entries.pop_front() {
@@ -209,7 +209,7 @@ impl<E: Executor> Recorder<E> {
         });
     }
 
-    /// Takes, as one collective, the sums that `device` and all its partners have next in line.
+    /// Runs, as one collective, the all-reduces that are next on the tapes of `device` and of all its peers.
     fn all_reduce(&mut self, device: usize) {
         let Some(first) = self.tapes[device].leading_sums().next() else { return };
         let is_alike = |sum: &&AllReduceOpIr| sum.device_ids == first.device_ids;

@@ -13,7 +13,7 @@ use burn_flex::FlexDevice;
 use burn_ir::{GraphBindings, GraphId, OperationIr, TensorId, TensorIr};
 use burn_router::{MultiBackendBridge, RouterChannel, RouterClient, RouterTensor};
 
-use crate::recorder::Record;
+use crate::recorder::DynRecorder;
 
 /// burn makes a device from its id alone, so the recorders must be found by number.
 static RECORDERS: Mutex<Vec<SharedRecorder>> = Mutex::new(Vec::new());
@@ -21,18 +21,18 @@ static RECORDERS: Mutex<Vec<SharedRecorder>> = Mutex::new(Vec::new());
 const NEVER_FUSED: &str = "only fusion sends this, and the served backend has none";
 
 #[derive(Clone)]
-pub(crate) struct SharedRecorder(Arc<Mutex<Box<dyn Record>>>);
+pub(crate) struct SharedRecorder(Arc<Mutex<Box<dyn DynRecorder>>>);
 
 impl SharedRecorder {
     /// Also gives the addresses of its `devices`.
-    pub(crate) fn register(recorder: Box<dyn Record>, devices: usize) -> Result<(Self, Vec<Address>)> {
+    pub(crate) fn register(recorder: Box<dyn DynRecorder>, devices: usize) -> Result<(Self, Vec<Address>)> {
         let mut recorders = lock(&RECORDERS);
         let number = u16::try_from(recorders.len()).context("this process has made too many lazy devices")?;
         let addresses = (0..u16::try_from(devices)?).map(|device| Address { recorder: number, device });
         Ok((recorders.push_mut(Self(Arc::new(Mutex::new(recorder)))).clone(), addresses.collect()))
     }
 
-    pub(crate) fn lock(&self) -> MutexGuard<'_, Box<dyn Record>> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Box<dyn DynRecorder>> {
         lock(&self.0)
     }
 }
@@ -58,7 +58,7 @@ impl Device for Address {
 }
 
 impl DeviceOps for Address {
-    /// Flex's, so that tensors pass to it and from it as they are.
+    /// Flex's defaults, so that tensors move to and from Flex with no conversion.
     fn defaults(&self) -> DeviceSettings {
         FlexDevice.defaults()
     }

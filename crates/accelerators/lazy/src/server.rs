@@ -12,10 +12,10 @@ use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
 use burn_router::BackendRouter;
 use tokio::runtime::{Builder, Runtime};
 
-use crate::recorder::Record;
+use crate::recorder::DynRecorder;
 use crate::router::{Address, Channel, SharedRecorder, lock};
 
-/// It only moves bytes: each device's operations are taken on a thread of burn's own.
+/// One thread is enough, since it only moves bytes. burn handles each device's operations on another thread.
 static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
     Builder::new_multi_thread().worker_threads(1).thread_name("fulmen-lazy").enable_all().build()
 });
@@ -29,11 +29,11 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// A server of so many `devices` that is the caller's until it drops the `Arc` and every tensor.
+    /// A server with this many `devices`. It is reused once the caller has dropped the `Arc` and every tensor.
     ///
     /// burn never closes a connection, and each has a thread that polls. A sweep of many runs would spend its
     /// cores on those if it did not reuse them.
-    pub(crate) fn lease(devices: usize, recorder: Box<dyn Record>) -> Result<Arc<Self>> {
+    pub(crate) fn lease(devices: usize, recorder: Box<dyn DynRecorder>) -> Result<Arc<Self>> {
         static SERVERS: Mutex<Vec<Arc<Server>>> = Mutex::new(Vec::new());
         let mut servers = lock(&SERVERS);
         let is_free = |server: &&Arc<Self>| {
@@ -68,7 +68,7 @@ impl Server {
             for device in indices.into_iter().filter_map(|index| self.connections[index].get()) {
                 // In a build with a GPU feature, burn holds operations back to fuse them.
                 device.flush()?;
-                // A device answers in order, and this is the one question that makes it run nothing.
+                // A round trip: the server handles requests in order, and this is the only one that runs no graph.
                 device.supports_dtype(DType::F32);
             }
             Ok(())

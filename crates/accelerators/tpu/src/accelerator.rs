@@ -17,8 +17,8 @@ pub struct Tpu {
 }
 
 impl Tpu {
-    /// Fails unless the host has a TPU, and `TPU_LIBRARY_PATH` names a file. Away from a TPU, libtpu would ask
-    /// the network where it is, so there is no other way to make one.
+    /// Fails unless the host has a TPU, and `TPU_LIBRARY_PATH` names a file. This is the only constructor,
+    /// because on a host with no TPU, libtpu would query a cloud's metadata server.
     pub fn find() -> Result<Self, Error> {
         match count_cores(PCI_DEVICES.as_ref()) {
             0 => Err(Error::Config(

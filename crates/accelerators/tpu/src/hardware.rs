@@ -5,7 +5,7 @@ use std::path::Path;
 
 pub(crate) const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 
-/// Google's network cards and disks have it too.
+/// The PCI vendor id, which Google's network cards and disks have too.
 const GOOGLE: &str = "0x1ae0";
 
 /// Each chip's PCI id, and how many devices libtpu makes of it.

@@ -13,7 +13,7 @@ pub(crate) enum Adapters {
 }
 
 impl Adapters {
-    /// Asking loads every driver, so a process does it once.
+    /// Cached, because listing the adapters loads every driver.
     pub(crate) fn here() -> &'static Self {
         static HERE: LazyLock<Adapters> =
             LazyLock::new(|| Adapters::among(&Device::enumerate(DeviceType::Wgpu)));

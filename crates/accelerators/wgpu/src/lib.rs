@@ -27,7 +27,7 @@ use crate::runtime::Runtime;
 pub struct Wgpu;
 
 impl Wgpu {
-    /// Whether there is a GPU that wgpu can drive. A software adapter is none.
+    /// Whether there is a GPU that wgpu can drive. A software adapter does not count.
     pub fn is_available() -> bool {
         matches!(Adapters::here(), Adapters::Gpus(_))
     }

@@ -21,7 +21,7 @@ const CPU_DEVICES: i64 = 8;
 /// The devices of a PJRT plugin.
 pub struct Xla {
     plugin: PathBuf,
-    /// By the number of devices that a CPU plugin is asked for.
+    /// Keyed by the number of devices that a CPU plugin is asked for.
     machines: Mutex<BTreeMap<i64, Machine>>,
 }
 
@@ -43,7 +43,7 @@ impl Xla {
                 path.display()
             ));
         };
-        // Away from a TPU, libtpu asks the network where it is.
+        // On a host with no TPU, libtpu queries a cloud's metadata server.
         if file.file_name().is_some_and(|name| name.to_string_lossy().contains("libtpu")) {
             return refuse(format!(
                 "does not load {}; choose `tpu`, which checks for a TPU first",
@@ -88,13 +88,13 @@ impl Accelerator for Xla {
         "xla"
     }
 
-    /// Only a running plugin knows its devices, so `auto` is one, and too many fail as they open.
+    /// Only a running plugin knows its devices, so `auto` means one, and too high a count fails in `open`.
     fn inventory(&self) -> Inventory {
         Inventory::Cores(std::thread::available_parallelism().map_or(1, NonZero::get))
     }
 
     fn open(&self, seat: Seat) -> Result<Box<dyn Processor>> {
-        // The CPU plugin has a thread for each device, and cuts every product that fine, however few the cores.
+        // The CPU plugin has a thread for each device, and splits every product among them, however few the cores.
         let cpu_devices = if (seat.index, seat.in_process) == (0, 1) { 1 } else { CPU_DEVICES };
         Ok(Box::new(self.machine(cpu_devices)?.open(seat.index)?))
     }

@@ -15,8 +15,8 @@ use crate::pjrt::{self, Buffer, Client, Event, Executable};
 
 /// The variable that names a folder for the text of every program that is compiled.
 const DUMP_VARIABLE: &str = "FULMEN_XLA_DUMP";
-/// Which parameters have gradients seldom changes, so a run needs only a few all-reduces.
-const MOST_SUMS: usize = 16;
+/// The set of parameters with gradients seldom changes, so a run needs only a few all-reduce programs.
+const MOST_ALL_REDUCES: usize = 16;
 
 pub(crate) struct XlaExecutor {
     client: &'static Client,
@@ -24,12 +24,12 @@ pub(crate) struct XlaExecutor {
     /// Recording ahead would take cores from the step, and burn's client spins while it waits for one.
     waits_at_once: bool,
     running: Vec<Event>,
-    sums: HashMap<Sum, Executable>,
+    all_reduces: HashMap<AllReduceKey, Executable>,
 }
 
 /// All that an all-reduce's program depends on.
 #[derive(Hash, PartialEq, Eq)]
-struct Sum {
+struct AllReduceKey {
     devices: Vec<usize>,
     types: Vec<(Vec<usize>, DType)>,
 }
@@ -38,7 +38,7 @@ impl XlaExecutor {
     pub(crate) fn new(client: &'static Client) -> Result<Self> {
         let devices = client.device_count()?;
         let waits_at_once = devices == 1 && client.is_cpu()?;
-        Ok(Self { client, devices, waits_at_once, running: Vec::new(), sums: HashMap::new() })
+        Ok(Self { client, devices, waits_at_once, running: Vec::new(), all_reduces: HashMap::new() })
     }
 
     fn build(&self, module: &str, outputs: usize, devices: Option<&[usize]>) -> Result<Executable> {
@@ -50,7 +50,7 @@ impl XlaExecutor {
     }
 }
 
-/// XLA blames a place such as `-:9:12` in a text that the user has never seen.
+/// Adds the line that an error points to. XLA gives only a position, such as `-:9:12`, in generated text.
 fn quote_line(error: anyhow::Error, module: &str) -> anyhow::Error {
     let number =
         error.to_string().split_once("-:").and_then(|(_, rest)| rest.split(':').next()?.parse().ok());
@@ -109,22 +109,22 @@ impl Executor for XlaExecutor {
         tensors: &[TensorIr],
         lists: Vec<(usize, Vec<Buffer>)>,
     ) -> Result<Vec<Vec<Buffer>>> {
-        let sum = Sum {
+        let key = AllReduceKey {
             devices: lists.iter().map(|(device, _)| *device).collect(),
             types: tensors.iter().map(|tensor| (tensor.shape.to_vec(), tensor.dtype)).collect(),
         };
-        let executable = match self.sums.remove(&sum) {
+        let executable = match self.all_reduces.remove(&key) {
             Some(executable) => executable,
             None => {
-                self.build(&lower::all_reduce(tensors, lists.len()), tensors.len(), Some(&sum.devices))?
+                self.build(&lower::all_reduce(tensors, lists.len()), tensors.len(), Some(&key.devices))?
             }
         };
         let (outputs, ends) = self.client.execute(&executable, &lists)?;
         self.running.extend(ends);
-        if self.sums.len() == MOST_SUMS {
-            self.sums.clear();
+        if self.all_reduces.len() == MOST_ALL_REDUCES {
+            self.all_reduces.clear();
         }
-        self.sums.insert(sum, executable);
+        self.all_reduces.insert(key, executable);
         Ok(outputs)
     }
 

@@ -25,14 +25,14 @@ pub(super) type Address = *mut c_void;
 #[repr(C)]
 pub(super) struct UniqueId(pub(super) [u8; 128]);
 
-/// As the oldest version lays it out. Later ones go by `size` and `version`, and default the rest.
+/// `ncclConfig_t` as in 2.14. Later versions read `size` and `version`, and default their newer fields.
 #[repr(C)]
 pub(super) struct Config {
     size: usize,
     magic: c_uint,
     version: c_int,
     pub(super) blocking: c_int,
-    /// Padding there, and a later version's next option, which this value leaves unset.
+    /// Padding in 2.14. Later versions have an option here, which `c_int::MIN` leaves unset.
     unset: c_int,
 }
 

@@ -25,7 +25,7 @@ impl Buffer {
         Self::of(burn_cubecl::kernel::into_contiguous(resolve(tensor)?))
     }
 
-    /// The very memory of a new, flat f32 tensor.
+    /// The memory of a new, flat f32 tensor, never a copy.
     pub(super) fn to_write(tensor: &Tensor<1>) -> Result<Self> {
         Self::of(resolve(tensor.clone())?)
     }

@@ -12,9 +12,9 @@ use fulmen_core::{Interconnect, Peers};
 
 use super::api::{Api, Handle};
 use super::buffer::Buffer;
-use super::communicators::{Collective, Communicators, Port};
-use super::roll_call;
-use super::watch::Watch;
+use super::communicators::{Collective, Communicators, GpuStream};
+use super::preflight;
+use super::watchdog::Watchdog;
 use crate::driver;
 
 const VARIABLE: &str = "FULMEN_NCCL";
@@ -32,23 +32,24 @@ pub(crate) fn connect(peers: Peers) -> Result<Option<Box<dyn Interconnect>>> {
     let (rank, processes, timeout) = (peers.place.rank, peers.world_size, peers.timeout);
     let indices: Vec<_> = peers.seats.iter().map(|seat| seat.index).collect();
     let gpus = indices.iter().map(|&index| driver::gpu(index)).collect::<Result<_>>()?;
-    let watch = Watch { gather: Box::new(move |bytes| peers.all_gather(bytes)), timeout };
-    if let Some(obstacle) = roll_call::obstacle(&watch.gather, api.clone().map(|_| gpus))? {
+    let watchdog = Watchdog { gather: Box::new(move |bytes| peers.all_gather(bytes)), timeout };
+    if let Some(obstacle) = preflight::obstacle(&watchdog.gather, api.clone().map(|_| gpus))? {
         if rank == 0 && !is_off {
             tracing::warn!("the GPUs sum through the host, which is slower than NCCL: {obstacle}");
         }
         return Ok(None);
     }
-    let ports =
+    let streams =
         indices.iter().map(|&index| Ok(CudaContext::new(index)?.new_stream()?)).collect::<Result<_>>()?;
-    let communicators = Communicators::join(api.map_err(anyhow::Error::msg)?, watch, ports, rank, processes)?;
+    let communicators =
+        Communicators::join(api.map_err(anyhow::Error::msg)?, watchdog, streams, rank, processes)?;
     let devices = indices.into_iter().map(Device::cuda).collect();
     Ok(Some(Box::new(Nccl { communicators: Mutex::new(communicators), devices, rank, processes })))
 }
 
 /// cudarc and burn both use a GPU's primary context, so an address of one is valid for the other.
-impl Port for Arc<CudaStream> {
-    fn enter(&self) -> Result<()> {
+impl GpuStream for Arc<CudaStream> {
+    fn make_current(&self) -> Result<()> {
         Ok(self.context().bind_to_thread()?)
     }
 
@@ -57,7 +58,7 @@ impl Port for Arc<CudaStream> {
     }
 
     fn is_idle(&self) -> Result<bool> {
-        self.enter()?;
+        self.make_current()?;
         // SAFETY: the stream lives as long as `self`.
         match unsafe { cuStreamQuery(self.cu_stream()) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
@@ -99,7 +100,7 @@ impl Nccl {
             Ok([Buffer::to_read(flat)?, Buffer::to_write(result)?])
         };
         let buffers = lists.iter_mut().zip(&results).map(lend).collect::<Result<Vec<_>>>()?;
-        // burn does not show its streams, so NCCL's cannot be ordered after them, and the host must wait.
+        // burn does not expose its streams, so NCCL's stream cannot be ordered after them, and the host must wait.
         self.devices.iter().try_for_each(Device::sync).context("the CUDA device failed")?;
         let addresses: Vec<_> = buffers.iter().map(|[from, to]| [from.address, to.address]).collect();
         let mut communicators = self.communicators.lock().unwrap_or_else(PoisonError::into_inner);

@@ -7,8 +7,8 @@ mod buffer;
 mod communicators;
 #[cfg(feature = "backend")]
 mod interconnect;
-mod roll_call;
-mod watch;
+mod preflight;
+mod watchdog;
 
 #[cfg(feature = "backend")]
 pub(crate) use interconnect::connect;

@@ -20,7 +20,7 @@ const OFFLINE: [&str; 5] = [
     "TPU_LOG_DIR=disabled",
 ];
 
-/// Tells the copy of this program that loads libtpu which network it must have left.
+/// Gives the child that loads libtpu its parent's network namespace, so it can check that it is in another.
 const OUTER_NETWORK: &str = "FULMEN_OUTER_NETWORK";
 
 fn main() -> ExitCode {
@@ -60,7 +60,7 @@ fn programs_in(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// In a network namespace of its own, where libtpu can reach nothing.
+/// Runs this program again in a new network namespace, where libtpu can reach nothing.
 fn run_again_offline(network: &Path) -> Result<ExitCode> {
     let is_allowed = Command::new("unshare")
         .args(["-n", "true"])

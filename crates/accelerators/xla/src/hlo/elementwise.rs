@@ -35,17 +35,17 @@ impl Function {
 
 /// A value, or a number that takes the type of the value that it meets.
 pub(crate) trait Operand<'f> {
-    fn beside(self, other: Value<'f>) -> Value<'f>;
+    fn typed_like(self, other: Value<'f>) -> Value<'f>;
 }
 
 impl<'f> Operand<'f> for Value<'f> {
-    fn beside(self, other: Value<'f>) -> Value<'f> {
+    fn typed_like(self, other: Value<'f>) -> Value<'f> {
         self.cast(other.dtype())
     }
 }
 
 impl<'f> Operand<'f> for f64 {
-    fn beside(self, other: Value<'f>) -> Value<'f> {
+    fn typed_like(self, other: Value<'f>) -> Value<'f> {
         other.function.scalar(self, other.dtype())
     }
 }
@@ -73,27 +73,27 @@ impl<'f> Value<'f> {
     }
 
     /// A function of CHLO, the dialect that plugins expand into StableHLO.
-    pub(crate) fn special(self, name: &str) -> Self {
+    pub(crate) fn chlo(self, name: &str) -> Self {
         let result = self.function.declare(&self.shape(), self.dtype());
         self.function.write(&[result], &format!("chlo.{name}"), &[self], "");
         result
     }
 
     pub(crate) fn binary(self, name: &str, other: impl Operand<'f>) -> Self {
-        let (operands, shape) = broadcast([self, other.beside(self)]);
+        let (operands, shape) = broadcast([self, other.typed_like(self)]);
         self.function.emit(name, &operands, "", &shape, self.dtype())
     }
 
     /// `direction` is `EQ`, `NE`, `LT`, `LE`, `GT` or `GE`.
     pub(crate) fn compare(self, direction: &str, other: impl Operand<'f>) -> Self {
-        let (operands, shape) = broadcast([self, other.beside(self)]);
+        let (operands, shape) = broadcast([self, other.typed_like(self)]);
         let direction = format!("{{comparison_direction = #stablehlo<comparison_direction {direction}>}}");
         self.function.emit("compare", &operands, &direction, &shape, DType::Bool(BoolStore::Native))
     }
 
     /// `other` where `mask` is true, and this elsewhere.
     pub(crate) fn replace(self, mask: Self, other: impl Operand<'f>) -> Self {
-        let (operands, shape) = broadcast([mask, other.beside(self), self]);
+        let (operands, shape) = broadcast([mask, other.typed_like(self), self]);
         self.function.emit("select", &operands, "", &shape, self.dtype())
     }
 

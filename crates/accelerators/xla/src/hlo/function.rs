@@ -75,8 +75,10 @@ impl Function {
         results: &[Value],
         replicas: usize,
     ) -> String {
-        let parameters = list(parameters.iter().map(|(parameter, heir)| match heir {
-            Some(heir) => format!("{} {{tf.aliasing_output = {heir} : i32}}", parameter.declaration()),
+        let parameters = list(parameters.iter().map(|(parameter, donated_to)| match donated_to {
+            Some(donated_to) => {
+                format!("{} {{tf.aliasing_output = {donated_to} : i32}}", parameter.declaration())
+            }
             None => parameter.declaration(),
         }));
         self.write(&[], "func.return", results, "");

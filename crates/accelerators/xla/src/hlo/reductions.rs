@@ -65,7 +65,7 @@ impl Window {
         Self { stride: self.spacing, spacing: self.stride, before, ..self }
     }
 
-    /// The attributes for sliding `windows` from one shape to another, but for their two dilations.
+    /// The attributes for sliding `windows` from one shape to another, except the two dilations.
     fn attributes(windows: &[Self], from: &[usize], to: &[usize]) -> String {
         let pair = |axis: usize| {
             format!("[{}, {}]", windows[axis].before, windows[axis].after(from[axis], to[axis]))

@@ -50,11 +50,15 @@ impl<'f> Value<'f> {
 
     /// Broadcasts, with the last axes aligned.
     pub(crate) fn expand(self, shape: &[usize]) -> Self {
-        if self.shape() == shape { self } else { self.spread(shape.len() - self.rank()..shape.len(), shape) }
+        if self.shape() == shape {
+            self
+        } else {
+            self.broadcast_in_dim(shape.len() - self.rank()..shape.len(), shape)
+        }
     }
 
     /// Broadcasts, with its own axes becoming `axes`.
-    pub(crate) fn spread(self, axes: impl IntoIterator<Item = usize>, shape: &[usize]) -> Self {
+    pub(crate) fn broadcast_in_dim(self, axes: impl IntoIterator<Item = usize>, shape: &[usize]) -> Self {
         self.rearrange("broadcast_in_dim", &format!("broadcast_dimensions = {}", array(axes)), shape)
     }
 

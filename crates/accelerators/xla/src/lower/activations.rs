@@ -42,7 +42,7 @@ impl<'f> Scope<'f> {
 }
 
 fn normal_cdf(x: Value) -> Value {
-    ((x * FRAC_1_SQRT_2).special("erf") + 1.0) * 0.5
+    ((x * FRAC_1_SQRT_2).chlo("erf") + 1.0) * 0.5
 }
 
 fn below_max(x: Value, axis: usize) -> Value {

@@ -31,7 +31,7 @@ impl<'f> Scope<'f> {
         }
         let get = |tensor| self.get(tensor);
         let biased = |x: Value<'f>, bias: &Option<TensorIr>| {
-            bias.as_ref().map_or(x, |bias| x + self.get(bias).spread([1], &x.shape()))
+            bias.as_ref().map_or(x, |bias| x + self.get(bias).broadcast_in_dim([1], &x.shape()))
         };
         Some(vec![lowerings! {
             [Conv1d, Conv2d, Conv3d](op) =>

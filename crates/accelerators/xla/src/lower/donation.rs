@@ -6,9 +6,9 @@ use fulmen_lazy::ir::TensorIr;
 /// For each input, the index of the output that it is donated to, in any run that can spare it.
 ///
 /// Any output of the same type would do, but XLA must copy if the input is still needed when that output is
-/// written. So each goes to its own successor: a new weight descends from the old, by the first operand of
-/// every operation on the way, and so does a new moment.
-pub(super) fn heirs(graph: &Graph) -> Vec<Option<usize>> {
+/// written. So each input goes to the output that is computed from it, found by following the first operand
+/// of each operation. That pairs an old weight or moment with its new value.
+pub(super) fn donations(graph: &Graph) -> Vec<Option<usize>> {
     let number = |tensor: &TensorIr| tensor.id.value() as usize;
     let mut ancestors = vec![None; graph.tensors];
     for (index, input) in graph.inputs.iter().enumerate() {
@@ -21,15 +21,15 @@ pub(super) fn heirs(graph: &Graph) -> Vec<Option<usize>> {
                 operation.inputs().filter(is_as_large).find_map(|input| ancestors[number(input)]);
         }
     }
-    let mut heirs = vec![None; graph.inputs.len()];
+    let mut donations = vec![None; graph.inputs.len()];
     for (index, output) in graph.outputs.iter().enumerate() {
         let fits = |&ancestor: &usize| {
             let input = &graph.inputs[ancestor];
             (&input.shape, input.dtype) == (&output.shape, output.dtype)
         };
         if let Some(ancestor) = ancestors[number(output)].filter(fits) {
-            heirs[ancestor] = Some(index);
+            donations[ancestor] = Some(index);
         }
     }
-    heirs
+    donations
 }

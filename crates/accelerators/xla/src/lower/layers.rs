@@ -33,7 +33,8 @@ impl<'f> Scope<'f> {
                 plus(centred / deviation * get(&op.gamma), &op.beta)
             }
             Op::BatchNorm(op) => {
-                let channels = |values: Value<'f>| values.reshape(&op.x.shape[1..2]).spread([1], &op.x.shape);
+                let channels =
+                    |values: Value<'f>| values.reshape(&op.x.shape[1..2]).broadcast_in_dim([1], &op.x.shape);
                 let deviation = (wide(&op.variance) + self.scalar(op.epsilon)).unary("sqrt");
                 (wide(&op.x) - channels(get(&op.mean))) * channels(wide(&op.gamma) / deviation)
                     + channels(get(&op.beta))

@@ -35,10 +35,10 @@ pub(crate) fn lower(graph: &Graph) -> Result<String> {
         keys: extras.has_keys.then(|| function.declare(&[graph.keys, 2, 2], DType::U32)),
     };
     let mut parameters = Vec::new();
-    for (input, heir) in graph.inputs.iter().zip(donation::heirs(graph)) {
+    for (input, donated_to) in graph.inputs.iter().zip(donation::donations(graph)) {
         let parameter = function.declare(&input.shape, input.dtype);
         scope.define(input, parameter);
-        parameters.push((parameter, heir));
+        parameters.push((parameter, donated_to));
     }
     parameters.extend([scope.scalars, scope.keys].into_iter().flatten().map(|extra| (extra, None)));
     for node in &graph.nodes {
@@ -97,7 +97,7 @@ impl Extras {
     }
 }
 
-/// What the graph's tensors and arguments have become so far.
+/// The StableHLO values of the graph's arguments, and of the tensors that have been lowered so far.
 struct Scope<'f> {
     function: &'f Function,
     values: Vec<Option<Value<'f>>>,
@@ -127,7 +127,7 @@ impl<'f> Scope<'f> {
         }
     }
 
-    /// A lowering may leave the last reshape and cast to this.
+    /// Reshapes and casts the value to fit the tensor, so a lowering need not.
     fn define(&mut self, tensor: &TensorIr, value: Value<'f>) {
         self.values[tensor.id.value() as usize] = Some(value.reshape(&tensor.shape).cast(tensor.dtype));
     }

@@ -69,10 +69,10 @@ impl<'f> Scope<'f> {
             Op::ArgMin(op) => index_of(Fold::Min, wide(&op.input), op.axis),
             Op::MaxDimWithIndices(op) => return with_indices(Fold::Max, op),
             Op::MinDimWithIndices(op) => return with_indices(Fold::Min, op),
-            Op::CumSum(op) => self.running(Fold::Sum, op),
-            Op::CumProd(op) => self.running(Fold::Product, op),
-            Op::CumMax(op) => self.running(Fold::Max, op),
-            Op::CumMin(op) => self.running(Fold::Min, op),
+            Op::CumSum(op) => self.cumulative(Fold::Sum, op),
+            Op::CumProd(op) => self.cumulative(Fold::Product, op),
+            Op::CumMax(op) => self.cumulative(Fold::Max, op),
+            Op::CumMin(op) => self.cumulative(Fold::Min, op),
             _ => return None,
         }])
     }
@@ -93,15 +93,15 @@ impl<'f> Scope<'f> {
             Op::Floor(op) => self.unary("floor", op),
             Op::Ceil(op) => self.unary("ceil", op),
             Op::Trunc(op) => wide(&op.input).abs().unary("floor") * self.unary("sign", op),
-            Op::Erf(op) => wide(&op.input).special("erf"),
-            Op::Cosh(op) => wide(&op.input).special("cosh"),
-            Op::Sinh(op) => wide(&op.input).special("sinh"),
-            Op::ArcCos(op) => wide(&op.input).special("acos"),
-            Op::ArcCosh(op) => wide(&op.input).special("acosh"),
-            Op::ArcSin(op) => wide(&op.input).special("asin"),
-            Op::ArcSinh(op) => wide(&op.input).special("asinh"),
-            Op::ArcTan(op) => wide(&op.input).special("atan"),
-            Op::ArcTanh(op) => wide(&op.input).special("atanh"),
+            Op::Erf(op) => wide(&op.input).chlo("erf"),
+            Op::Cosh(op) => wide(&op.input).chlo("cosh"),
+            Op::Sinh(op) => wide(&op.input).chlo("sinh"),
+            Op::ArcCos(op) => wide(&op.input).chlo("acos"),
+            Op::ArcCosh(op) => wide(&op.input).chlo("acosh"),
+            Op::ArcSin(op) => wide(&op.input).chlo("asin"),
+            Op::ArcSinh(op) => wide(&op.input).chlo("asinh"),
+            Op::ArcTan(op) => wide(&op.input).chlo("atan"),
+            Op::ArcTanh(op) => wide(&op.input).chlo("atanh"),
             Op::ArcTan2(op) => self.binary("atan2", op),
             Op::Powf(op) => self.binary("power", op),
             Op::PowfScalar(op) => self.with_scalar("power", op),
@@ -164,7 +164,7 @@ impl<'f> Scope<'f> {
     }
 
     /// Folds each element with all those before it.
-    fn running(&self, fold: Fold, DimOpIr { input, axis, .. }: &DimOpIr) -> Value<'f> {
+    fn cumulative(&self, fold: Fold, DimOpIr { input, axis, .. }: &DimOpIr) -> Value<'f> {
         let (size, mut windows) = (input.shape[*axis].max(1), vec![Window::POINT; input.shape.len()]);
         windows[*axis] = Window { size, before: size as isize - 1, ..Window::POINT };
         self.wide(input).fold_windows(fold, &windows, &input.shape)
@@ -199,7 +199,7 @@ fn modulo<'f>(dividend: Value<'f>, divisor: Value<'f>) -> Value<'f> {
     rest.replace(has_other_sign, rest + divisor)
 }
 
-/// Of two magnitudes, without squaring the larger.
+/// The hypotenuse of two magnitudes. It does not square the larger, which could overflow.
 fn hypotenuse<'f>(one: Value<'f>, other: Value<'f>) -> Value<'f> {
     let (long, short) = (one.max(other), one.min(other));
     let ratio = (short / long).replace(short.compare("EQ", long), 1.0);

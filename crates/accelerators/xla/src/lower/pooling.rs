@@ -123,8 +123,8 @@ impl Pool {
     }
 
     /// Each input element's index in its flattened channel.
-    fn places<'f>(&self, beside: Value<'f>) -> Value<'f> {
-        let index = |axis| beside.function.iota(&self.input, axis);
+    fn places<'f>(&self, like: Value<'f>) -> Value<'f> {
+        let index = |axis| like.function.iota(&self.input, axis);
         (3..self.input.len()).fold(index(2), |outer, axis| outer * self.input[axis] as f64 + index(axis))
     }
 
@@ -139,11 +139,11 @@ impl Pool {
     }
 
     /// How many elements each window holds. What a partial window has beyond the padding never counts.
-    fn counts<'f>(&self, beside: Value<'f>, counts_padding: bool, output: &[usize]) -> Value<'f> {
-        (2..output.len()).fold(beside.scalar(1.0), |product, axis| {
+    fn counts<'f>(&self, like: Value<'f>, counts_padding: bool, output: &[usize]) -> Value<'f> {
+        (2..output.len()).fold(like.scalar(1.0), |product, axis| {
             let Window { size, stride, before, .. } = self.windows[axis];
             let margin = if counts_padding { before as f64 } else { 0.0 };
-            let start = beside.function.iota(&output[2..], axis - 2) * stride as f64 - before as f64;
+            let start = like.function.iota(&output[2..], axis - 2) * stride as f64 - before as f64;
             product
                 * ((start + size as f64).min(self.input[axis] as f64 + margin) - start.max(-margin)).max(1.0)
         })
@@ -162,10 +162,10 @@ fn adaptive_mean_gradient<'f>(gradient: Value<'f>, input: &[usize]) -> Value<'f>
 }
 
 /// A `[to, from]` matrix of each element's share in each window. A window holds all that overlap it.
-fn shares(beside: Value, from: usize, to: usize) -> Value {
-    let window = beside.function.iota(&[to, from], 0) * from as f64;
-    let element = beside.function.iota(&[to, from], 1) * to as f64;
+fn shares(like: Value, from: usize, to: usize) -> Value {
+    let window = like.function.iota(&[to, from], 0) * from as f64;
+    let element = like.function.iota(&[to, from], 1) * to as f64;
     let overlaps = (element + to as f64).compare("GT", window) & element.compare("LT", window + from as f64);
-    let weights = overlaps.cast(beside.dtype());
+    let weights = overlaps.cast(like.dtype());
     weights / weights.fold(Fold::Sum, [1])
 }

@@ -1,4 +1,4 @@
-//! Which operations have a lowering. It is asked of every operation in every step, so it writes nothing.
+//! Which operations have a lowering. This runs for every operation in every step, so it generates no text.
 
 use fulmen_lazy::ir::{
     BaseOperationIr as Base, FloatOperationIr as Float, ModuleOperationIr as Module,

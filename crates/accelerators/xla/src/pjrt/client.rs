@@ -22,7 +22,7 @@ pub(crate) struct Executable {
     is_portable: bool,
 }
 
-/// The end of some work.
+/// Signals that some work has finished.
 pub(crate) struct Event(Owned<sys::Event_Destroy>);
 
 impl Event {
@@ -111,7 +111,7 @@ impl Client {
         Ok(id.try_into()?)
     }
 
-    /// Compiles StableHLO whose `main` has so many `outputs`, for a replica on each of `devices`. With
+    /// Compiles StableHLO whose `main` has this many `outputs`, for a replica on each of `devices`. With
     /// none, the executable runs alone on any.
     pub(crate) fn compile(
         &self,

@@ -76,7 +76,7 @@ impl Plugin {
             self.call_infallible(&mut sys::Error_Destroy { error, ..Default::default() })?;
             (message, code)
         };
-        // The CPU plugin says so only in words.
+        // The CPU plugin reports a lack of memory only in the message.
         if code == sys::RESOURCE_EXHAUSTED || message.contains("Out of memory") {
             Err(OutOfMemory(message).into())
         } else {

@@ -12,6 +12,7 @@ pub struct Topology(Owned<sys::TopologyDescription_Destroy>);
 /// The bytes that a compiled program needs on each of its devices.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(alias = "CompiledMemoryStats")]
 pub struct Footprint {
     /// Its inputs: the weights, the optimizer's state and the batch.
     pub inputs: u64,

@@ -9,15 +9,15 @@ use std::{ptr, thread};
 use anyhow::{Context, Result, ensure};
 
 use super::api::{Address, Api, Config, F32, Handle, SUCCESS, SUM, UniqueId};
-use super::watch::Watch;
+use super::watchdog::Watchdog;
 
 /// How long to wait for NCCL to release a communicator.
-const PATIENCE: Duration = Duration::from_secs(5);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A GPU, and a stream on it that only NCCL uses.
-pub(super) trait Port {
-    /// Makes it the calling thread's GPU.
-    fn enter(&self) -> Result<()>;
+pub(super) trait GpuStream {
+    /// Makes this GPU the calling thread's current device.
+    fn make_current(&self) -> Result<()>;
     fn stream(&self) -> Handle;
     fn is_idle(&self) -> Result<bool>;
 }
@@ -34,27 +34,33 @@ struct Communicator(Handle);
 // SAFETY: NCCL lets any thread use a communicator, one at a time.
 unsafe impl Send for Communicator {}
 
-pub(super) struct Communicators<P> {
+pub(super) struct Communicators<G> {
     api: Api,
-    watch: Watch,
-    ports: Vec<P>,
-    /// One for each port, until a collective fails.
+    watchdog: Watchdog,
+    gpus: Vec<G>,
+    /// One for each GPU, until a collective fails.
     live: Vec<Communicator>,
 }
 
-impl<P: Port> Communicators<P> {
-    /// Joins the job as process `rank` of `processes`, which all have as many ports.
-    pub(super) fn join(api: Api, watch: Watch, ports: Vec<P>, rank: usize, processes: usize) -> Result<Self> {
+impl<G: GpuStream> Communicators<G> {
+    /// Joins the job as process `rank` of `processes`, which all have the same number of GPUs.
+    pub(super) fn join(
+        api: Api,
+        watchdog: Watchdog,
+        gpus: Vec<G>,
+        rank: usize,
+        processes: usize,
+    ) -> Result<Self> {
         let own = if rank == 0 { api.unique_id()?.0.to_vec() } else { Vec::new() };
-        let id = UniqueId((watch.gather)(&own)?[0][..].try_into().context("rank 0 sent no NCCL id")?);
-        let (size, first) = (c_int::try_from(processes * ports.len())?, c_int::try_from(rank * ports.len())?);
+        let id = UniqueId((watchdog.gather)(&own)?[0][..].try_into().context("rank 0 sent no NCCL id")?);
+        let (size, first) = (c_int::try_from(processes * gpus.len())?, c_int::try_from(rank * gpus.len())?);
         // NCCL may write to these until its work has finished or has been aborted, so they outlive `joined`.
-        let mut handles = vec![ptr::null_mut(); ports.len()];
+        let mut handles = vec![ptr::null_mut(); gpus.len()];
         let mut config = Config::nonblocking();
-        let mut joined = Self { api, watch, ports, live: Vec::new() };
+        let mut joined = Self { api, watchdog, gpus, live: Vec::new() };
         let started = in_a_group(&api, || {
-            for ((port, handle), rank) in joined.ports.iter().zip(&mut handles).zip(first..) {
-                port.enter()?;
+            for ((gpu, handle), rank) in joined.gpus.iter().zip(&mut handles).zip(first..) {
+                gpu.make_current()?;
                 // SAFETY: both pointers outlive the work that this starts.
                 api.has_finished(unsafe { (api.init_rank)(handle, size, id, rank, &mut config) })?;
             }
@@ -62,7 +68,7 @@ impl<P: Port> Communicators<P> {
         });
         joined.live = handles.iter().copied().filter(|handle| !handle.is_null()).map(Communicator).collect();
         started?;
-        ensure!(joined.live.len() == joined.ports.len(), "NCCL made no communicator; set FULMEN_NCCL=off");
+        ensure!(joined.live.len() == joined.gpus.len(), "NCCL made no communicator; set FULMEN_NCCL=off");
         joined.wait()?;
         Ok(joined)
     }
@@ -71,7 +77,7 @@ impl<P: Port> Communicators<P> {
     ///
     /// # Safety
     ///
-    /// For each port, `buffers` must have a source and a destination of that length on its GPU, which nothing
+    /// For each GPU, `buffers` must have a source and a destination of that length in its memory, which nothing
     /// else writes to until this returns.
     pub(super) unsafe fn run(
         &mut self,
@@ -82,10 +88,9 @@ impl<P: Port> Communicators<P> {
         ensure!(!self.live.is_empty(), "an earlier NCCL collective failed; start the run again");
         let api = self.api;
         let started = in_a_group(&api, || {
-            for ((port, &Communicator(handle)), &[from, to]) in self.ports.iter().zip(&self.live).zip(buffers)
-            {
-                port.enter()?;
-                let stream = port.stream();
+            for ((gpu, &Communicator(handle)), &[from, to]) in self.gpus.iter().zip(&self.live).zip(buffers) {
+                gpu.make_current()?;
+                let stream = gpu.stream();
                 // SAFETY: the communicator is live, and the caller vouches for the buffers.
                 api.has_finished(unsafe {
                     match collective {
@@ -106,22 +111,22 @@ impl<P: Port> Communicators<P> {
     }
 
     fn wait(&self) -> Result<()> {
-        self.watch.wait(|| {
+        self.watchdog.wait(|| {
             let mut are_all_done = true;
-            for (port, &Communicator(handle)) in self.ports.iter().zip(&self.live) {
+            for (gpu, &Communicator(handle)) in self.gpus.iter().zip(&self.live) {
                 let mut status = SUCCESS;
                 // SAFETY: the communicator is live, and it writes one status.
                 self.api.has_finished(unsafe { (self.api.get_async_error)(handle, &mut status) })?;
                 // Until the call has finished, its kernel may not be on the stream yet.
-                are_all_done &= self.api.has_finished(status)? && port.is_idle()?;
+                are_all_done &= self.api.has_finished(status)? && gpu.is_idle()?;
             }
             Ok(are_all_done)
         })
     }
 }
 
-impl<P> Communicators<P> {
-    /// Each gets a thread, since one abort may wait for the others of its process, or for good.
+impl<G> Communicators<G> {
+    /// Each abort gets a thread, since it may wait for the process's other aborts, or never return.
     fn abort(&mut self) {
         let (running, all_ended) = mpsc::channel::<()>();
         for communicator in self.live.drain(..) {
@@ -134,11 +139,11 @@ impl<P> Communicators<P> {
             });
         }
         drop(running);
-        let _ = all_ended.recv_timeout(PATIENCE);
+        let _ = all_ended.recv_timeout(ABORT_TIMEOUT);
     }
 }
 
-impl<P> Drop for Communicators<P> {
+impl<G> Drop for Communicators<G> {
     /// No work is left on any rank, and unlike `ncclCommDestroy` an abort does not wait for the peers.
     fn drop(&mut self) {
         self.abort();

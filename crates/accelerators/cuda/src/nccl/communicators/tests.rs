@@ -1,4 +1,4 @@
-//! The communicators over a stand-in for NCCL, which takes notes and moves no data.
+//! The communicators over a mock of NCCL, which logs its calls and moves no data.
 
 use std::cell::{Cell, RefCell};
 use std::ffi::c_char;
@@ -11,29 +11,29 @@ const ID: [u8; 128] = [9; _];
 const REMOTE_ERROR: c_int = 6;
 
 /// What a communicator points to. It is never freed, so that a test can read it after an abort.
-type Notes = Mutex<Vec<String>>;
+type Log = Mutex<Vec<String>>;
 
 thread_local! {
-    static MADE: RefCell<Vec<&'static Notes>> = const { RefCell::new(Vec::new()) };
+    static MADE: RefCell<Vec<&'static Log>> = const { RefCell::new(Vec::new()) };
     static GPU: Cell<usize> = const { Cell::new(0) };
     static IS_IN_A_GROUP: Cell<bool> = const { Cell::new(false) };
     /// What the communicators report when asked, and whether the streams have work.
     static STATE: Cell<(c_int, bool)> = const { Cell::new((SUCCESS, false)) };
 }
 
-fn note(handle: Handle, text: String) -> c_int {
+fn log_line(handle: Handle, text: String) -> c_int {
     // SAFETY: every handle comes from `init_rank`.
-    unsafe { &*handle.cast::<Notes>() }.lock().unwrap().push(text);
+    unsafe { &*handle.cast::<Log>() }.lock().unwrap().push(text);
     SUCCESS
 }
 
-fn note_call(handle: Handle, call: String) -> c_int {
+fn log_call(handle: Handle, call: String) -> c_int {
     assert!(IS_IN_A_GROUP.get());
-    note(handle, format!("GPU {}: {call}", GPU.get()))
+    log_line(handle, format!("GPU {}: {call}", GPU.get()))
 }
 
-fn notes() -> Vec<Vec<String>> {
-    MADE.take().iter().map(|notes| notes.lock().unwrap().clone()).collect()
+fn logs() -> Vec<Vec<String>> {
+    MADE.take().iter().map(|log| log.lock().unwrap().clone()).collect()
 }
 
 unsafe extern "C" fn get_unique_id(id: *mut UniqueId) -> c_int {
@@ -49,13 +49,13 @@ unsafe extern "C" fn init_rank(
     rank: c_int,
     config: *mut Config,
 ) -> c_int {
-    let notes: &Notes = Box::leak(Box::default());
-    MADE.with_borrow_mut(|made| made.push(notes));
+    let log: &Log = Box::leak(Box::default());
+    MADE.with_borrow_mut(|made| made.push(log));
     // SAFETY: the caller passes a place for the handle, and a configuration.
     unsafe {
         assert!(id.0 == ID && (*config).blocking == 0);
-        *out = ptr::from_ref(notes).cast_mut().cast();
-        note_call(*out, format!("join as {rank} of {size}"))
+        *out = ptr::from_ref(log).cast_mut().cast();
+        log_call(*out, format!("join as {rank} of {size}"))
     }
 }
 
@@ -66,7 +66,7 @@ unsafe extern "C" fn get_async_error(_: Handle, status: *mut c_int) -> c_int {
 }
 
 extern "C" fn abort(handle: Handle) -> c_int {
-    note(handle, "abort".to_owned())
+    log_line(handle, "abort".to_owned())
 }
 
 extern "C" fn group_start() -> c_int {
@@ -88,7 +88,7 @@ extern "C" fn all_reduce(
     handle: Handle,
     stream: Handle,
 ) -> c_int {
-    note_call(handle, format!("sum {count} from {from:?} to {to:?} on {stream:?}"))
+    log_call(handle, format!("sum {count} from {from:?} to {to:?} on {stream:?}"))
 }
 
 extern "C" fn reduce(
@@ -101,7 +101,7 @@ extern "C" fn reduce(
     handle: Handle,
     _: Handle,
 ) -> c_int {
-    note_call(handle, format!("sum onto {root}"))
+    log_call(handle, format!("sum onto {root}"))
 }
 
 extern "C" fn broadcast(
@@ -113,15 +113,15 @@ extern "C" fn broadcast(
     handle: Handle,
     _: Handle,
 ) -> c_int {
-    note_call(handle, format!("copy from {root}"))
+    log_call(handle, format!("copy from {root}"))
 }
 
 extern "C" fn get_error_string(_: c_int) -> *const c_char {
     c"the peer is gone".as_ptr()
 }
 
-impl Port for usize {
-    fn enter(&self) -> Result<()> {
+impl GpuStream for usize {
+    fn make_current(&self) -> Result<()> {
         GPU.set(*self);
         Ok(())
     }
@@ -135,7 +135,7 @@ impl Port for usize {
     }
 }
 
-/// Process `rank` of three. The others say what it does, and rank 0 has the id.
+/// Process `rank` of three. The others echo its messages, and rank 0 has the id.
 fn join(rank: usize, gpus: &[usize]) -> Result<Communicators<usize>> {
     let api = Api {
         get_unique_id,
@@ -151,13 +151,13 @@ fn join(rank: usize, gpus: &[usize]) -> Result<Communicators<usize>> {
     };
     let gather =
         move |own: &[u8]| Ok(vec![if own.is_empty() && rank > 0 { ID.to_vec() } else { own.to_vec() }; 3]);
-    let watch = Watch { gather: Box::new(gather), timeout: Duration::from_millis(1) };
-    Communicators::join(api, watch, gpus.to_vec(), rank, 3)
+    let watchdog = Watchdog { gather: Box::new(gather), timeout: Duration::from_millis(1) };
+    Communicators::join(api, watchdog, gpus.to_vec(), rank, 3)
 }
 
 fn run(communicators: &mut Communicators<usize>, collective: Collective) -> Result<()> {
     let buffers = [[1, 2], [3, 4]].map(|pair| pair.map(ptr::without_provenance_mut));
-    // SAFETY: the stand-in touches no buffer.
+    // SAFETY: the mock touches no buffer.
     unsafe { communicators.run(collective, &buffers, 5) }
 }
 
@@ -168,7 +168,7 @@ fn each_gpu_has_its_own_rank_buffers_and_stream() -> Result<()> {
         ["GPU 3: join as 4 of 6", "GPU 3: sum 5 from 0x1 to 0x2 on 0x13", "abort"],
         ["GPU 1: join as 5 of 6", "GPU 1: sum 5 from 0x3 to 0x4 on 0x11", "abort"],
     ];
-    assert_eq!(notes(), expected);
+    assert_eq!(logs(), expected);
     Ok(())
 }
 
@@ -177,7 +177,7 @@ fn a_root_reaches_nccl() -> Result<()> {
     let mut communicators = join(0, &[0])?;
     run(&mut communicators, Collective::Reduce { root: 2 })?;
     run(&mut communicators, Collective::Broadcast { root: 1 })?;
-    assert_eq!(notes(), [["GPU 0: join as 0 of 3", "GPU 0: sum onto 2", "GPU 0: copy from 1"]]);
+    assert_eq!(logs(), [["GPU 0: join as 0 of 3", "GPU 0: sum onto 2", "GPU 0: copy from 1"]]);
     Ok(())
 }
 
@@ -195,7 +195,7 @@ fn a_collective_that_stalls_or_fails_is_aborted_and_so_are_later_ones() -> Resul
             let error = run(&mut communicators, Collective::AllReduce).unwrap_err();
             assert!(error.to_string().contains(message), "{error}");
         }
-        assert_eq!(Vec::from_iter(notes().iter().map(|notes| notes[2..].concat())), ["abort", "abort"]);
+        assert_eq!(Vec::from_iter(logs().iter().map(|log| log[2..].concat())), ["abort", "abort"]);
     }
     Ok(())
 }
@@ -204,5 +204,5 @@ fn a_collective_that_stalls_or_fails_is_aborted_and_so_are_later_ones() -> Resul
 fn a_join_that_stalls_is_aborted() {
     STATE.set((IN_PROGRESS, false));
     assert!(join(0, &[0]).err().unwrap().to_string().contains("raise collective_timeout"));
-    assert_eq!(notes(), [["GPU 0: join as 0 of 3", "abort"]]);
+    assert_eq!(logs(), [["GPU 0: join as 0 of 3", "abort"]]);
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::watch::Gather;
+use super::watchdog::Gather;
 
 const PROBLEM: &str = "!";
 
