@@ -11,8 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::monitoring::{broadcast_score, validates_or_ends_epoch};
 use crate::text::number;
 
-/// How many scores are saved for a resume with other rules to replay. The limit keeps checkpoints from
-/// growing with the run.
+/// A resume with other rules replays this many scores. The limit keeps checkpoints from growing.
 const REMEMBERED_SCORES: usize = 32;
 
 /// Stops training when a score stops improving, by Lightning's rules.

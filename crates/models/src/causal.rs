@@ -13,8 +13,7 @@ pub trait CausalLm: Architecture {
     /// From `[batch, length]` tokens to the `[batch, length, width]` input of the output layer.
     fn hidden_states(&self, tokens: Tensor<2, Int>) -> Tensor<3>;
 
-    /// `hidden_states` as pipeline stages, for `Task::configure_stages`. The last stage may use the output
-    /// layer.
+    /// `hidden_states` in stages, for `Task::configure_stages`. The last stage may use the output layer.
     fn stages<B: 'static>(&self, tokens: fn(&B) -> Tensor<2, Int>) -> Stages<Self, B>;
 
     /// The matrix of the output layer.
@@ -36,8 +35,7 @@ pub trait CausalLm: Architecture {
 
     /// The `count` likeliest tokens after `prompt`, one at a time, ending before any of `stop`.
     ///
-    /// It is meant for short samples: with no KV cache, each token costs a pass over all the tokens before
-    /// it.
+    /// It is for short samples: with no KV cache, each token costs a pass over all the earlier ones.
     fn generate(&self, prompt: &[u32], count: usize, stop: &[u32], device: &Device) -> Result<Vec<u32>> {
         anyhow::ensure!(!prompt.is_empty(), "the prompt has no tokens; give at least one");
         let mut tokens = prompt.to_vec();

@@ -73,9 +73,7 @@ impl Exporter {
     /// Writes only the LoRA adapters and a task's head, for PEFT's `PeftModel.from_pretrained`.
     pub fn adapters<M: Architecture>(&self, model: &M) -> Result<()> {
         let is_lost = |path: &str| !path.contains(".lora.") && !is_in_head::<M>(path);
-        if let Some(weight) =
-            weight_stats(model).iter().find(|weight| weight.is_trained && is_lost(&weight.path))
-        {
+        if let Some(weight) = weight_stats(model).iter().find(|it| it.is_trained && is_lost(&it.path)) {
             refuse!("`{}` trains, and PEFT's format would lose it; export the model merged", weight.path);
         }
         let naming = M::naming(&self.base.config);

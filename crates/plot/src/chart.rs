@@ -15,13 +15,10 @@ const INK: RGBColor = RGBColor(0x33, 0x33, 0x33);
 /// The left edge of the title, the legend and the plot.
 const LEFT: i32 = 160;
 
-/// A titled plot. With no curves, only its title is drawn.
+/// A plot with a title, and a name for each axis. With no curves, only its title is drawn.
 pub struct Chart {
-    /// Any text.
     pub title: String,
-    /// The horizontal axis, and its name.
     pub x: (Axis, &'static str),
-    /// The vertical axis, and its name.
     pub y: (Axis, &'static str),
     /// At most four fit in the legend.
     pub curves: Vec<Curve>,
@@ -30,7 +27,6 @@ pub struct Chart {
 /// A line, and its entry in the legend.
 #[derive(Default)]
 pub struct Curve {
-    /// Its text in the legend.
     pub label: String,
     /// `0xRRGGBB`.
     pub colour: u32,
@@ -42,12 +38,9 @@ pub struct Curve {
     pub not_finite: Vec<f64>,
 }
 
-/// A point of a curve.
 #[derive(Clone, Copy)]
 pub struct Point {
-    /// Its place on the horizontal axis.
     pub x: f64,
-    /// Its place on the vertical axis.
     pub y: f64,
     /// The bottom and top of the shaded band around the line.
     pub band: [f64; 2],

@@ -2,6 +2,8 @@
 //!
 //! Only Fulmen's own crates use this one, so its items are hidden and may change in any release.
 
+#![allow(missing_docs, reason = "no item is public API")]
+
 mod axis;
 mod chart;
 

@@ -49,8 +49,7 @@ pub struct ModelCheckpoint {
     on_error: bool,
     names: Names,
     top_k: TopK,
-    /// The top-k checkpoints that the first release saved. They have no label on disk, so the callback's
-    /// state must list them.
+    /// The first release's top-k checkpoints have no label on disk, so the saved state must list them.
     unlabelled: BTreeSet<String>,
     /// The step at which a save fell due, while that save waits for a score.
     due_since: Option<u64>,

@@ -10,8 +10,7 @@ use super::top_k::TopK;
 use super::{DEFAULT_METRIC, KeptCheckpoint, ModelCheckpoint};
 
 impl ModelCheckpoint {
-    /// Rebuilds the top k and the best from the run folder. The callback's saved state may be out of date, or
-    /// come from another folder.
+    /// Rebuilds the top k and the best from the run folder, since the saved state may be out of date.
     pub(super) fn scan_run_folder(&mut self, ctx: &Context) -> Result<()> {
         let (on_disk, from_state) = (labelled_checkpoints(ctx)?, std::mem::take(&mut self.top_k));
         let monitor = self.monitor.clone().unwrap_or_else(|| Monitor::min(DEFAULT_METRIC));

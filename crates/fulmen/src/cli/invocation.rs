@@ -78,8 +78,7 @@ impl Invocation {
 
     /// The trainer's options: `defaults`, then the file, then the flags.
     pub(super) fn options(&self, mut defaults: Options) -> Result<Options, Error> {
-        // A user's limit replaces all of the program's default limits, which could otherwise end the run
-        // sooner.
+        // A user's limit replaces all the default limits, which could otherwise end the run sooner.
         if LIMITS.iter().any(|key| self.file.get(key).or(self.flags.get(key)).is_some()) {
             (defaults.max_epochs, defaults.max_steps) = (None, None);
             (defaults.max_time, defaults.stop_after) = (None, None);

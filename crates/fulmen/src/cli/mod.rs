@@ -101,8 +101,7 @@ impl<A: Arguments, T: Task> Cli<A, T> {
         self
     }
 
-    /// Like [`defaults`](Self::defaults), for those that depend on the program's options. `--help` cannot
-    /// show them.
+    /// Changes defaults that depend on the program's options. `--help` cannot show these.
     pub fn defaults_for(mut self, edit: impl FnOnce(&A, &mut Options) + 'static) -> Self {
         self.defaults_for.push(Box::new(edit));
         self

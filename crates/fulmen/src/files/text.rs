@@ -62,8 +62,7 @@ fn guess(bytes: &[u8]) -> &'static Encoding {
         [1..=0x7f, 0, ..] => UTF_16LE,
         [0, 1..=0x7f, ..] => UTF_16BE,
         _ => {
-            // The detector is slow after the first byte that is not ASCII, so it gets only a sample from
-            // there.
+            // The detector is slow after the first byte that is not ASCII, so it gets only a sample.
             let end = bytes.len().min(Encoding::ascii_valid_up_to(bytes) + SAMPLE);
             let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
             detector.feed(&bytes[..end], false);

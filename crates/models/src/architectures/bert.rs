@@ -89,8 +89,7 @@ impl Bert {
         self.classify(self.layers.iter().fold(x, |x, block| block.forward(x, padding.clone())))
     }
 
-    /// `forward` as pipeline stages, for `Task::configure_stages`. `input` gives a batch's tokens and
-    /// padding.
+    /// `forward` in stages, for `Task::configure_stages`. `input` gives a batch's tokens and padding.
     pub fn stages<B: 'static>(&self, input: fn(&B) -> Input) -> Stages<Self, B> {
         let mut stages = Stages::with_input(move |batch, _| input(batch))
             .stage("embeddings", |model: &Self, (tokens, padding)| {

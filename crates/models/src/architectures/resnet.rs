@@ -106,8 +106,7 @@ impl ResNet {
         self.head(self.layers().into_iter().flatten().fold(self.stem(images), |x, block| block.forward(x)))
     }
 
-    /// `forward` as pipeline stages, for `Task::configure_stages`. `images` gives a batch's images, in any
-    /// float type.
+    /// `forward` in stages, for `Task::configure_stages`. `images` gives a batch's images, in any float type.
     pub fn stages<B: 'static>(&self, images: fn(&B) -> Tensor<4>) -> Stages<Self, B> {
         let input = Stages::with_input(move |batch, dtype| images(batch).cast(dtype));
         let mut stages = input.stage("conv1", |model: &Self, x| Ok(model.stem(x))).owning("bn1");
