@@ -13,6 +13,7 @@ mod fuzz;
 mod hooks;
 mod interconnect;
 mod invariance;
+mod local_sgd;
 mod memory;
 mod metrics;
 mod optimization;
