@@ -230,14 +230,14 @@ impl Context {
         self.override_frozen(Some(pattern), |model| model.set_trainable(pattern, true))
     }
 
-    /// The paths of the frozen weights, and of the switches of frozen dropout and batch-norm layers.
+    /// The paths of the frozen weights, and of the training flags of frozen dropout and batch-norm layers.
     pub fn frozen(&self) -> Vec<String> {
         self.engine.model.layout().frozen_paths()
     }
 
     /// Freezes exactly these paths, as [`frozen`](Self::frozen) gives them, and unfreezes the rest.
     pub fn set_frozen(&mut self, paths: &[String]) -> Result<()> {
-        self.engine.model.require_switches(paths)?;
+        self.engine.model.require_freezable(paths)?;
         self.override_frozen(None, |model| {
             model.set_frozen(paths);
             Ok(())

@@ -33,7 +33,7 @@ struct Changes<T> {
     /// The hooks that have made a change since the run began or resumed.
     #[serde(skip)]
     active: BTreeSet<Author>,
-    /// The `later` changes that a starting hook has overruled, each after the `at_start` change that preceded it.
+    /// For each name that a starting hook has overruled: the earlier `at_start` change, and the `later` one.
     #[serde(skip)]
     overruled: BTreeMap<String, (Option<Change<T>>, Change<T>)>,
 }
@@ -124,7 +124,7 @@ impl Overrides {
         change(model)?;
         let after = frozen_in(model);
         let mut paths = &before ^ &after;
-        paths.extend(pattern.into_iter().flat_map(|pattern| model.layout().switches_under(pattern)));
+        paths.extend(pattern.into_iter().flat_map(|pattern| model.layout().freezable_under(pattern)));
         let note = |path| {
             (path, frozen.note(String::as_str(path), Change { to: after.contains(path), by: by.clone() }))
         };

@@ -20,7 +20,8 @@ use crate::{Error, Place, Topology, Work};
 /// To change a part of another strategy, return that from [`inner`](Self::inner), to which every default defers.
 ///
 /// Where the accelerator has an [`Interconnect`](crate::Interconnect), tensors travel through that, and a strategy
-/// that wraps no other carries only host values. A wrapper gets the same calls with and without an interconnect.
+/// that wraps no other carries only host values. A wrapper gets the same tensor collectives with and without an
+/// interconnect, and a built-in strategy inside it passes them on to the interconnect.
 pub trait Strategy: Send + Sync {
     /// The name that the `strategy` option uses.
     fn name(&self) -> &str;
@@ -104,6 +105,10 @@ fn inner_for<'s>(strategy: &'s (impl Strategy + ?Sized), method: &str) -> Result
     strategy.inner().with_context(missing)
 }
 
+pub(crate) fn innermost(strategy: &dyn Strategy) -> &dyn Strategy {
+    strategy.inner().map_or(strategy, innermost)
+}
+
 /// Passes a tensor collective on to the inner strategy. One that has none may still be given an interconnect.
 fn defer(
     strategy: &(impl Strategy + ?Sized),
@@ -156,6 +161,10 @@ impl<'s, P: Deref<Target = dyn Strategy + 's>> TensorCollectives for AsBackend<P
 impl Backend for AsBackend<Arc<dyn Strategy>> {
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         self.0.all_gather(bytes)
+    }
+
+    fn all_gather_unwrapped(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        innermost(self.0.as_ref()).all_gather(bytes)
     }
 
     fn broadcast(&self, bytes: &mut Vec<u8>) -> Result<()> {

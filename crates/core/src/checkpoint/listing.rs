@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::io::BufReader;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -33,8 +32,7 @@ pub(super) struct RunHeader {
 
 impl RecordHeader {
     pub(crate) fn read(storage: &dyn Storage, checkpoint: &Path) -> Option<Self> {
-        let (record, _) = storage.get(&checkpoint.join(RECORD_FILE)).ok()?;
-        serde_json::from_reader(BufReader::new(record)).ok()
+        serde_json::from_slice(&storage.read(&checkpoint.join(RECORD_FILE)).ok()?).ok()
     }
 
     pub(crate) fn planned_steps(&self) -> Option<u64> {

@@ -97,7 +97,7 @@ pub(super) fn read_verified(storage: &dyn Storage, dir: &Path) -> Result<Verifie
 }
 
 fn read_manifest(storage: &dyn Storage, path: &Path) -> Result<Manifest, String> {
-    let (mut file, size) = storage.get(path)?;
+    let (mut file, size) = storage.get(path).map_err(|cause| cause.to_string())?;
     if size > LARGEST_MANIFEST {
         return Err(format!("it has {size} bytes, and a manifest has at most {LARGEST_MANIFEST}"));
     }
@@ -136,7 +136,7 @@ pub(super) struct OpenFile {
 impl FileInfo {
     fn open(self, storage: &dyn Storage, path: PathBuf) -> Result<OpenFile> {
         let refused = |reason: String| Error::checkpoint(&path, reason);
-        let (file, size) = storage.get(&path).map_err(refused)?;
+        let (file, size) = storage.get(&path).map_err(|cause| refused(cause.to_string()))?;
         if size != self.bytes {
             return Err(refused(format!(
                 "it has {size} bytes and the manifest says {}; one was truncated or altered",

@@ -71,6 +71,9 @@ pub(crate) struct RunState {
     pub(crate) unfinished: Option<UnfinishedStep>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) gradient_sync: Option<SavedSync>,
+    /// The `phases` of each rank after the first, if the ranks train independently.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) other_ranks: Vec<Vec<SavedPhase>>,
 }
 
 /// The settings that affect a run's result but that a resume may change, as text.

@@ -4,7 +4,7 @@
 //! shard to say that it is done, and rank 0 commits the checkpoint once it has seen them all.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::thread;
@@ -62,9 +62,10 @@ impl Shard {
         let (mut all_scalars, mut waited) = (BTreeMap::new(), Duration::ZERO);
         for rank in 0..self.ranks {
             let (name, path) = (shard_file(rank), done_path(&self.folder, rank));
-            let mut file = loop {
-                if let Ok((file, _)) = storage.get(&path) {
-                    break file;
+            let done = loop {
+                match storage.read(&path) {
+                    Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+                    outcome => break outcome.map_err(Error::io("read", &path))?,
                 }
                 // Count the sleeps and read no clock, so that the time for which the job is suspended does not count.
                 waited += timeout.get().map_or(Duration::ZERO, |_| POLL_INTERVAL);
@@ -75,8 +76,6 @@ impl Shard {
                 }
                 thread::sleep(POLL_INTERVAL);
             };
-            let mut done = Vec::new();
-            file.read_to_end(&mut done).map_err(Error::io("read", &path))?;
             let ShardDone { info, scalars } =
                 codec::from_bytes(&done).map_err(|cause| Error::checkpoint(&path, cause))?;
             storage.rename(&self.folder.join(&name), &dir.join(&name))?;

@@ -1,6 +1,7 @@
 //! The contract for a place that keeps a run's checkpoints.
 
 use std::io::{self, Read, Seek, Write};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
@@ -8,21 +9,32 @@ use crate::error::Result;
 /// Writes the content of a file.
 pub(super) type Fill<'a> = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + 'a>;
 
-pub(crate) trait Reader: Read + Seek + Send + Sync {}
-impl<T: Read + Seek + Send + Sync> Reader for T {}
+/// An open file. A [`Checkpoint`](super::Checkpoint) holds some, and so has these auto traits too.
+pub(crate) trait Reader: Read + Seek + Send + Sync + UnwindSafe + RefUnwindSafe {}
+impl<T: Read + Seek + Send + Sync + UnwindSafe + RefUnwindSafe> Reader for T {}
 
 /// A save is staged, filled with `put`, and then committed. Only a commit gives a checkpoint a name, so whatever
 /// has a name is complete. A path here need only mean something to the storage itself.
 pub(crate) trait Storage: Send + Sync {
+    /// The folder that the checkpoints are in.
+    fn dir(&self) -> PathBuf;
+
     /// Where the checkpoint called `name` is or would be.
-    fn path(&self, name: &str) -> PathBuf;
+    fn path(&self, name: &str) -> PathBuf {
+        self.dir().join(name)
+    }
 
     /// The names of the committed checkpoints.
     fn list(&self) -> Vec<String>;
 
-    /// Opens a file and gives its size, or says why it cannot. The reader keeps this content even if the file is
+    /// Opens a file and gives its size. The reader keeps this content even if the file is
     /// replaced or removed later.
-    fn get(&self, file: &Path) -> Result<(Box<dyn Reader>, u64), String>;
+    fn get(&self, file: &Path) -> io::Result<(Box<dyn Reader>, u64)>;
+
+    fn read(&self, file: &Path) -> io::Result<Vec<u8>> {
+        let mut content = Vec::new();
+        self.get(file)?.0.read_to_end(&mut content).map(|_| content)
+    }
 
     /// Writes a staged file. It is durable when this returns.
     fn put(&self, file: &Path, fill: Fill) -> Result<()>;
@@ -30,8 +42,10 @@ pub(crate) trait Storage: Send + Sync {
     /// Writes a small staged file that `get` sees whole or not at all.
     fn put_atomically(&self, file: &Path, content: &[u8]) -> Result<()>;
 
-    /// Gives a staged file a second path, or with `rename` another.
+    /// Copies a staged file.
     fn copy(&self, from: &Path, to: &Path) -> Result<()>;
+
+    /// Moves a staged file.
     fn rename(&self, from: &Path, to: &Path) -> Result<()>;
 
     /// An empty folder for each of the `count` checkpoints of one save. The last one's manifest must be put last.

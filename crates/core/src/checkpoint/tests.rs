@@ -1,6 +1,6 @@
 //! Saving and reading through a storage that is no file system.
 
-use std::io::Cursor;
+use std::io::{self, Cursor};
 use std::sync::{Arc, Mutex};
 
 use burn::store::bridge;
@@ -17,8 +17,8 @@ use crate::{Single, Strategy, Topology, strategy};
 struct InMemory(Mutex<BTreeMap<PathBuf, Vec<u8>>>);
 
 impl Storage for InMemory {
-    fn path(&self, name: &str) -> PathBuf {
-        Path::new("memory:").join(name)
+    fn dir(&self) -> PathBuf {
+        "memory:".into()
     }
 
     fn list(&self) -> Vec<String> {
@@ -28,8 +28,8 @@ impl Storage for InMemory {
         manifests.map(|file| file.iter().nth(1).unwrap().to_str().unwrap().to_owned()).collect()
     }
 
-    fn get(&self, file: &Path) -> Result<(Box<dyn Reader>, u64), String> {
-        let content = self.0.lock().unwrap().get(file).cloned().ok_or("no such file")?;
+    fn get(&self, file: &Path) -> io::Result<(Box<dyn Reader>, u64)> {
+        let content = self.0.lock().unwrap().get(file).cloned().ok_or(io::ErrorKind::NotFound)?;
         Ok((Box::new(Cursor::new(content.clone())), content.len() as u64))
     }
 

@@ -29,7 +29,7 @@ const SHARD_TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Writers {
     FirstRank,
-    /// Each writes its shard of the optimizer state, and rank 0 the rest too. The writer's methods are then
+    /// Each writes its own optimizer state, and rank 0 the rest too. The writer's methods are then
     /// collectives, unless they say otherwise.
     EveryRank,
 }
@@ -129,7 +129,7 @@ impl Writer {
 
     fn split_off_shard(&self, state: &mut TensorSink) -> Result<Shard> {
         let folder = if self.mesh.is_first() { self.storage.stage_shards()? } else { Default::default() };
-        let (folder, tensor_sink) = (self.mesh.broadcast(folder)?, state.take_optimizer_states());
+        let (folder, tensor_sink) = (self.mesh.broadcast(folder)?, state.take_shard());
         Ok(Shard { folder, rank: self.mesh.rank(), ranks: self.mesh.size(), tensor_sink })
     }
 
@@ -168,7 +168,7 @@ impl Writer {
 
     fn spawn(&mut self, work: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
         let thread = thread::Builder::new().name("fulmen-checkpoint".to_owned()).spawn(work);
-        self.in_flight = Some(thread.map_err(Error::io("start a thread to write", &self.storage.path("")))?);
+        self.in_flight = Some(thread.map_err(Error::io("start a thread to write", &self.storage.dir()))?);
         Ok(())
     }
 
@@ -200,8 +200,7 @@ impl Writer {
     /// Waits for this rank's files however long they take, and then up to `timeout` for other ranks'.
     fn join(&mut self, timeout: Duration) -> Result<()> {
         self.timeout.get_or_init(|| timeout);
-        let died =
-            |_| Err(Error::checkpoint(&self.storage.path(""), "the thread that writes checkpoints died"));
+        let died = |_| Err(Error::checkpoint(&self.storage.dir(), "the thread that writes checkpoints died"));
         let written = self.in_flight.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(died));
         self.pinned.iter_mut().for_each(Vec::clear);
         written
@@ -245,7 +244,9 @@ impl Snapshot {
             && training_weights.is_none()
             && record.omitted.is_empty()
             && record.pytorch.fits_version_1()
-            && record.run.as_ref().is_none_or(|run| run.unfinished.is_none() && run.gradient_sync.is_none());
+            && record.run.as_ref().is_none_or(|run| {
+                run.unfinished.is_none() && run.gradient_sync.is_none() && run.other_ranks.is_empty()
+            });
         if fits_version_1 { 1 } else { NEWEST_VERSION }
     }
 }

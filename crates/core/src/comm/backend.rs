@@ -14,6 +14,8 @@ pub trait TensorCollectives {
 /// The connection between the processes, which goes through the host.
 pub(crate) trait Backend: TensorCollectives + Send + Sync {
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+    /// The same, on the innermost of the strategies that wrap each other.
+    fn all_gather_unwrapped(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
     fn broadcast(&self, bytes: &mut Vec<u8>) -> Result<()>;
     fn abort(&self, cause: &str);
     fn disconnect(&self) -> Result<()>;

@@ -6,7 +6,7 @@ use burn::tensor::{Device, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::interconnect::{DeviceCollectives, attempt};
+use super::interconnect::{DeviceCollectives, guard_interconnect};
 use super::mesh::distributed;
 use super::{Interconnect, Mesh, TensorCollectives};
 use crate::error::Result;
@@ -37,7 +37,7 @@ impl Group {
     ) -> Result<Self> {
         let is_of_several_devices = axis == Axis::Devices && mesh.size() * devices.len() > 1;
         let interconnect =
-            if is_of_several_devices { attempt("connect the devices", connect)? } else { None };
+            if is_of_several_devices { guard_interconnect("connect the devices", connect)? } else { None };
         let interconnect = interconnect.map(|inner| Arc::new(DeviceCollectives { inner, devices }));
         Ok(Self { mesh: mesh.clone(), interconnect })
     }
@@ -81,7 +81,7 @@ impl Group {
         let is_wrapped = self.size() > 1 && self.mesh.backend().is_wrapper();
         if let Some(interconnect) = self.interconnect.as_ref().filter(|_| !is_wrapped && !present.is_empty())
         {
-            return attempt(ACTION, || interconnect.all_reduce_per_device(sums, present));
+            return guard_interconnect(ACTION, || interconnect.all_reduce_per_device(sums, present));
         }
         let mut sum = Tensors::sum(sums, &device_of);
         if self.size() > 1 {
@@ -120,9 +120,9 @@ impl Group {
             _ if self.size() == 1 => Ok(()),
             None => distributed(|| collective(host)),
             Some(devices) if host.is_wrapper() => {
-                attempt(action, || devices.offer_during(|| collective(host)))
+                guard_interconnect(action, || devices.with_current(|| collective(host)))
             }
-            Some(devices) => attempt(action, || collective(devices.as_ref())),
+            Some(devices) => guard_interconnect(action, || collective(devices.as_ref())),
         }
     }
 }

@@ -72,7 +72,12 @@ impl Peers {
 
     /// Every process's bytes, in rank order. It goes through the strategy, so it fails as soon as a rank has.
     pub fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.backend.as_ref().map_or_else(|| Ok(vec![bytes.to_vec()]), |backend| backend.all_gather(bytes))
+        match &self.backend {
+            None => Ok(vec![bytes.to_vec()]),
+            // The wrappers are in the middle of a collective, and may hold a lock that their `all_gather` takes.
+            Some(backend) if CURRENT.with_borrow(Option::is_some) => backend.all_gather_unwrapped(bytes),
+            Some(backend) => backend.all_gather(bytes),
+        }
     }
 }
 
@@ -84,7 +89,7 @@ pub(super) struct DeviceCollectives {
 
 thread_local! {
     /// The interconnect of the collective that this thread is making through a wrapping strategy.
-    static OFFERED: RefCell<Option<Arc<DeviceCollectives>>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<Arc<DeviceCollectives>>> = const { RefCell::new(None) };
 }
 
 /// Makes `collective` on the run's interconnect, if it has one and the call came through a wrapping strategy.
@@ -92,15 +97,15 @@ thread_local! {
 pub fn with_interconnect(
     collective: impl FnOnce(&dyn TensorCollectives) -> Result<()>,
 ) -> Option<Result<()>> {
-    OFFERED.with_borrow(Clone::clone).map(|interconnect| collective(interconnect.as_ref()))
+    CURRENT.with_borrow(Clone::clone).map(|interconnect| collective(interconnect.as_ref()))
 }
 
 impl DeviceCollectives {
     /// Lets [`with_interconnect`] find this one. A wrapper's methods cannot pass it on, having no parameter for it.
-    pub(super) fn offer_during(self: &Arc<Self>, call: impl FnOnce() -> Result<()>) -> Result<()> {
-        let earlier = OFFERED.replace(Some(self.clone()));
+    pub(super) fn with_current(self: &Arc<Self>, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        let earlier = CURRENT.replace(Some(self.clone()));
         let outcome = guard(call);
-        OFFERED.set(earlier);
+        CURRENT.set(earlier);
         outcome
     }
 
@@ -140,7 +145,7 @@ impl TensorCollectives for DeviceCollectives {
 }
 
 /// Makes a call of an interconnect, whose error will say that it "cannot `action`".
-pub(super) fn attempt<T>(action: &str, call: impl FnOnce() -> Result<T>) -> Result<T, Error> {
+pub(super) fn guard_interconnect<T>(action: &str, call: impl FnOnce() -> Result<T>) -> Result<T, Error> {
     guard(call).map_err(|cause| {
         Error::unwrap_or(cause, |cause| Error::Distributed(cause.context(format!("cannot {action}"))))
     })

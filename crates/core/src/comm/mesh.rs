@@ -10,7 +10,7 @@ use super::Backend;
 use crate::error::{Error, Result, guard, refuse};
 use crate::{Place, Topology, codec};
 
-/// The job's processes and devices, and this process's place among them. Nothing else stores the world's size.
+/// The job's processes and devices, and this process's place among them.
 #[derive(Clone)]
 pub(crate) struct Mesh {
     pub(super) backend: Arc<dyn Backend>,

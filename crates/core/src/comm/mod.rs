@@ -1,6 +1,6 @@
 //! Communication between the ranks and devices of a job.
 //!
-//! A [`Mesh`] passes small host values between the ranks. A [`Group`] sums and gathers tensors, and alone decides
+//! A [`Mesh`] passes small host values between the ranks. A [`Group`] sums and gathers tensors, and decides
 //! whether they travel through the host or through an [`Interconnect`].
 
 mod backend;

@@ -21,8 +21,14 @@ pub(super) fn has_overflowed(engine: &Engine, mean: &Tensors, scale: LossScale) 
         peaks.reduce(|a, b| a.max_pair(b)).map_or(0.0, |peak| peak.into_scalar::<f64>())
     };
     // No element is above the norm, so a small norm saves the search.
-    let own = !norm.is_finite() || (norm >= limit && largest() >= limit);
-    if engine.sync.rank_state() == RankState::Replicated { Ok(own) } else { engine.mesh.any(own) }
+    let is_decided = !norm.is_finite() || norm < limit;
+    let own = if is_decided { !norm.is_finite() } else { largest() >= limit };
+    match engine.sync.rank_state() {
+        RankState::Replicated => Ok(own),
+        // The norm of shards is that of all of them.
+        RankState::Sharded if is_decided => Ok(own),
+        _ => engine.mesh.any(own),
+    }
 }
 
 pub(super) fn next_scale(

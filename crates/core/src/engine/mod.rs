@@ -14,6 +14,7 @@ mod gradients;
 mod initial_model;
 mod loss_scaling;
 mod optimizers;
+mod saved;
 mod select;
 mod sync;
 mod task;
@@ -29,6 +30,7 @@ pub(crate) use divergence::Divergence;
 pub(crate) use exec::Inputs;
 use exec::{Executor, StepEnv};
 pub(crate) use initial_model::Origin;
+pub(crate) use saved::SavedEngine;
 pub(crate) use select::{Parallelism, check_topology, select};
 pub use sync::{GradientSums, GradientSync, RankState, SyncContext, WeightedSum};
 pub(crate) use task::AnyTask;
@@ -99,7 +101,7 @@ impl Engine {
     }
 
     /// The copies of `model` that [`evaluate`](Self::evaluate) runs on.
-    pub(crate) fn evaluation_replicas(&self, model: &Model) -> Vec<Model> {
+    pub(crate) fn evaluation_models(&self, model: &Model) -> Vec<Model> {
         self.executor.evaluation_replicas(model, &self.devices)
     }
 

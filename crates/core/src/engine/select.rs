@@ -36,10 +36,18 @@ pub(crate) fn select(
 }
 
 /// Refuses a topology that [`select`] cannot serve, and options that it would ignore.
-pub(crate) fn check_topology(topology: &Topology, options: &Options, strategy: &str) -> Result<()> {
+pub(crate) fn check_topology(
+    topology: &Topology,
+    options: &Options,
+    strategy: &str,
+    has_own_sync: bool,
+) -> Result<()> {
     match (topology.division, options.first_pipeline_option()) {
         (Division::Shards, _) if topology.devices_per_process > 1 => {
             refuse!("strategy = `{strategy}` shards over processes, so each must have one device")
+        }
+        (Division::Shards, _) if has_own_sync => {
+            refuse!("strategy = `{strategy}` has a gradient sync that would replace its sharding; wrap `ddp`")
         }
         (Division::Stages, _) => options.check_pipeline_balance(topology.devices_per_process),
         (_, Some(name)) => {

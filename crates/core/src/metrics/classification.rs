@@ -69,12 +69,12 @@ struct Counts {
 
 /// Counts for every class that has been predicted or seen.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Tally {
+struct ClassCounts {
     only: Option<i64>,
     classes: BTreeMap<i64, Counts>,
 }
 
-impl Tally {
+impl ClassCounts {
     fn add(&mut self, class: i64, more: Counts) {
         let counts = self.classes.entry(class).or_default();
         counts.correct += more.correct;
@@ -95,17 +95,17 @@ macro_rules! per_class_metric {
     ($(#[$doc:meta])* $name:ident, $ratio:expr) => {
         $(#[$doc])*
         #[derive(Clone, Debug, Serialize, Deserialize)]
-        pub struct $name(Tally);
+        pub struct $name(ClassCounts);
 
         impl $name {
             /// The value for one class, such as the positive one of two. It is 0 where it is 0/0.
             pub fn of_class(class: i64) -> Self {
-                Self(Tally { only: Some(class), classes: BTreeMap::new() })
+                Self(ClassCounts { only: Some(class), classes: BTreeMap::new() })
             }
 
             /// The plain mean over the classes that were predicted or seen.
             pub fn macro_average() -> Self {
-                Self(Tally { only: None, classes: BTreeMap::new() })
+                Self(ClassCounts { only: None, classes: BTreeMap::new() })
             }
         }
 

@@ -70,7 +70,7 @@ impl Metrics {
     }
 
     /// From now on a name that is neither logged nor `awaited` is a mistake.
-    pub(crate) fn know_all_names(&mut self, awaited: BTreeSet<String>) {
+    pub(crate) fn mark_names_complete(&mut self, awaited: BTreeSet<String>) {
         self.awaited = Some(awaited);
     }
 

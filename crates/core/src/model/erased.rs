@@ -22,7 +22,7 @@ use crate::weights::{Fingerprints, Load, Translation, has_cloned_statistics};
 
 /// Something in a module that can be frozen.
 #[derive(Clone, Copy)]
-pub(crate) enum Switch {
+pub(crate) enum Freezable {
     Tensor(usize),
     /// The training flag of a dropout or batch-norm layer, in visiting order.
     Flag(usize),
@@ -55,7 +55,7 @@ pub(crate) trait AnyModule: Any + Send {
     /// `convert` sees tensors of any rank as `Tensor<1>`, so it may only change their type, device and
     /// autodiff state.
     fn converted(self: Box<Self>, convert: &dyn Fn(usize, Tensor<1>) -> Tensor<1>) -> Box<dyn AnyModule>;
-    fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule>;
+    fn with_trainable(self: Box<Self>, setting: &dyn Fn(Freezable) -> Option<bool>) -> Box<dyn AnyModule>;
     fn saved_tensors(&self) -> Vec<burn_pack::Tensor>;
     fn translation(&self) -> Translation;
     /// Lazily takes exactly these `tensors` from `file`, and keeps its own values for those in `kept`.
@@ -141,8 +141,8 @@ impl<M: Module + 'static> AnyModule for M {
         Box::new((*self).map(&mut Convert { slot: 0, convert }))
     }
 
-    fn switched(self: Box<Self>, setting: &dyn Fn(Switch) -> Option<bool>) -> Box<dyn AnyModule> {
-        Box::new((*self).map(&mut SetSwitches { slot: 0, flag: 0, is_in_counter: false, setting }))
+    fn with_trainable(self: Box<Self>, setting: &dyn Fn(Freezable) -> Option<bool>) -> Box<dyn AnyModule> {
+        Box::new((*self).map(&mut SetTrainable { slot: 0, flag: 0, is_in_counter: false, setting }))
     }
 
     fn saved_tensors(&self) -> Vec<burn_pack::Tensor> {
@@ -281,20 +281,20 @@ pub(crate) fn evaluation_copy_in(module: &dyn AnyModule, dtype: FloatDType) -> B
     module.evaluation_copy().converted(&|_, tensor| recast(tensor, dtype))
 }
 
-struct SetSwitches<'a> {
+struct SetTrainable<'a> {
     slot: usize,
     flag: usize,
     is_in_counter: bool,
-    setting: &'a dyn Fn(Switch) -> Option<bool>,
+    setting: &'a dyn Fn(Freezable) -> Option<bool>,
 }
 
-impl ModuleMapper for SetSwitches<'_> {
+impl ModuleMapper for SetTrainable<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.is_in_counter = Counter::is_entered(name, container);
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        match (self.setting)(Switch::Tensor(next(&mut self.slot))) {
+        match (self.setting)(Freezable::Tensor(next(&mut self.slot))) {
             Some(on) if on != param.is_require_grad() => param.set_require_grad(on),
             _ => param,
         }
@@ -304,7 +304,7 @@ impl ModuleMapper for SetSwitches<'_> {
         if self.is_in_counter {
             return flag;
         }
-        match (self.setting)(Switch::Flag(next(&mut self.flag))) {
+        match (self.setting)(Freezable::Flag(next(&mut self.flag))) {
             Some(on) => flag.with_value(on),
             None => flag,
         }

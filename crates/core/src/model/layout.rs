@@ -105,7 +105,7 @@ impl Layout {
     }
 
     /// What `pattern` freezes, by the names that [`frozen_paths`](Self::frozen_paths) uses.
-    pub(crate) fn switches_under(&self, pattern: &str) -> Vec<String> {
+    pub(crate) fn freezable_under(&self, pattern: &str) -> Vec<String> {
         let is_under =
             |weight: &&Parameter| !weight.is_buffer && weight.paths.iter().any(|path| matches(pattern, path));
         let weights = self.parameters.iter().filter(is_under).map(|weight| &weight.paths[0]);
@@ -113,7 +113,7 @@ impl Layout {
         weights.chain(flags).cloned().collect()
     }
 
-    pub(super) fn switch_paths(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn freezable_paths(&self) -> impl Iterator<Item = &str> {
         self.by_path.keys().chain(self.flags.iter().map(|flag| &flag.path)).map(String::as_str)
     }
 

@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 use burn::store::burn_pack;
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
-pub(crate) use erased::{AnyModule, Switch, evaluation_copy_in, flatten_any, unflatten};
+pub(crate) use erased::{AnyModule, Freezable, evaluation_copy_in, flatten_any, unflatten};
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
 use norms::{Calls, Norm};
@@ -116,9 +116,9 @@ impl Model {
                 tensor.without_autodiff().autodiff().with_gradient_checkpointing_strategy(checkpointing);
             leaf.set_require_grad(gets_gradient)
         });
-        self.with(module.switched(&|switch| match switch {
-            Switch::Flag(index) => Some(flags[index].is_on),
-            Switch::Tensor(_) => None,
+        self.with(module.with_trainable(&|part| match part {
+            Freezable::Flag(index) => Some(flags[index].is_on),
+            Freezable::Tensor(_) => None,
         }))
     }
 
@@ -155,8 +155,8 @@ impl Model {
 
     /// A view that shares this model's buffers, in which only the `owned` parameters get gradients.
     pub(crate) fn restricted_to(&self, owned: impl Fn(usize) -> bool) -> Self {
-        self.with(self.module().shared_copy().switched(&|switch| match switch {
-            Switch::Tensor(slot) if !owned(self.layout.slots[slot]) => Some(false),
+        self.with(self.module().shared_copy().with_trainable(&|part| match part {
+            Freezable::Tensor(slot) if !owned(self.layout.slots[slot]) => Some(false),
             _ => None,
         }))
     }
@@ -270,15 +270,15 @@ impl Model {
 
     /// Freezes or unfreezes the parameters, and the dropout and batch-norm layers, under `pattern`.
     pub(crate) fn set_trainable(&mut self, pattern: &str, trainable: bool) -> Result<()> {
-        if !self.layout.switch_paths().any(|path| matches(pattern, path)) {
+        if !self.layout.freezable_paths().any(|path| matches(pattern, path)) {
             refuse!("`{pattern}` matches nothing in the model; {}", suggest(pattern, self.layout.prefixes()));
         }
-        self.switch(|paths| paths.iter().any(|path| matches(pattern, path)).then_some(trainable));
+        self.set_trainable_by(|paths| paths.iter().any(|path| matches(pattern, path)).then_some(trainable));
         Ok(())
     }
 
-    pub(crate) fn require_switches(&self, paths: &[String]) -> Result<()> {
-        let known: BTreeSet<_> = self.layout.switch_paths().collect();
+    pub(crate) fn require_freezable(&self, paths: &[String]) -> Result<()> {
+        let known: BTreeSet<_> = self.layout.freezable_paths().collect();
         match paths.iter().find(|path| !known.contains(path.as_str())) {
             Some(path) => refuse!("the model has no `{path}` to freeze; {}", suggest(path, known)),
             None => Ok(()),
@@ -288,13 +288,13 @@ impl Model {
     /// Freezes exactly the given paths.
     pub(crate) fn set_frozen(&mut self, frozen: &[String]) {
         let frozen: HashSet<_> = frozen.iter().collect();
-        self.switch(|paths| Some(!frozen.contains(&paths[0])));
+        self.set_trainable_by(|paths| Some(!frozen.contains(&paths[0])));
     }
 
-    fn switch(&mut self, setting: impl Fn(&[String]) -> Option<bool>) {
-        let module = self.take().switched(&|switch| match switch {
-            Switch::Tensor(slot) => setting(&self.layout.parameters[self.layout.slots[slot]].paths),
-            Switch::Flag(index) => setting(std::slice::from_ref(&self.layout.flags[index].path)),
+    fn set_trainable_by(&mut self, setting: impl Fn(&[String]) -> Option<bool>) {
+        let module = self.take().with_trainable(&|part| match part {
+            Freezable::Tensor(slot) => setting(&self.layout.parameters[self.layout.slots[slot]].paths),
+            Freezable::Flag(index) => setting(std::slice::from_ref(&self.layout.flags[index].path)),
         });
         self.layout = Arc::new(layout_of(module.as_ref()));
         self.module = Some(module);
@@ -319,5 +319,5 @@ impl Model {
 
 /// The layout of a module that is in training mode.
 fn layout_of(module: &dyn AnyModule) -> Layout {
-    module.layout().with_buffers_marked(module.training_copy().switched(&|_| Some(true)).layout())
+    module.layout().with_buffers_marked(module.training_copy().with_trainable(&|_| Some(true)).layout())
 }

@@ -63,8 +63,8 @@ impl Tensors {
         }
     }
 
-    /// Partial sums of the squares on `device`, in the model's order, unless there are no tensors. A share
-    /// has zeros in place of what it lacks, so that the ranks' sums add up the same however it was dealt.
+    /// Partial sums of the squares on `device`, in the model's order, unless there are no tensors. A shard
+    /// has zeros for other ranks' parameters, so that the total does not depend on which rank owns which.
     pub(crate) fn squares(&self, device: &Device) -> Option<Tensor<1>> {
         // Flex sums longer tensors in parallel, in an order that varies.
         const LONGEST_ORDERED_SUM: usize = 1 << 21;
@@ -118,9 +118,10 @@ impl Tensors {
     /// Adds up the sums of a process's devices, in device order. The first is already where the parameters live.
     pub(crate) fn sum<'a>(mut sums: Vec<Self>, device_of: impl Fn(&str) -> &'a Device) -> Self {
         let mut total = sums.remove(0);
-        for mut sum in sums {
-            sum.update(|parameter, tensor| tensor.to_device(device_of(parameter.path())));
-            total.add_all(sum);
+        // One tensor at a time, so that the first device never holds a second set.
+        for (index, tensor) in sums.into_iter().flat_map(Self::into_present) {
+            let device = device_of(total.layout.parameters[index].path());
+            total.add(index, tensor.to_device(device));
         }
         total
     }

@@ -100,7 +100,7 @@ impl<'a, 't> Evaluator<'a, 't> {
 
         let model = self.ctx.model_to_evaluate();
         let revision = self.ctx.evaluation_weights.is_none().then(|| self.ctx.engine.model.revision());
-        let mut replicas = self.ctx.engine.evaluation_replicas(&model);
+        let mut models = self.ctx.engine.evaluation_models(&model);
         let (mut kept_rows, has_many) = (Rows::new(), feeds.len() > 1);
         for feed in feeds {
             pass.loader.clone_from(&feed.loader.name);
@@ -127,7 +127,7 @@ impl<'a, 't> Evaluator<'a, 't> {
                     continue;
                 }
                 hook!(self, on_evaluation_batch_start, &pass)?;
-                let rows = self.evaluate_batch(feed, &mut batch, &mut replicas, &mut values)?;
+                let rows = self.evaluate_batch(feed, &mut batch, &mut models, &mut values)?;
                 if stage == Stage::Predict {
                     let rows = self.gather_rows(rows)?;
                     hook!(self, on_predictions, &pass, &rows)?;
@@ -155,14 +155,14 @@ impl<'a, 't> Evaluator<'a, 't> {
         &mut self,
         feed: &Feed,
         batch: &mut LocalBatch,
-        replicas: &mut [Model],
+        models: &mut [Model],
         values: &mut Aggregator,
     ) -> Result<Vec<(u64, Box<dyn Row>)>> {
         let Context { engine, progress, stage, .. } = &mut *self.ctx;
         let (inputs, mut placed) =
             (Inputs { task: self.hooks.task(), feed, stage: *stage, progress }, Vec::new());
         for round in &mut batch.rounds {
-            let outputs = engine.evaluate(inputs, round, replicas)?;
+            let outputs = engine.evaluate(inputs, round, models)?;
             for ((rows, logs), micro_batch) in outputs.into_iter().zip(round.iter()) {
                 for mut entry in logs.entries {
                     entry.weight.get_or_insert(micro_batch.items() as f64);

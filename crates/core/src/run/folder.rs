@@ -8,7 +8,7 @@ use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{LocalStorage, Lock};
+use crate::checkpoint::{LocalStorage, Lock, Storage};
 use crate::error::{Error, Result, refuse};
 use crate::fs::WholeFile;
 use crate::options::Options;

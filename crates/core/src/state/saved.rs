@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::State;
 
 /// A [`State`] without its tensors.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct SavedState {
     version: u32,
     value: serde_json::Value,
@@ -19,11 +19,15 @@ pub(crate) struct SavedState {
 
 type Flatten = Arc<dyn Fn(&mut StateSink) + Send + Sync>;
 
-/// Handles to the tensors of a snapshot. Tensors are immutable, so holding one is a copy for free.
+/// Handles to the tensors of a snapshot. Tensors are immutable, so a handle is as good as a copy.
 #[derive(Clone, Default)]
 pub(crate) struct TensorSink {
     tensors: Vec<burn_pack::Tensor>,
     optimizer_states: Vec<Flatten>,
+    /// More tensors for this rank's shard.
+    own_tensors: Vec<burn_pack::Tensor>,
+    /// Put before the name of each number in the optimizer states.
+    scalar_prefix: String,
 }
 
 impl TensorSink {
@@ -35,13 +39,23 @@ impl TensorSink {
         SavedState { version: state.version, value: state.value }
     }
 
-    /// burn reads an optimizer's state from the device as it flattens it, so that waits for the writer.
+    /// burn reads an optimizer's state from the device as it flattens it, so the writer thread does that later.
     pub(crate) fn defer(&mut self, flatten: impl Fn(&mut StateSink) + Send + Sync + 'static) {
         self.optimizer_states.push(Arc::new(flatten));
     }
 
-    pub(crate) fn take_optimizer_states(&mut self) -> Self {
-        Self { tensors: Vec::new(), optimizer_states: std::mem::take(&mut self.optimizer_states) }
+    /// Adds `state` to this rank's shard. The shards' numbers all go into one record, so this rank's get `prefix`.
+    pub(crate) fn keep_in_shard(&mut self, prefix: &str, state: State) {
+        let mut own = Self::default();
+        own.keep(prefix, state);
+        (self.own_tensors, self.scalar_prefix) = (own.tensors, prefix.to_owned());
+    }
+
+    /// Splits off what this rank writes itself, in a run where every rank writes.
+    pub(crate) fn take_shard(&mut self) -> Self {
+        let Self { tensors, own_tensors, optimizer_states, scalar_prefix } = std::mem::take(self);
+        self.tensors = tensors;
+        Self { tensors: own_tensors, own_tensors: Vec::new(), optimizer_states, scalar_prefix }
     }
 
     /// Each state's handles are dropped as it is read, so the snapshot never exists twice.
@@ -49,7 +63,9 @@ impl TensorSink {
         let mut sink = StateSink::default();
         self.optimizer_states.into_iter().for_each(|flatten| flatten(&mut sink));
         self.tensors.extend(sink.tensors.into_iter().map(|(name, data)| bridge::from_data(data, name, None)));
-        (self.tensors, sink.scalars.into_iter().collect())
+        let scalars =
+            sink.scalars.into_iter().map(|(name, value)| (format!("{}{name}", self.scalar_prefix), value));
+        (self.tensors, scalars.collect())
     }
 }
 
@@ -64,9 +80,11 @@ impl TensorSource {
         Self { tensors: tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect(), scalars }
     }
 
-    /// The same numbers with a shard's tensors.
-    pub(crate) fn with_tensors(&self, tensors: Vec<burn_pack::Tensor>) -> Self {
-        Self::new(tensors, self.scalars.clone())
+    /// A shard's tensors, with the numbers that were saved under `scalar_prefix`.
+    pub(crate) fn of_shard(&self, tensors: Vec<burn_pack::Tensor>, scalar_prefix: &str) -> Self {
+        let own =
+            |(name, value): (&String, &Scalar)| Some((name.strip_prefix(scalar_prefix)?.to_owned(), *value));
+        Self::new(tensors, self.scalars.iter().filter_map(own).collect())
     }
 
     pub(crate) fn tensors_under(&self, prefix: &str) -> impl Iterator<Item = (&String, &burn_pack::Tensor)> {

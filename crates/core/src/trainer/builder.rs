@@ -14,7 +14,7 @@ use crate::options::{
     Balance, Batches, ClipAlgorithm, Devices, Options, Precision, Recompute, Resume, ValInterval,
 };
 use crate::run::{Clock, Components, Config};
-use crate::strategy::Single;
+use crate::strategy::{Single, innermost};
 use crate::{Accelerator, Bound, Callback, Logger, Span, Strategy};
 
 /// Collects a trainer's parts. Mistakes are reported by [`build`](Self::build).
@@ -184,7 +184,7 @@ impl TrainerBuilder {
                 devices.len()
             );
         }
-        check_topology(&topology, &options, strategy.name())?;
+        check_topology(&topology, &options, strategy.name(), strategy.gradient_sync().is_some())?;
 
         let (option_table, task_table) = tables(&options, task_table)?;
         options.accelerator = accelerator.name().to_owned();
@@ -200,10 +200,6 @@ impl TrainerBuilder {
             Config { options, option_table, task_table, accelerator, strategy, topology, devices, clock };
         Ok(Trainer { components: Components { config, callbacks, loggers, latest_fit: None } })
     }
-}
-
-fn innermost(strategy: &dyn Strategy) -> &dyn Strategy {
-    strategy.inner().map_or(strategy, innermost)
 }
 
 /// A custom part must not silently win over an option that names another.

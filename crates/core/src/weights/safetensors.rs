@@ -111,7 +111,7 @@ pub(crate) fn decode(bytes: Vec<u8>) -> Result<Vec<burn_pack::Tensor>> {
 
 /// Reads the header. The tensors keep the file open, and read their bytes when they are used.
 pub(super) fn open(path: &Path) -> Result<Vec<burn_pack::Tensor>> {
-    list(file_size(path).map_err(anyhow::Error::msg)?, File::open(path)?)
+    list(file_size(path)?, File::open(path)?)
 }
 
 fn list(size: u64, mut file: impl Read + Seek + Send + 'static) -> Result<Vec<burn_pack::Tensor>> {

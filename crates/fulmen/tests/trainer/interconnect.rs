@@ -213,7 +213,13 @@ impl Strategy for Halving {
     fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
         self.note("all_reduce", tensors);
         *tensors = tensors.drain(..).map(|tensor| tensor / 2.0).collect();
+        let _held = self.1.lock();
         self.0.all_reduce(tensors)
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        ensure!(self.1.try_lock().is_ok(), "called from within `all_reduce`, where a lock would deadlock");
+        self.0.all_gather(bytes)
     }
 
     fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {

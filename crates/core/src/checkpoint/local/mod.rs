@@ -77,10 +77,6 @@ impl LocalStorage {
         Err(Error::checkpoint(dir, reason))
     }
 
-    pub(crate) fn dir(&self) -> PathBuf {
-        self.run_dir.join(FOLDER)
-    }
-
     pub(crate) fn holds(&self, checkpoint: &Path) -> bool {
         let folders = checkpoint.canonicalize().ok().zip(self.dir().canonicalize().ok());
         folders.is_some_and(|(checkpoint, own)| checkpoint.parent() == Some(&own))
@@ -109,17 +105,17 @@ impl LocalStorage {
 }
 
 impl Storage for LocalStorage {
-    fn path(&self, name: &str) -> PathBuf {
-        self.dir().join(name)
+    fn dir(&self) -> PathBuf {
+        self.run_dir.join(FOLDER)
     }
 
     fn list(&self) -> Vec<String> {
         self.visible_entries().filter(|name| self.path(name).is_dir()).collect()
     }
 
-    fn get(&self, file: &Path) -> Result<(Box<dyn Reader>, u64), String> {
+    fn get(&self, file: &Path) -> io::Result<(Box<dyn Reader>, u64)> {
         let size = file_size(file)?;
-        Ok((Box::new(File::open(file).map_err(|cause| cause.to_string())?), size))
+        Ok((Box::new(File::open(file)?), size))
     }
 
     fn put(&self, file: &Path, fill: Fill) -> Result<()> {

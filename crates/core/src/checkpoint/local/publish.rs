@@ -23,7 +23,8 @@ const SOURCE: &str = ".resumed-at";
 const SYSTEM_FILES: [&str; 4] = [".nfs", ".fuse_hidden", ".DS_Store", "._"];
 
 impl LocalStorage {
-    /// Gives the staged checkpoints their names. A name that holds a save as late as `sequence` gives is left alone.
+    /// Gives the staged checkpoints their names. A name is replaced only if its save is before
+    /// `sequence(header)`.
     pub(super) fn publish(&self, sequence: fn(&RecordHeader) -> u64) -> Result<()> {
         let staging = self.path(STAGING);
         let read = |dir: PathBuf| RecordHeader::read(self, &dir).map(|header| (dir, header));

@@ -50,7 +50,7 @@ pub(super) trait Executor: Send {
         module
     }
 
-    /// The last step in building the model. One that `is_given` by the caller may be on any device.
+    /// The last step in building the model. If the caller supplied it (`is_given`), it may be on any device.
     fn finish_model(&self, model: Model, is_given: bool, devices: &[LocalDevice]) -> Result<Model>;
 
     /// Called before each training step. It says whether [`device_of`](Self::device_of) may have changed.

@@ -39,22 +39,24 @@ pub trait GradientSync: Send {
         true
     }
 
-    /// Turns this process's sums into the sum that it updates with. No update follows if the whole global batch was
-    /// skipped or f16 overflowed, and under f16 a step may call this twice. So count steps in `after_update`.
+    /// Turns this process's sums into the sum that it updates with. Under f16 a phase may call this twice. No update
+    /// follows if the whole global batch was skipped, or f16 overflowed.
     fn reduce(&mut self, sums: GradientSums, ctx: &SyncContext) -> Result<WeightedSum>;
 
-    /// This rank has updated the parameters with the indices in `updated`.
+    /// Follows each phase's update. `updated` has the indices of the parameters that this rank updated, which is
+    /// none if it had no gradients. To count steps, count the calls for which [`SyncContext::is_last_phase`] holds.
     fn after_update(&mut self, updated: &[usize], ctx: &mut SyncContext) -> Result<()> {
         Ok(())
     }
 
-    /// The state to keep in a checkpoint. Only rank 0's is saved, so gather what differs between the ranks.
+    /// The sync's own state for a checkpoint. Only rank 0's is saved, so gather what differs between the ranks.
     /// With [`RankState::Replicated`] it is also called after a failure, and must make no collective.
     fn save(&mut self, ctx: &SyncContext) -> Result<Option<State>> {
         Ok(None)
     }
 
-    /// Takes that state back, after the checkpoint's weights. The number of ranks may have changed.
+    /// Gives every rank that state, if there was any, once the weights and optimizers are restored. The number of
+    /// ranks may have changed.
     fn load(&mut self, state: &State, ctx: &mut SyncContext) -> Result<()> {
         Ok(())
     }
@@ -65,14 +67,16 @@ pub trait GradientSync: Send {
 pub enum RankState {
     /// All ranks have the same gradients, weights and optimizer state.
     Replicated,
-    /// All have the same weights, and each has a part of the gradients and of the optimizer state.
+    /// All have the same weights, and each has a part of the gradients and of the optimizer state. Only core
+    /// can mark gradients as a shard so far, which clipping needs.
     Sharded,
-    /// Each has gradients and weights of its own. A checkpoint holds rank 0's weights, and the sync saves the rest.
+    /// Each has its own gradients, weights and optimizer state, and checkpoints keep them all. Each evaluates its
+    /// own weights. Whatever reads a checkpoint's model gets rank 0's.
     Independent,
 }
 
-/// What this process's devices have accumulated: each micro-batch's gradient times its weight, up to a factor that
-/// is the same on all ranks. Changes to buffers, such as batch-norm statistics, are in there too.
+/// What this process's devices have accumulated: the weighted sum of their micro-batches' gradients, and of their
+/// changes to buffers such as batch-norm statistics.
 pub struct GradientSums {
     /// One for each device that had a micro-batch, and at least one.
     pub(super) per_device: Vec<Tensors>,
@@ -99,7 +103,7 @@ impl GradientSums {
     }
 }
 
-/// A sum over some micro-batches. The engine divides it by the weight to get their mean gradient.
+/// A sum over some micro-batches. The engine divides it by the weight, unless that is 0, and removes the loss scale.
 pub struct WeightedSum {
     /// The sum for each parameter that has one.
     pub tensors: Tensors,
@@ -139,12 +143,12 @@ impl<'a> SyncContext<'a> {
         &self.devices[(self.device_index)(path)].device
     }
 
-    /// This rank's trainable weights and its buffers.
+    /// This rank's buffers, and its weights that are not frozen.
     pub fn weights(&self) -> Tensors {
         self.model.tensors(|parameter| parameter.is_trainable() || parameter.is_buffer())
     }
 
-    /// Sets this rank's weights and buffers.
+    /// Sets those of this rank's weights and buffers that are in `weights`.
     pub fn set_weights(&mut self, weights: &Tensors) {
         self.model.set_tensors(weights);
     }

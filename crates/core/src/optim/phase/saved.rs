@@ -41,6 +41,11 @@ impl SavedPhase {
         Ok(())
     }
 
+    /// Notes that all of these states are in the file of `rank`.
+    pub(crate) fn assign_to_shard(&mut self, rank: usize) {
+        self.shards = self.optimizers.keys().map(|path| (path.clone(), rank)).collect();
+    }
+
     pub(crate) fn shards(&self) -> impl Iterator<Item = usize> {
         self.shards.values().copied()
     }

@@ -223,7 +223,7 @@ impl Training<'_> {
         self.limits.iter().chain(interval).chain(budgets).try_for_each(|span| ctx.progress.require_unit(span))
     }
 
-    /// The only place where training waits for the device.
+    /// At a log step, reads the logged values, which waits for the device.
     fn read_logged_values(&mut self, report: &StepReport) -> Result<()> {
         let ctx = &mut self.run.ctx;
         ctx.is_log_step |= report.validates
@@ -261,7 +261,7 @@ impl Training<'_> {
         if ctx.is_log_step
             && (self.flags.has_validated || (self.validation_feeds.is_empty() && report.updated))
         {
-            ctx.metrics.know_all_names(self.epoch_values.names());
+            ctx.metrics.mark_names_complete(self.epoch_values.names());
         }
         let has_validated_anew = self.validated_at > ctx.progress.global_step.checked_sub(self.steps_begun);
         if report.ends_epoch && (has_validated_anew || self.validation_feeds.is_empty()) {

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Training;
-use crate::checkpoint::{BEST, LAST, Record, RunState, Snapshot, Writer};
+use crate::checkpoint::{BEST, LAST, Record, RunState, Snapshot, Writer, Writers};
 use crate::current_hook::CALLER;
+use crate::engine::SavedEngine;
 use crate::error::Result;
 use crate::metrics::Parts;
 use crate::model::Model;
@@ -48,7 +49,8 @@ impl Training<'_> {
         let mut requests = std::mem::take(&mut self.run.ctx.requests);
         // `last` is what a rerun continues from, so a doubtful state must not replace it.
         requests.checkpoints.remove(LAST);
-        if self.flags.is_mid_update || !self.run.ctx.engine.can_save_alone() {
+        // A state that every rank must write a part of cannot be saved by one.
+        if self.flags.is_mid_update || self.run.ctx.engine.checkpoint_writers() == Writers::EveryRank {
             requests.weights.append(&mut requests.checkpoints);
         }
         if requests.saves() {
@@ -92,7 +94,7 @@ impl Training<'_> {
     fn scored_weights(&self, name: &str, label: Option<&Label>) -> Option<&Model> {
         let metric = label.and_then(|label| label.score.as_ref()).map(|(monitor, _)| monitor.name());
         let validated = self.validated.as_ref().filter(|_| metric.is_some() || name == BEST)?;
-        validated.weights_behind(metric, &self.run.ctx.engine.model)
+        validated.weights_that_scored(metric, &self.run.ctx.engine.model)
     }
 
     /// One snapshot for the names that need other weights than the model has, and one for the rest.
@@ -142,7 +144,8 @@ impl Training<'_> {
     fn capture(&mut self, epoch_sums: Parts, sink: &mut TensorSink) -> Result<RunState> {
         let ctx = &mut self.run.ctx;
         let callbacks = self.run.hooks.save(ctx, sink)?;
-        let (phases, gradient_sync) = ctx.engine.save_state(&ctx.progress, sink)?;
+        let SavedEngine { phases, other_ranks, gradient_sync } =
+            ctx.engine.save_state(&ctx.progress, sink)?;
         let ctx = &self.run.ctx;
         // Once the caller's own request has stopped the run it is dropped, since no hook could withdraw it on resume.
         let is_spent = matches!(ctx.stopped, Some(StopReason::Requested(_)));
@@ -168,6 +171,7 @@ impl Training<'_> {
             stop_requests: Some(stop_requests),
             unfinished: self.unfinished.clone(),
             gradient_sync,
+            other_ranks,
         })
     }
 }

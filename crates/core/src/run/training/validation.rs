@@ -22,7 +22,7 @@ pub(super) struct Validated {
 
 impl Validated {
     /// The weights that earned the score in `metric`, or any score, unless `model` still has them.
-    pub(super) fn weights_behind(&self, metric: Option<&str>, model: &Model) -> Option<&Model> {
+    pub(super) fn weights_that_scored(&self, metric: Option<&str>, model: &Model) -> Option<&Model> {
         let differs = self.evaluated.revision != Some(model.revision());
         (differs && metric.is_none_or(|name| !self.of_training.contains(name)))
             .then_some(&self.evaluated.model)

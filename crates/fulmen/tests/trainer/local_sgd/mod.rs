@@ -1,7 +1,5 @@
 //! Local SGD, as a test of the `GradientSync` contract: each rank updates with its own gradients, and the ranks
 //! average their weights every few steps.
-//!
-//! A resume is exact only if the optimizer has no state: a checkpoint holds rank 0's, and a sync cannot reach it.
 
 mod tests;
 
@@ -78,16 +76,7 @@ impl GradientSync for Averaging {
         if shares.iter().all(|&share| share == 0.0) {
             return Ok(None);
         }
-        let mut state = State::new(1, &(self.steps, shares))?;
-        for (parameter, own) in ctx.weights().iter() {
-            // The group gathers only host values, and f64 holds every weight exactly.
-            let all = ctx.group().all_gather(own.clone().try_into_vec_as::<f64>()?)?;
-            for (rank, values) in all.into_iter().enumerate().skip(1) {
-                let theirs = Tensor::<1>::from_data(values.as_slice(), (&own.device(), own.dtype()));
-                state.insert_tensor(&format!("{rank}/{}", parameter.path()), &theirs);
-            }
-        }
-        Ok(Some(state))
+        Ok(Some(State::new(1, &(self.steps, shares))?))
     }
 
     fn load(&mut self, state: &State, ctx: &mut SyncContext) -> Result<()> {
@@ -99,15 +88,6 @@ impl GradientSync for Averaging {
              resume with {saved}, or from a checkpoint saved just after an averaging"
         );
         (self.steps, self.share) = (steps, shares[rank]);
-        // Rank 0's weights are the checkpoint's own.
-        if rank > 0 {
-            let mut weights = ctx.weights();
-            for (parameter, _) in ctx.weights().iter() {
-                let path = parameter.path();
-                weights.set(path, state.tensor(&format!("{rank}/{path}"), ctx.device_of(path))?)?;
-            }
-            ctx.set_weights(&weights);
-        }
         Ok(())
     }
 }

@@ -42,6 +42,8 @@ struct Job {
     nodes: usize,
     devices: usize,
     is_f16: bool,
+    /// Adam, which has state, in place of plain SGD.
+    is_adam: bool,
     steps: u64,
     resume: Option<PathBuf>,
 }
@@ -49,7 +51,17 @@ struct Job {
 /// Two ranks of `ddp`, wrapped unless `period` is 0.
 fn job(problem: Problem, period: u64, steps: u64) -> Job {
     let (strategy, period) = ("ddp".to_owned(), NonZeroU64::new(period));
-    Job { problem, strategy, period, nodes: 1, devices: 2, is_f16: false, steps, resume: None }
+    Job {
+        problem,
+        strategy,
+        period,
+        nodes: 1,
+        devices: 2,
+        is_f16: false,
+        is_adam: false,
+        steps,
+        resume: None,
+    }
 }
 
 impl Job {
@@ -91,11 +103,16 @@ impl Job {
         if let Some(checkpoint) = self.resume {
             builder = builder.resume(checkpoint);
         }
+        let is_adam = self.is_adam;
+        let at = |rate| move || if is_adam { Optimization::adam(0.05) } else { Optimization::sgd(rate) };
         match self.problem {
-            Problem::Line(items) => fit(builder.global_batch_size(BATCH), line(), numbers(items), folder),
-            Problem::Noisy => {
-                fit(builder, noisy::task().optimized(|| Optimization::sgd(0.1)), noisy::data(), folder)
-            }
+            Problem::Line(items) => fit(
+                builder.global_batch_size(BATCH),
+                line().optimized(at(RATE.into())),
+                numbers(items),
+                folder,
+            ),
+            Problem::Noisy => fit(builder, noisy::task().optimized(at(0.1)), noisy::data(), folder),
             Problem::Overflow => {
                 let task = script(|pair, _, step| {
                     let overflows = step.rank() == 1 && step.progress().global_step() == 1;
@@ -142,7 +159,6 @@ fn line() -> Script<Linear> {
         Ok(((step.run_stages::<Tensor<2>>()?.cast(y.dtype()) - y).square().mean() * 0.5).into())
     };
     Script::new(|device| LinearConfig::new(2, 1).with_initializer(Initializer::Zeros).init(device), train)
-        .optimized(|| Optimization::sgd(RATE.into()))
         .staged(|| {
             Stages::with_input(|batch: &Batch, dtype| features(batch, &Device::flex()).0.cast(dtype))
                 .stage("weight", |layer: &Linear, x| Ok(x.matmul(layer.weight.val())))
@@ -223,6 +239,25 @@ fn a_run_stopped_between_averagings_resumes_exactly() -> Result<()> {
 }
 
 #[test]
+fn each_rank_resumes_with_its_own_optimizer_state() -> Result<()> {
+    with_jobs(|| {
+        // With 17 items rank 1 sits out every third step, so even its count of Adam's steps is its own.
+        for (problem, stop) in [(Problem::Line(17), 4), (Problem::Line(17), 3), (Problem::Noisy, 4)] {
+            let whole = Job { is_adam: true, ..job(problem, 3, 8) };
+            let (rest, _folder) = whole.stopped_at(stop);
+            assert_eq!(rest.weights(), whole.weights());
+        }
+    })
+}
+
+#[test]
+fn it_cannot_replace_a_sharded_optimizer() -> Result<()> {
+    let strategy = LocalSgd { inner: Parallel::named("sharded")?, period: NonZeroU64::MIN };
+    assert_fails(quiet().devices(2).custom_strategy(strategy).build(), &["would replace its sharding"]);
+    Ok(())
+}
+
+#[test]
 fn another_job_cannot_drop_a_ranks_weights_in_silence() -> Result<()> {
     with_jobs(|| {
         let (rest, _folder) = job(Problem::Line(24), 3, 6).stopped_at(4);
@@ -233,6 +268,7 @@ fn another_job_cannot_drop_a_ranks_weights_in_silence() -> Result<()> {
         }
         let (_, stderr) = Job { period: None, ..rest }.finish();
         assert!(stderr.contains("gradient sync `local_sgd`, which this run does not have"), "{stderr}");
+        assert!(stderr.contains("goes on from rank 0's, and drops the others"), "{stderr}");
     })
 }
 
