@@ -1,11 +1,16 @@
 //! Passes what was logged to the loggers and to `summary.json`.
 
+use std::time::{Duration, Instant};
+
 use super::components::Config;
 use super::folder::{RunFolder, Summary};
 use crate::error::{Result, guard_hook};
 use crate::logger::{RunInfo, Stamp, Status};
 use crate::media::Media;
 use crate::{Activity, Context, Logger, Progress, Stage};
+
+/// Checking the folder takes two system calls, which is a tenth of a tiny model's step.
+const FOLDER_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(super) struct Recorder<'t> {
     loggers: &'t mut [Box<dyn Logger>],
@@ -15,16 +20,27 @@ pub(super) struct Recorder<'t> {
     pub(super) is_open: bool,
     /// The summary from before this `fit`, whose test scores hold until it takes a step.
     earlier_summary: Option<Summary>,
+    folder_checked_at: Instant,
 }
 
 impl<'t> Recorder<'t> {
     pub(super) fn new(loggers: &'t mut [Box<dyn Logger>], folder: Option<RunFolder>) -> Self {
-        Self { loggers, folder, is_open: false, earlier_summary: None }
+        Self { loggers, folder, is_open: false, earlier_summary: None, folder_checked_at: Instant::now() }
     }
 
     /// Fails if the folder was removed or moved while the run was live.
     pub(super) fn require_folder(&self) -> Result<()> {
         self.folder.iter().try_for_each(|folder| folder.lock.require_held())
+    }
+
+    /// The same, unless it was checked just now. The trainer's own writes each check for themselves, so this only
+    /// bounds how long hooks can go on writing there.
+    pub(super) fn poll_folder(&mut self) -> Result<()> {
+        if self.folder_checked_at.elapsed() < FOLDER_CHECK_INTERVAL {
+            return Ok(());
+        }
+        self.folder_checked_at = Instant::now();
+        self.require_folder()
     }
 
     /// Opens the loggers for a `fit`, and drops whatever they hold from after `step`.

@@ -10,7 +10,7 @@ use crate::run::signals::Signals;
 impl Training<'_> {
     pub(super) fn stop_or_save(&mut self) -> Result<()> {
         self.flags.is_mid_update = false;
-        self.run.recorder.require_folder()?;
+        self.run.recorder.poll_folder()?;
         let mut requests = self.merge_requests()?;
         self.run.ctx.stopped = self.run.ctx.stopped.take().or_else(|| self.reason_to_stop(requests.signal));
         if self.needs_last_validation() {
@@ -31,6 +31,9 @@ impl Training<'_> {
             requests.checkpoints.insert(LAST.to_owned());
         }
         let saves = requests.saves() && ctx.options.enable_checkpointing;
+        if saves || ctx.stopped.is_some() {
+            self.run.recorder.require_folder()?;
+        }
         if (saves || requests.may_have_diverged || ctx.stopped.is_some())
             && let Some(path) = self.divergence.find(&ctx.engine, step)?
         {
