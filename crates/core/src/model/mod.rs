@@ -155,7 +155,11 @@ impl Model {
 
     /// A view that shares this model's buffers, in which only the `owned` parameters get gradients.
     pub(crate) fn restricted_to(&self, owned: impl Fn(usize) -> bool) -> Self {
-        self.with(self.module().shared_copy().with_trainable(&|part| match part {
+        let copy = self.module().shared_copy();
+        if (0..self.layout.parameters.len()).all(&owned) {
+            return self.with(copy);
+        }
+        self.with(copy.with_trainable(&|part| match part {
             Freezable::Tensor(slot) if !owned(self.layout.slots[slot]) => Some(false),
             _ => None,
         }))

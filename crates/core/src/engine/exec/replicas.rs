@@ -1,5 +1,7 @@
 //! Data parallelism within a process: each device has a replica of the model, and runs one micro-batch of a round.
 
+use smallvec::SmallVec;
+
 use super::caller::StepFn;
 use super::{Executor, StepEnv};
 use crate::data::MicroBatch;
@@ -15,6 +17,9 @@ use crate::{Activity, Topology, Work};
 
 /// The strategy's [`run_replicas`](crate::Strategy::run_replicas).
 pub(crate) type RunReplicas = Box<dyn Fn(&mut [Work<'_>]) + Send>;
+
+/// With one device, these lists need no allocation.
+type PerDevice<T> = SmallVec<[T; 1]>;
 
 pub(in crate::engine) struct ReplicaExecutor {
     run_replicas: RunReplicas,
@@ -56,7 +61,7 @@ impl ReplicaExecutor {
                 };
                 call().map_err(|cause| (index, cause))
             });
-            let outcomes = outcomes.into_iter().collect::<Result<Vec<_>, _>>()?;
+            let outcomes = outcomes.into_iter().collect::<Result<PerDevice<_>, _>>()?;
             let has_drawn = outcomes.iter().any(|(_, has_drawn)| *has_drawn);
             Ok((outcomes.into_iter().map(|(output, _)| output).collect(), has_drawn))
         })
@@ -68,14 +73,14 @@ impl ReplicaExecutor {
         devices: &[LocalDevice],
         inputs: impl Iterator<Item = I>,
         work: impl Fn(&LocalDevice, I) -> O + Sync,
-    ) -> Vec<O> {
-        let mut slots: Vec<_> = inputs.map(|input| (Some(input), None)).collect();
+    ) -> PerDevice<O> {
+        let mut slots: PerDevice<_> = inputs.map(|input| (Some(input), None)).collect();
         let work = &work;
         let jobs = slots.iter_mut().zip(devices).map(|((input, output), device)| {
             move || *output = input.take().map(|input| device.run(|| work(device, input)))
         });
-        let mut jobs: Vec<_> = jobs.collect();
-        (self.run_replicas)(&mut jobs.iter_mut().map(|job| job as Work).collect::<Vec<_>>());
+        let mut jobs: PerDevice<_> = jobs.collect();
+        (self.run_replicas)(&mut jobs.iter_mut().map(|job| job as Work).collect::<PerDevice<_>>());
         drop(jobs);
         slots.into_iter().map(|(_, output)| output.expect("a strategy runs every replica once")).collect()
     }
