@@ -78,7 +78,7 @@ impl Group {
     ) -> Result<Tensors> {
         const ACTION: &str = "sum the gradients over the devices";
         // A wrapper is shown one sum for the whole process, as it is without an interconnect.
-        let is_wrapped = self.size() > 1 && self.mesh.backend().is_wrapper();
+        let is_wrapped = self.size() > 1 && self.mesh.backend.is_wrapper();
         if let Some(interconnect) = self.interconnect.as_ref().filter(|_| !is_wrapped && !present.is_empty())
         {
             return guard_interconnect(ACTION, || interconnect.all_reduce_per_device(sums, present));
@@ -115,7 +115,7 @@ impl Group {
         action: &str,
         collective: impl FnOnce(&dyn TensorCollectives) -> anyhow::Result<()>,
     ) -> Result<()> {
-        let host = self.mesh.backend();
+        let host = self.mesh.backend.as_ref();
         match &self.interconnect {
             _ if self.size() == 1 => Ok(()),
             None => distributed(|| collective(host)),

@@ -27,10 +27,6 @@ impl Mesh {
         Self { backend, topology, place }
     }
 
-    pub(super) fn backend(&self) -> &dyn Backend {
-        self.backend.as_ref()
-    }
-
     pub(crate) fn rank(&self) -> usize {
         self.place.rank
     }

@@ -85,8 +85,8 @@ impl Engine {
     }
 
     /// Lets the executor move parameters between devices, and moves their optimizer state after them.
-    pub(crate) fn begin_step(&mut self) {
-        if self.executor.rebalance(&self.mesh) {
+    pub(crate) fn begin_step(&mut self, steps_begun: u64) {
+        if self.executor.rebalance(steps_begun, &self.mesh) {
             let device_of = |path: &str| &self.devices[self.executor.device_of(path)];
             self.model.place(&|path| device_of(path).training_device.clone());
             for phase in &mut self.phases {

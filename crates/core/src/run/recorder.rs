@@ -55,10 +55,21 @@ impl<'t> Recorder<'t> {
         self.each_logger(|logger| logger.rewind(step).and_then(|()| logger.log_hyperparameters(&values)))
     }
 
-    /// Records the metrics that got a value in this step, and any pending media.
-    pub(super) fn record(&mut self, ctx: &mut Context, at: Stamp) -> Result<()> {
-        let values = ctx.metrics.fresh();
-        self.record_values(ctx, at, &values)
+    /// Records `values`, and any pending media.
+    pub(super) fn record(&mut self, ctx: &mut Context, at: Stamp, values: &[(String, f64)]) -> Result<()> {
+        if !values.is_empty() {
+            self.each_logger(|logger| logger.log_scalars(at, values))?;
+        }
+        for (name, media) in std::mem::take(&mut ctx.media) {
+            self.each_logger(|logger| match &media {
+                Media::Text(text) => logger.log_text(at, &name, text),
+                Media::Image(image) => logger.log_image(at, &name, image),
+                Media::Histogram(values) => logger.log_histogram(at, &name, values),
+            })?;
+        }
+        ctx.metrics.end_step();
+        ctx.lap(Activity::Logging);
+        Ok(())
     }
 
     pub(super) fn write_summary(
@@ -95,7 +106,7 @@ impl<'t> Recorder<'t> {
             return Ok(());
         }
         self.open()?;
-        self.record_values(ctx, Stamp::new(summary.global_step, summary.epoch.saturating_sub(1)), &values)?;
+        self.record(ctx, Stamp::new(summary.global_step, summary.epoch.saturating_sub(1)), &values)?;
         self.close(Status::Completed)
     }
 
@@ -114,22 +125,6 @@ impl<'t> Recorder<'t> {
         let run = RunInfo::new(&folder.dir);
         self.is_open = true;
         self.each_logger(|logger| logger.open(&run))
-    }
-
-    fn record_values(&mut self, ctx: &mut Context, at: Stamp, values: &[(String, f64)]) -> Result<()> {
-        if !values.is_empty() {
-            self.each_logger(|logger| logger.log_scalars(at, values))?;
-        }
-        for (name, media) in std::mem::take(&mut ctx.media) {
-            self.each_logger(|logger| match &media {
-                Media::Text(text) => logger.log_text(at, &name, text),
-                Media::Image(image) => logger.log_image(at, &name, image),
-                Media::Histogram(values) => logger.log_histogram(at, &name, values),
-            })?;
-        }
-        ctx.metrics.end_step();
-        ctx.lap(Activity::Logging);
-        Ok(())
     }
 
     /// Calls every logger even if one fails, and returns the first error.

@@ -53,8 +53,9 @@ pub(super) trait Executor: Send {
     /// The last step in building the model. If the caller supplied it (`is_given`), it may be on any device.
     fn finish_model(&self, model: Model, is_given: bool, devices: &[LocalDevice]) -> Result<Model>;
 
-    /// Called before each training step. It says whether [`device_of`](Self::device_of) may have changed.
-    fn rebalance(&mut self, mesh: &Mesh) -> bool {
+    /// Called before each training step, with its number since the run began or resumed. It says whether
+    /// [`device_of`](Self::device_of) may have changed.
+    fn rebalance(&mut self, steps_begun: u64, mesh: &Mesh) -> bool {
         false
     }
 

@@ -71,7 +71,7 @@ impl Training<'_> {
         let Some(mut batch) = self.next_batch()? else { return self.stop_or_save() };
         let ctx = &mut self.run.ctx;
         self.steps_begun += 1;
-        ctx.engine.begin_step();
+        ctx.engine.begin_step(self.steps_begun);
         let mut report = StepReport { before: ctx.progress.clone(), ..StepReport::default() };
         ctx.is_log_step = (ctx.progress.global_step + 1).is_multiple_of(ctx.options.log_every_n_steps);
         self.step_values.clear();
@@ -287,10 +287,12 @@ impl Training<'_> {
                 "`{name}` is {value} at step {step}; if the run has diverged, detect_anomaly finds where"
             );
         }
-        self.record(Stamp::new(step, report.before.epoch))
+        self.run.recorder.record(ctx, Stamp::new(step, report.before.epoch), &values)
     }
 
+    /// Records the metrics that got a value in this step.
     fn record(&mut self, at: Stamp) -> Result<()> {
-        self.run.recorder.record(&mut self.run.ctx, at)
+        let values = self.run.ctx.metrics.fresh();
+        self.run.recorder.record(&mut self.run.ctx, at, &values)
     }
 }

@@ -33,8 +33,6 @@ pub(in crate::engine) struct PipelineExecutor {
     chunks: usize,
     precision: Precision,
     balances_by_time: bool,
-    /// Since the run began or resumed.
-    steps_begun: u64,
     /// The time in each stage, during the step that measures it.
     stage_times: Option<Vec<Duration>>,
 }
@@ -48,7 +46,6 @@ impl PipelineExecutor {
             chunks: options.pipeline_chunks.unwrap_or(4 * devices),
             precision: options.precision,
             balances_by_time: options.pipeline_balance == Some(Balance::Time),
-            steps_begun: 0,
             stage_times: None,
         }
     }
@@ -123,9 +120,8 @@ impl Executor for PipelineExecutor {
         self.placement.require_unshared_buffers(&model.layout().parameters).map(|()| model)
     }
 
-    fn rebalance(&mut self, mesh: &Mesh) -> bool {
-        self.steps_begun += 1;
-        if self.balances_by_time && self.steps_begun == TIMED_STEP {
+    fn rebalance(&mut self, steps_begun: u64, mesh: &Mesh) -> bool {
+        if self.balances_by_time && steps_begun == TIMED_STEP {
             self.stage_times = Some(vec![Duration::ZERO; self.placement.balance().iter().sum()]);
             return false;
         }
