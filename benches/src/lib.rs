@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use anyhow::Context as _;
 use fulmen::TrainerBuilder;
 use fulmen::prelude::*;
 
@@ -13,4 +14,13 @@ pub fn timed_trainer(root: &Path) -> TrainerBuilder {
         .enable_checkpointing(false)
         .enable_progress_bar(false)
         .enable_model_summary(false)
+}
+
+/// The most memory that this process has had.
+pub fn peak_resident_mib() -> Result<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").context("the benchmark needs Linux")?;
+    let kib = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok());
+    Ok(kib.context("the kernel tells no peak memory")? >> 10)
 }

@@ -14,9 +14,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Parser, ValueEnum, value_parser};
 use data::Dataset;
+use fulmen_benches::peak_resident_mib;
 use model::Layers;
 
 #[global_allocator]
@@ -138,12 +139,4 @@ fn main() -> Result<()> {
         println!("{report}");
     }
     Ok(())
-}
-
-fn peak_resident_mib() -> Result<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").context("the benchmark needs Linux")?;
-    let kib = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok());
-    Ok(kib.context("the kernel tells no peak memory")? >> 10)
 }
