@@ -21,6 +21,7 @@ const LAYERS: &[(&str, Option<&[&str]>)] = &[
         "crates/accelerators/Cargo.toml",
         Some(&[CORE, "fulmen-cpu", "fulmen-cuda", "fulmen-ipu", "fulmen-tpu", "fulmen-wgpu", "fulmen-xla"]),
     ),
+    ("crates/accelerators/cpu", Some(&[CORE, "fulmen-kernels"])),
     ("crates/accelerators/ipu", Some(&[CORE, "fulmen-lazy"])),
     ("crates/accelerators/tpu", Some(&[CORE, "fulmen-xla"])),
     ("crates/accelerators/xla", Some(&[CORE, "fulmen-lazy"])),

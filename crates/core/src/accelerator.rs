@@ -6,7 +6,7 @@ use anyhow::Result;
 use burn::optim::DynOptimizer;
 use burn::tensor::Device;
 
-use crate::optim::AdamSettings;
+use crate::optim::{AdamSettings, UpdateKernels};
 use crate::{Error, Interconnect, Peers, Seat};
 
 /// A piece of work that may be moved to another thread for the length of a call.
@@ -77,6 +77,13 @@ pub trait Processor: Send + Sync {
     /// A faster Adam or AdamW for f32 weights. Its state must flatten to the same names as burn's, so
     /// that checkpoints move between accelerators.
     fn fused_adam(&self, _settings: &AdamSettings) -> Option<Arc<dyn DynOptimizer>> {
+        None
+    }
+
+    /// Kernels for the whole update, which take the place of [`fused_adam`](Self::fused_adam). This contract is no
+    /// part of the API yet.
+    #[doc(hidden)]
+    fn update_kernels(&self) -> Option<Arc<dyn UpdateKernels>> {
         None
     }
 

@@ -1,7 +1,8 @@
 //! Puts a kernel into burn's autodiff graph.
 
+use std::cell::Cell;
 use std::fmt;
-use std::ops::Deref;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::{
@@ -13,43 +14,16 @@ use burn::backend::flex::FlexTensor;
 use burn::backend::{
     Autodiff, AutodiffBackend, DispatchKindConversion, DispatchTensor, Flex, TensorMetadata,
 };
-use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor, TensorData};
+use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor};
 
-/// A tensor's values in row-major order. Clones share them.
-#[derive(Clone)]
-pub(crate) struct Values(FlexTensor);
-
-impl Values {
-    fn new(tensor: &FlexTensor) -> Self {
-        Self(tensor.to_contiguous())
-    }
-
-    /// Copies the values first if they are shared.
-    pub(crate) fn make_mut(&mut self) -> &mut [f32] {
-        self.0.storage_mut()
-    }
-}
-
-impl From<Vec<f32>> for Values {
-    fn from(values: Vec<f32>) -> Self {
-        let length = values.len();
-        Self(FlexTensor::from_data(TensorData::new(values, [length])))
-    }
-}
-
-impl Deref for Values {
-    type Target = [f32];
-
-    fn deref(&self) -> &[f32] {
-        self.0.storage()
-    }
-}
+use crate::values::{Order, Values};
 
 type AutodiffFlex = Autodiff<Flex>;
+type AutodiffTensor = burn::backend::tensor::FloatTensor<AutodiffFlex>;
 
 /// A tensor that the kernels can take.
 pub(crate) struct Input {
-    tensor: burn::backend::tensor::FloatTensor<AutodiffFlex>,
+    tensor: AutodiffTensor,
     has_autodiff: bool,
     pub(crate) wants_gradient: bool,
 }
@@ -58,7 +32,8 @@ impl Input {
     /// Also `None` under activation checkpointing, since a kernel keeps its inputs and so would save no memory.
     pub(crate) fn new<const D: usize>(tensor: &Tensor<D>) -> Option<Self> {
         let has_autodiff = tensor.is_autodiff();
-        if !is_on_flex(tensor) || tensor.dtype() != DType::F32 || tensor.shape().num_elements() == 0 {
+        let is_known_type = matches!(tensor.dtype(), DType::F32 | DType::BF16);
+        if !is_on_flex(tensor) || !is_known_type || tensor.shape().num_elements() == 0 {
             return None;
         }
         let wants_gradient = has_autodiff && tensor.is_tracked();
@@ -71,7 +46,7 @@ impl Input {
 
     /// Zeros that want no gradient, which stand in for an input that is absent.
     pub(crate) fn zeros(length: usize) -> Self {
-        let tensor = AutodiffFlex::from_inner(Values::from(vec![0.0; length]).0);
+        let tensor = AutodiffFlex::from_inner(FlexTensor::zeros([length].into(), DType::F32));
         Self { tensor, has_autodiff: false, wants_gradient: false }
     }
 
@@ -80,14 +55,23 @@ impl Input {
     }
 
     pub(crate) fn values(&self) -> Values {
-        Values::new(self.tensor.primitive())
+        Values::new(self.tensor.primitive(), Order::RowMajor)
+    }
+
+    pub(crate) fn values_in(&self, order: Order) -> Values {
+        Values::new(self.tensor.primitive(), order)
+    }
+
+    /// For a kernel that takes any order.
+    pub(crate) fn order(&self) -> Order {
+        Order::of(self.tensor.primitive())
     }
 
     /// The values of a matrix in column-major order, if that is how they lie in memory.
     pub(crate) fn values_by_column(&self) -> Option<Values> {
         let transposed = self.tensor.primitive().transpose(0, 1);
         (transposed.is_contiguous() && !self.tensor.primitive().is_contiguous())
-            .then(|| Values::new(&transposed))
+            .then(|| Values::new(&transposed, Order::RowMajor))
     }
 }
 
@@ -95,20 +79,54 @@ pub(crate) fn is_on_flex<const D: usize>(tensor: &Tensor<D>) -> bool {
     tensor.device().without_autodiff() == Device::flex()
 }
 
-/// Makes a tensor of a kernel's `output`. `backward` turns its gradient into those of the `inputs` that want one.
+/// Makes a tensor of a kernel's `output`. `backward` gets its gradient, in the output's order, and turns that into
+/// the gradients of the `inputs` that want one.
 pub(crate) fn record<const N: usize, const D: usize>(
     inputs: [Input; N],
-    (output, shape): (Vec<f32>, [usize; D]),
+    output: (Values, [usize; D]),
     backward: impl FnOnce(Values) -> [Option<Values>; N] + Send + 'static,
 ) -> Tensor<D> {
-    let output = FlexTensor::from_data(TensorData::new(output, shape));
+    record_step(inputs, output, |gradient, _| backward(gradient))
+}
+
+/// Like [`record`], but `backward` also gets the gradient that the input has so far, if any, and returns the sum.
+/// That spares a pass over a large input of which the kernel read little.
+pub(crate) fn record_accumulating<const D: usize>(
+    input: Input,
+    output: (Values, [usize; D]),
+    backward: impl FnOnce(Values, Option<Values>) -> Values + Send + 'static,
+) -> Tensor<D> {
+    // burn finds a gradient by its tensor, but never frees an abandoned graph that holds one of its own tensors. So
+    // the thread holds it, until the backward pass or the next call. Without it, burn adds the two gradients.
+    thread_local! {
+        static LATEST: Cell<Arc<Mutex<Option<AutodiffTensor>>>> = Cell::default();
+    }
+    let mut handle = Weak::new();
+    if input.wants_gradient {
+        let tensor = Arc::new(Mutex::new(Some(input.tensor.clone())));
+        handle = Arc::downgrade(&tensor);
+        LATEST.set(tensor);
+    }
+    record_step([input], output, move |gradient, gradients| {
+        let tensor = handle.upgrade().and_then(|it| it.lock().unwrap_or_else(PoisonError::into_inner).take());
+        let so_far = tensor.and_then(|tensor| gradients.remove::<Flex>(&tensor));
+        [Some(backward(gradient, so_far.map(|tensor| Values::new(&tensor, Order::RowMajor))))]
+    })
+}
+
+fn record_step<const N: usize, const D: usize>(
+    inputs: [Input; N],
+    (output, shape): (Values, [usize; D]),
+    backward: impl FnOnce(Values, &mut Gradients) -> [Option<Values>; N] + Send + 'static,
+) -> Tensor<D> {
+    let (order, output) = (output.order(), output.into_tensor(shape.into()));
     if !inputs.iter().any(|input| input.has_autodiff) {
         return Tensor::from_primitive::<Flex>(output);
     }
     let shapes = inputs.each_ref().map(|input| input.tensor.shape());
-    let step = BackwardFn(Box::new(move |gradient| {
-        let mut gradients = backward(Values::new(&gradient));
-        std::array::from_fn(|index| Some(gradients[index].take()?.0.reshape(shapes[index].clone())))
+    let step = BackwardFn(Box::new(move |gradient, gradients| {
+        let mut found = backward(Values::new(&gradient, order), gradients);
+        std::array::from_fn(|index| Some(found[index].take()?.into_tensor(shapes[index].clone())))
     }));
     let prepared = step.prepare::<NoCheckpointing>(inputs.map(|input| input.tensor.node()));
     Tensor::from_primitive::<AutodiffFlex>(prepared.compute_bound().stateless(output))
@@ -137,7 +155,7 @@ pub(crate) fn record_unary<const D: usize>(
             step.prepare::<C>([x.node()]).compute_bound().stateless(output),
         )
     }
-    let step = BackwardFn(Box::new(|gradient| {
+    let step = BackwardFn(Box::new(|gradient, _| {
         [Some(primitive(backward(Tensor::from_primitive::<Flex>(gradient))))]
     }));
     match x.gradient_checkpointing_strategy() {
@@ -148,13 +166,15 @@ pub(crate) fn record_unary<const D: usize>(
     }
 }
 
-struct BackwardFn<const N: usize>(Box<dyn FnOnce(FlexTensor) -> [Option<FlexTensor>; N] + Send>);
+type Step<const N: usize> = dyn FnOnce(FlexTensor, &mut Gradients) -> [Option<FlexTensor>; N] + Send;
+
+struct BackwardFn<const N: usize>(Box<Step<N>>);
 
 impl<const N: usize> Backward<Flex, N> for BackwardFn<N> {
     type State = ();
 
     fn backward(self, ops: Ops<(), N>, gradients: &mut Gradients, _: &mut Checkpointer) {
-        let found = (self.0)(gradients.consume::<Flex>(&ops.node));
+        let found = (self.0)(gradients.consume::<Flex>(&ops.node), gradients);
         for (parent, gradient) in ops.parents.into_iter().zip(found) {
             if let Some(parent) = parent {
                 gradients.register::<Flex>(parent.id, gradient.expect("a kernel gives what is wanted"));

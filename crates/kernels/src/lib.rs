@@ -12,20 +12,25 @@
 //! assert!(layer.tuned(x.clone()).all_close(layer.forward(x), Some(1e-4), Some(1e-5)));
 //! ```
 //!
-//! The kernels take f32 on Flex, use the widest vector instructions that the processor has, and share the work
-//! among the threads of the current rayon pool. The number of threads never changes a bit of a result.
+//! The kernels take f32 and bf16 on Flex, use the widest vector instructions that the processor has, and share the
+//! work among the threads of the current rayon pool. The number of threads never changes a bit of a result.
 //! Everything else runs on burn's operations: other devices and types, activation checkpointing, and the
 //! settings that an implementation of [`Tuned`] names.
 
 #[cfg(feature = "allocator")]
 mod allocator;
 mod cpu;
+mod floats;
 mod graph;
+#[doc(hidden)]
+pub mod internal;
 mod layers;
 mod matrix;
 pub mod ops;
+mod output;
+mod scratch;
 mod threads;
-mod uninit;
+mod values;
 mod vector;
 
 #[cfg(feature = "allocator")]

@@ -7,7 +7,7 @@ const LANES: usize = 16;
 
 /// Runs `work` with the widest vector instructions that the processor has. Mark it `#[inline(always)]`.
 #[inline(always)]
-pub(crate) fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     pulp::Arch::new().dispatch(work)
 }
 
@@ -44,15 +44,10 @@ pub(crate) fn sum(values: &[f32]) -> f32 {
     fold([values; 2], 0.0, |sum, value, _| sum + value, |left, right| left + right)
 }
 
+/// The sum of the products.
 #[inline(always)]
-pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
+pub fn dot(left: &[f32], right: &[f32]) -> f32 {
     fold([left, right], 0.0, |sum, left, right| sum + left * right, |left, right| left + right)
-}
-
-/// The sum of `term` of each pair of elements.
-#[inline(always)]
-pub(crate) fn sum_of(pairs: [&[f32]; 2], term: impl Fn(f32, f32) -> f32) -> f32 {
-    fold(pairs, 0.0, |sum, left, right| sum + term(left, right), |left, right| left + right)
 }
 
 #[inline(always)]
@@ -65,13 +60,6 @@ fn max(values: &[f32]) -> f32 {
 pub(crate) fn add(sums: &mut [f32], values: &[f32]) {
     for (sum, value) in sums.iter_mut().zip(values) {
         *sum += value;
-    }
-}
-
-#[inline(always)]
-pub(crate) fn add_scaled(sums: &mut [f32], values: &[f32], factor: f32) {
-    for (sum, value) in sums.iter_mut().zip(values) {
-        *sum += value * factor;
     }
 }
 

@@ -17,21 +17,37 @@ const DEBIAN_IMAGES: &str = "/usr/share/datasets/fashion-mnist";
 #[rustfmt::skip]
 pub(super) const BUILD: &[&str] = &[
     "cargo", "build", "--release", "--locked", "--package=fulmen", "--package=fulmen-benches",
-    "--features=fulmen-benches/burn-train", "--bin=workload",
+    "--features=fulmen-benches/burn-train,fulmen-benches/models", "--bin=workload",
 ];
 
 #[derive(Clone, Copy)]
 pub(super) struct Workload {
     pub(super) name: &'static str,
     pub(super) steps: u32,
+    pub(super) is_pretrained: bool,
 }
 
-pub(super) const WORKLOADS: [Workload; 5] = [
-    Workload { name: "overhead", steps: 4000 },
-    Workload { name: "mlp", steps: 600 },
-    Workload { name: "cnn", steps: 100 },
-    Workload { name: "gpt", steps: 12 },
-    Workload { name: "fairscale", steps: 40 },
+impl Workload {
+    const fn small(name: &'static str, steps: u32) -> Self {
+        Self { name, steps, is_pretrained: false }
+    }
+
+    const fn pretrained(name: &'static str, steps: u32) -> Self {
+        Self { name, steps, is_pretrained: true }
+    }
+}
+
+pub(super) const WORKLOADS: [Workload; 10] = [
+    Workload::small("overhead", 4000),
+    Workload::small("mlp", 600),
+    Workload::small("cnn", 100),
+    Workload::small("gpt", 12),
+    Workload::small("fairscale", 40),
+    Workload::pretrained("gpt2", 5),
+    Workload::pretrained("llama", 5),
+    Workload::pretrained("lora", 5),
+    Workload::pretrained("bert", 8),
+    Workload::pretrained("resnet", 8),
 ];
 
 /// The last line that either side prints.
@@ -43,6 +59,9 @@ pub(super) struct Timing {
     pub(super) first_step_s: f64,
     #[serde(default)]
     pub(super) peak_rss_mib: f64,
+    /// The work of the matrix products and convolutions, which the peer of a pretrained workload counts.
+    #[serde(default)]
+    pub(super) gflop_per_step: f64,
 }
 
 impl Timing {
@@ -59,8 +78,16 @@ impl Timing {
             last_loss: of(|round| round.last_loss),
             first_step_s: of(|round| round.first_step_s),
             peak_rss_mib: of(|round| round.peak_rss_mib),
+            gflop_per_step: of(|round| round.gflop_per_step),
         }
     }
+}
+
+/// The GFLOP/s of all cores on nothing but multiply-adds.
+#[derive(Clone, Copy, Deserialize)]
+pub(super) struct Peak {
+    pub(super) f32: f64,
+    pub(super) bf16: f64,
 }
 
 /// One side's time over another's, round by round.
@@ -83,7 +110,9 @@ impl fmt::Display for Ratio {
 pub(super) struct Harness<'a> {
     shell: &'a Shell,
     pub(super) workloads: Vec<Workload>,
-    ours: PathBuf,
+    small: PathBuf,
+    pretrained: PathBuf,
+    peak: PathBuf,
     python: PathBuf,
     text: PathBuf,
     images: PathBuf,
@@ -104,18 +133,33 @@ impl<'a> Harness<'a> {
             );
         }
         let python = peers(shell)?;
-        let [ours] = programs::build(shell, &[BUILD, more_flags].concat(), ["workload"])?;
-        let text = text.map_or_else(|| corpus::write_beside(&ours), Ok)?;
+        let words = [BUILD, &["--bin=pretrained", "--bin=peak"], more_flags].concat();
+        let [small, pretrained, peak] = programs::build(shell, &words, ["workload", "pretrained", "peak"])?;
+        let text = text.map_or_else(|| corpus::write_beside(&small), Ok)?;
         let is_wanted = |workload: &Workload| {
             arguments.only.is_empty() || arguments.only.iter().any(|name| name == workload.name)
         };
         let workloads = WORKLOADS.into_iter().filter(is_wanted).collect();
-        Ok(Self { shell, workloads, ours, python, text, images: images.unwrap_or(DEBIAN_IMAGES.into()) })
+        Ok(Self {
+            shell,
+            workloads,
+            small,
+            pretrained,
+            peak,
+            python,
+            text,
+            images: images.unwrap_or(DEBIAN_IMAGES.into()),
+        })
     }
 
-    /// Times the `workload` program of fulmen-benches.
+    pub(super) fn peak(&self) -> Result<Peak> {
+        Ok(serde_json::from_str(&self.shell.read(&[&self.peak.to_string_lossy()])?)?)
+    }
+
+    /// Times the `workload` or the `pretrained` program of fulmen-benches.
     pub(super) fn ours(&self, workload: Workload, flags: &[&str]) -> Result<Timing> {
-        self.time(&[&self.ours.to_string_lossy()], workload, flags)
+        let program = if workload.is_pretrained { &self.pretrained } else { &self.small };
+        self.time(&[&program.to_string_lossy()], workload, flags)
     }
 
     /// Times one of the scripts in `benches/peers`.
@@ -123,8 +167,13 @@ impl<'a> Harness<'a> {
         self.time(&[&self.python.to_string_lossy(), &format!("benches/peers/{script}")], workload, flags)
     }
 
-    fn time(&self, program: &[&str], Workload { name, steps }: Workload, flags: &[&str]) -> Result<Timing> {
-        let data = if matches!(name, "mlp" | "cnn") { &self.images } else { &self.text };
+    fn time(
+        &self,
+        program: &[&str],
+        Workload { name, steps, .. }: Workload,
+        flags: &[&str],
+    ) -> Result<Timing> {
+        let data = if matches!(name, "mlp" | "cnn" | "resnet") { &self.images } else { &self.text };
         Timing::of(
             self.shell,
             &[program, &[name, "--steps", &steps.to_string(), "--data", &data.to_string_lossy()], flags]
@@ -167,6 +216,7 @@ mod tests {
                 last_loss: 0.0,
                 first_step_s: 0.0,
                 peak_rss_mib: 0.0,
+                gflop_per_step: 0.0,
             })
         };
         assert_eq!(

@@ -11,6 +11,9 @@ use super::harness::{Harness, Ratio, Timing, Workload};
 use crate::shell::Shell;
 
 const PEER: &str = "lightning_peer.py";
+const PRETRAINED_PEER: &str = "pretrained_peer.py";
+const BF16: &str = "--precision=bf16-mixed";
+const TWO_RANKS: &[&str] = &["--ranks=2"];
 
 #[derive(Serialize)]
 struct Row {
@@ -18,7 +21,11 @@ struct Row {
     variant: &'static str,
     ms_per_step: f64,
     peer_ms_per_step: f64,
-    hand_loop_ms_per_step: f64,
+    peer_precision: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hand_loop_ms_per_step: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    share_of_peak: Option<f64>,
 }
 
 /// Times one run, given the flags of a layout.
@@ -43,6 +50,19 @@ impl<'a> Side<'a> {
         let is_faster = (self.time)(other)?.ms_per_step < (self.time)(self.layout)?.ms_per_step;
         Ok(Self { layout: if is_faster { other } else { self.layout }, ..self })
     }
+
+    fn median(&self) -> Timing {
+        Timing::median(&self.rounds)
+    }
+}
+
+fn alternate(sides: &mut [Side], repetitions: u8) -> Result<()> {
+    for _ in 0..repetitions {
+        for side in &mut *sides {
+            side.rounds.push((side.time)(side.layout)?);
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
@@ -55,17 +75,22 @@ pub(super) fn run(shell: &Shell, arguments: &Arguments) -> Result<()> {
     write(&[])?;
     let harness = Harness::new(shell, arguments, &["--example=transformer"])?;
     let mut rows = Vec::new();
+    let devices = format!("--devices={}", thread::available_parallelism().map_or(1, NonZero::get));
     for &workload in &harness.workloads {
-        rows.extend(compare(&harness, workload, arguments.rounds)?);
+        println!("\n== {}", workload.name);
+        let compare = if workload.is_pretrained { compare_pretrained } else { compare_small };
+        rows.extend(compare(&harness, workload, &["--strategy=dp", &devices], arguments.rounds)?);
         write(&rows)?;
     }
     Ok(())
 }
 
-fn compare(harness: &Harness, workload: Workload, rounds: u8) -> Result<[Row; 2]> {
-    println!("\n== {}", workload.name);
-    let devices = format!("--devices={}", thread::available_parallelism().map_or(1, NonZero::get));
-    let (replicas, ranks) = (["--strategy=dp", &devices], ["--ranks=2"]);
+fn compare_small(
+    harness: &Harness,
+    workload: Workload,
+    replicas: &[&str],
+    repetitions: u8,
+) -> Result<[Row; 2]> {
     let is_divisible = workload.name != "overhead";
     // Fewer steps for the hand-written loop and burn-train, which are the slowest. Their losses are not compared.
     let brief = if is_divisible { Workload { steps: workload.steps / 3, ..workload } } else { workload };
@@ -74,19 +99,15 @@ fn compare(harness: &Harness, workload: Workload, rounds: u8) -> Result<[Row; 2]
     };
     let mut sides = [
         Side::new("Fulmen, tuned", ours(workload, &["--layers=tuned"]))
-            .or(is_divisible.then_some(&replicas))?,
+            .or(is_divisible.then_some(replicas))?,
         Side::new("Lightning", |layout| harness.peer(PEER, workload, layout))
-            .or(is_divisible.then_some(&ranks))?,
+            .or(is_divisible.then_some(TWO_RANKS))?,
         Side::new("Fulmen, stock", ours(workload, &["--layers=stock"]))
-            .or(is_divisible.then_some(&replicas))?,
+            .or(is_divisible.then_some(replicas))?,
         Side::new("hand-written loop", ours(brief, &["--layers=stock", "--driver=hand-loop"])),
         Side::new("burn-train", ours(brief, &["--layers=stock", "--driver=burn-train"])),
     ];
-    for _ in 0..rounds {
-        for side in &mut sides {
-            side.rounds.push((side.time)(side.layout)?);
-        }
-    }
+    alternate(&mut sides, repetitions)?;
 
     let [tuned, lightning, stock, by_hand, _] = &sides;
     println!(
@@ -94,19 +115,87 @@ fn compare(harness: &Harness, workload: Workload, rounds: u8) -> Result<[Row; 2]
     );
     println!("|---|---|---|---|---|---|---|---|");
     for Side { name, layout, rounds, .. } in &sides {
-        let Timing { ms_per_step, first_step_s, peak_rss_mib, last_loss } = Timing::median(rounds);
+        let Timing { ms_per_step, first_step_s, peak_rss_mib, last_loss, .. } = Timing::median(rounds);
         let [peer, hand] = [lightning, by_hand].map(|other| Ratio::of(&other.rounds, rounds));
         let layout = layout.join(" ");
         println!(
             "| {name} | {layout} | {ms_per_step:.3} | {peer} | {hand} | {first_step_s:.2} | {peak_rss_mib} | {last_loss:.3} |"
         );
     }
-    let ms = |side: &Side| Timing::median(&side.rounds).ms_per_step;
+    let ms = |side: &Side| side.median().ms_per_step;
     Ok([("tuned", tuned), ("stock", stock)].map(|(variant, side)| Row {
         workload: workload.name,
         variant,
         ms_per_step: ms(side),
         peer_ms_per_step: ms(lightning),
-        hand_loop_ms_per_step: ms(by_hand),
+        peer_precision: "32-true",
+        hand_loop_ms_per_step: Some(ms(by_hand)),
+        share_of_peak: None,
     }))
+}
+
+fn compare_pretrained(
+    harness: &Harness,
+    workload: Workload,
+    replicas: &[&str],
+    repetitions: u8,
+) -> Result<[Row; 2]> {
+    let ours = |name, flags: &'static [&str]| {
+        Side::new(name, move |layout| harness.ours(workload, &[flags, layout].concat())).or(Some(replicas))
+    };
+    let theirs = |name, flags: &'static [&str]| {
+        let time = move |layout: &[&str]| harness.peer(PRETRAINED_PEER, workload, &[flags, layout].concat());
+        Side::new(name, time).or(Some(TWO_RANKS))
+    };
+    let mut sides =
+        vec![ours("Fulmen, f32", &[])?, theirs("Lightning, f32", &[])?, ours("Fulmen, bf16", &[BF16])?];
+    if has_bf16_instructions() {
+        sides.push(theirs("Lightning, bf16", &[BF16])?);
+    } else {
+        println!(
+            "Lightning in bf16: skipped, since this processor has no avx512_bf16. Its f32 stands in for it."
+        );
+    }
+    let peak = harness.peak()?;
+    alternate(&mut sides, repetitions)?;
+
+    let (in_f32, lightning, gflop) = (&sides[0], &sides[1], sides[1].median().gflop_per_step);
+    let peers = [lightning, sides.get(3).unwrap_or(lightning)];
+    let share =
+        |side: usize| gflop / sides[side].median().ms_per_step * 1e3 / [peak.f32, peak.bf16][side / 2];
+    println!(
+        "A step has {gflop} GFLOP. The peak is {:.0} GFLOP/s in f32, and {:.0} in bf16.",
+        peak.f32, peak.bf16
+    );
+    println!(
+        "| | Layout | ms a step | Lightning's time over it | Its time over Fulmen's in f32 | Share of the peak \
+         | First step, s | MiB a process | Last loss |"
+    );
+    println!("|---|---|---|---|---|---|---|---|---|");
+    for (index, side @ Side { name, layout, rounds, .. }) in sides.iter().enumerate() {
+        let Timing { ms_per_step, first_step_s, peak_rss_mib, last_loss, .. } = side.median();
+        let (peer, own) = (Ratio::of(&peers[index / 2].rounds, rounds), Ratio::of(rounds, &in_f32.rounds));
+        let (layout, percent) = (layout.join(" "), 100.0 * share(index));
+        println!(
+            "| {name} | {layout} | {ms_per_step:.0} | {peer} | {own} | {percent:.0}% | {first_step_s:.1} | {peak_rss_mib} \
+             | {last_loss:.3} |"
+        );
+    }
+    Ok([("tuned", 0), ("bf16", 2)].map(|(variant, side)| Row {
+        workload: workload.name,
+        variant,
+        ms_per_step: sides[side].median().ms_per_step,
+        peer_ms_per_step: peers[side / 2].median().ms_per_step,
+        peer_precision: if side + 1 < sides.len() && variant == "bf16" { "bf16-mixed" } else { "32-true" },
+        hand_loop_ms_per_step: None,
+        share_of_peak: Some(share(side)),
+    }))
+}
+
+/// Without them, PyTorch multiplies bf16 in plain loops, and a step takes minutes.
+fn has_bf16_instructions() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512bf16");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }

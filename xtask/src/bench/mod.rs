@@ -16,7 +16,7 @@ use crate::shell::Shell;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// Compares every workload with Lightning, burn-train and a hand-written loop instead.
+    /// Compares every workload with Lightning instead, and the small ones with burn-train and a hand-written loop.
     #[arg(long, group = "peer")]
     vs_lightning: bool,
     /// Compares `cnn` and `gpt` on XLA's CPU plugin with JAX instead.
@@ -28,7 +28,7 @@ pub(crate) struct Arguments {
     /// How often the sides alternate.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
     rounds: u8,
-    /// The text for `gpt` and `fairscale` [default: a made-up one with WikiText-2's vocabulary size].
+    /// The text for the transformers [default: a made-up one with WikiText-2's vocabulary size].
     #[arg(long, value_name = "FILE", requires = "peer")]
     text: Option<PathBuf>,
     /// The folder of Fashion-MNIST's gzipped IDX files [default: Debian's, which is installed].

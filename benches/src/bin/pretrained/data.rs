@@ -14,10 +14,20 @@ const SOURCE_SIDE: usize = 28;
 
 pub(crate) enum Dataset {
     /// The targets are the next tokens.
-    Text { tokens: Vec<i32>, context: usize },
+    Text {
+        tokens: Vec<i32>,
+        context: usize,
+    },
     /// The label says which half of the text a window comes from.
-    LabelledText { tokens: Vec<i32>, context: usize },
-    Images { images: Vec<Vec<f32>>, labels: Vec<i32>, side: usize },
+    LabelledText {
+        tokens: Vec<i32>,
+        context: usize,
+    },
+    Images {
+        images: Vec<Vec<f32>>,
+        labels: Vec<i32>,
+        side: usize,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -40,7 +50,8 @@ impl Dataset {
         let labels = Idx::read(folder.join("t10k-labels-idx1-ubyte.gz"))?;
         let enlarge = |image: &[u8]| {
             let nearest = |index: usize| index % side * SOURCE_SIDE / side;
-            let pixel = |place| f32::from(image[nearest(place / side) * SOURCE_SIDE + nearest(place)]) / 255.0;
+            let pixel =
+                |place| f32::from(image[nearest(place / side) * SOURCE_SIDE + nearest(place)]) / 255.0;
             (0..3 * side * side).map(pixel).collect()
         };
         let images = pixels.values().chunks_exact(SOURCE_SIDE * SOURCE_SIDE).take(IMAGES).map(enlarge);
@@ -69,9 +80,10 @@ impl Dataset {
             Self::Text { tokens, context } => {
                 Batch::Text(windows(tokens, *context), windows(&tokens[1..], *context))
             }
-            Self::LabelledText { tokens, context } => {
-                Batch::LabelledText(windows(tokens, *context), labelled(&|item| (2 * item >= self.len()).into()))
-            }
+            Self::LabelledText { tokens, context } => Batch::LabelledText(
+                windows(tokens, *context),
+                labelled(&|item| (2 * item >= self.len()).into()),
+            ),
             Self::Images { images, labels, side } => {
                 let pixels = Vec::from_iter(items.iter().map(|&item| &images[item][..])).concat();
                 let pixels = TensorData::new(pixels, [items.len(), 3, *side, *side]);

@@ -9,6 +9,7 @@ use burn::nn::{Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::activation::relu;
 use fulmen::kernels::{Tuned, linear_cross_entropy};
+use fulmen::ops;
 
 use crate::Workload;
 use crate::data::{Batch, Dataset, FEATURES, SIDE};
@@ -84,10 +85,13 @@ impl Classifier {
     fn features(&self, images: Tensor<4>, layers: Layers) -> Tensor<2> {
         let pool = MaxPool2dConfig::new([2, 2]).init();
         let maps = self.convolutions.iter().fold(images, |x, layer| match layers {
-            Layers::Tuned => relu(pool.tuned(layer.tuned(x))),
+            Layers::Tuned => ops::relu(pool.tuned(layer.tuned(x))),
             Layers::Stock => relu(pool.forward(layer.forward(x))),
         });
-        self.hidden.iter().fold(maps.flatten(1, 3), |x, layer| relu(linear(layer, x, layers)))
+        self.hidden.iter().fold(maps.flatten(1, 3), |x, layer| match layers {
+            Layers::Tuned => ops::relu(layer.tuned(x)),
+            Layers::Stock => relu(layer.forward(x)),
+        })
     }
 }
 

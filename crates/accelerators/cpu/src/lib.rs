@@ -5,14 +5,15 @@
 //! # Ok::<(), fulmen_core::Error>(())
 //! ```
 
-mod adam;
 mod stats;
+mod update;
 
 use std::num::NonZero;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use burn::optim::DynOptimizer;
 use burn::tensor::Device;
+use fulmen_core::internal::UpdateKernels;
 use fulmen_core::optim::AdamSettings;
 use fulmen_core::{Accelerator, Inventory, Processor, Seat, Work};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -83,7 +84,11 @@ impl Processor for CpuDevice {
     }
 
     fn fused_adam(&self, settings: &AdamSettings) -> Option<Arc<dyn DynOptimizer>> {
-        Some(Arc::new(adam::FusedAdam(*settings)))
+        Some(update::Kernels.adam(settings))
+    }
+
+    fn update_kernels(&self) -> Option<Arc<dyn UpdateKernels>> {
+        Some(Arc::new(update::Kernels))
     }
 
     fn stats(&self) -> Vec<(String, f64)> {

@@ -1,11 +1,14 @@
 //! One phase's replicas of the model, and the sums of gradients that their micro-batches add up to.
 
+use std::sync::Arc;
+
 use anyhow::ensure;
 use burn::tensor::{Device, Tensor};
 
 use super::buffers::{Buffers, Statistics};
 use crate::error::Result;
 use crate::model::Model;
+use crate::optim::UpdateKernels;
 use crate::precision::{Precision, widen};
 use crate::{Loss, Parameter, Tensors};
 
@@ -101,6 +104,11 @@ impl Accumulator {
         });
         let empty = |_| ReplicaSum { gradients: Tensors::empty(model.layout().clone()), weight: 0.0 };
         Self { sums: replicas.iter().map(empty).collect(), replicas, scaling, buffers, before }
+    }
+
+    pub(super) fn with_kernels(mut self, kernels: &Option<Arc<dyn UpdateKernels>>) -> Self {
+        self.sums.iter_mut().for_each(|sum| sum.gradients.use_kernels(kernels.clone()));
+        self
     }
 
     /// For a job's only replica, if that updates the model's own buffers. There is then nothing to average.

@@ -1,13 +1,17 @@
 //! One of this process's open devices, and how work runs on it.
 
+use std::sync::Arc;
+
 use burn::tensor::{Device, StreamId};
 
 use crate::error::{Result, refuse};
+use crate::optim::UpdateKernels;
 use crate::options::Options;
 use crate::{Companions, Processor, Stage, seed};
 
 pub(crate) struct LocalDevice {
     pub(crate) processor: Box<dyn Processor>,
+    pub(super) update_kernels: Option<Arc<dyn UpdateKernels>>,
     pub(super) device: Device,
     /// The same with autodiff.
     pub(super) training_device: Device,
@@ -35,6 +39,7 @@ impl LocalDevice {
         let stream = if is_shared { StreamId::allocate() } else { StreamId::current() };
         let rounds_stochastically = processor.round_stochastically(options.stochastic_rounding);
         Ok(Self {
+            update_kernels: processor.update_kernels(),
             processor,
             device,
             training_device,

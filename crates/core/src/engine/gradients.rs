@@ -7,7 +7,7 @@ use super::accumulator::{Accumulated, Accumulator, Scaling, WeightedLoss};
 use super::{Engine, GradientSums, Inputs, WeightedSum, loss_scaling};
 use crate::data::{LocalBatch, MicroBatch};
 use crate::error::Result;
-use crate::precision::LossScale;
+use crate::precision::{LossScale, Precision};
 use crate::step::StepLogs;
 use crate::{Activity, Progress, Tensors};
 
@@ -32,7 +32,11 @@ struct Mean {
 
 impl Engine {
     /// Starts the running phase's gradient for `batch`.
-    pub(crate) fn accumulator(&self, batch: &LocalBatch) -> Accumulator {
+    pub(crate) fn accumulator(&mut self, batch: &LocalBatch) -> Accumulator {
+        let first = &self.devices[0];
+        if let (Precision::MixedBf16, Some(kernels)) = (self.options.precision, &first.update_kernels) {
+            first.run_update(|| self.model.make_working_copies(kernels.as_ref()));
+        }
         let items = batch.global_items();
         let loss_scale = self.phases[self.phase].loss_scale;
         self.accumulator_expecting(batch, loss_scale.map_or(items, |scale| scale.expected_weight(items)))
@@ -93,7 +97,9 @@ impl Engine {
                 && matches!(&batch.rounds[..], [only] if only.len() == 1),
         };
         let widest_round = batch.rounds.iter().map(Vec::len).max().unwrap_or(0);
-        self.executor.accumulator(&self.model, phase, &self.devices[..], widest_round, scaling)
+        let accumulator =
+            self.executor.accumulator(&self.model, phase, &self.devices[..], widest_round, scaling);
+        accumulator.with_kernels(&self.devices[0].update_kernels)
     }
 
     fn reduce<T: Serialize + DeserializeOwned>(
@@ -105,8 +111,7 @@ impl Engine {
     ) -> Result<(Mean, T)> {
         let Accumulated { sums, weight: own_weight, scaling, buffers } = accumulator.finish(self.device());
         let parameters = 0..self.model.layout().parameters.len();
-        let has_gradient =
-            parameters.map(|index| sums.iter().any(|sum| sum.values[index].is_some())).collect();
+        let has_gradient = parameters.map(|index| sums.iter().any(|sum| sum.has(index))).collect();
         let own = Contribution { weight: own_weight, has_gradient, extra };
         let Contribution { weight: total_weight, has_gradient, extra } =
             self.mesh.merge(own, |a, b| Contribution {
@@ -121,7 +126,7 @@ impl Engine {
             self.call_sync(progress, |sync, ctx| sync.reduce(sums, ctx))?;
         let divisor = scaling.divisor();
         if weight > 0.0 && weight != divisor {
-            self.devices[0].run(|| tensors.update(|_, sum| sum.mul_scalar(divisor / weight)));
+            self.devices[0].run(|| tensors.scale(divisor / weight));
         }
         Ok((Mean { tensors, weight: total_weight, expected_weight: scaling.expected_weight, buffers }, extra))
     }
@@ -157,10 +162,8 @@ impl Engine {
     /// Adds the mean changes to the model's buffers, and returns the rest, which are the gradients.
     fn update_buffers(&mut self, Mean { mut tensors, buffers, .. }: Mean) -> Tensors {
         if let Some(mut buffers) = buffers {
-            for (buffer, change) in buffers.values.iter_mut().zip(&mut tensors.values) {
-                if let Some(change) = change.take_if(|_| buffer.is_some()) {
-                    *buffer = buffer.take().map(|value| value + change);
-                }
+            for index in Vec::from_iter(buffers.indices().filter(|&index| tensors.has(index))) {
+                buffers.add(index, tensors.take_at(index));
             }
             self.model.set_tensors(&buffers);
         }

@@ -15,7 +15,7 @@ impl Engine {
         let configure = || task.optimization(self.model.module(), plan);
         let optimization = guard_hook(|| "configure_optimizers".to_owned(), configure)?;
         let (layout, processor) = (self.model.layout(), &self.devices[0].processor);
-        self.phases = Phase::all(optimization, layout, plan, &|settings| processor.fused_adam(settings))?;
+        self.phases = Phase::all(optimization, layout, plan, processor.as_ref())?;
         if self.options.precision.compute_dtype() == FloatDType::F16 {
             self.phases.iter_mut().for_each(|phase| phase.loss_scale = Some(LossScale::INITIAL));
         }

@@ -1,15 +1,18 @@
 //! From gradients to new weights: clipping, the optimizer's step, and whatever the sync does after it.
 
+use burn::tensor::Tensor;
+
 use super::{Engine, RankState};
 use crate::error::Result;
+use crate::optim::Clip;
 use crate::options::ClipAlgorithm;
 use crate::seed::{self, Purpose};
 use crate::{Activity, Progress, Tensors};
 
 impl Engine {
     /// Updates the running phase's parameters. A collective.
-    pub(crate) fn update(&mut self, mut gradients: Tensors, progress: &Progress) -> Result<()> {
-        self.clip(&mut gradients)?;
+    pub(crate) fn update(&mut self, gradients: Tensors, progress: &Progress) -> Result<()> {
+        let clip = self.clip(&gradients)?;
         let updated: Vec<_> = gradients.indices().collect();
         let (options, first) = (&self.options, &self.devices[0]);
         // Every rank has the same seed, or the replicas would drift apart.
@@ -19,7 +22,7 @@ impl Engine {
         let (phase, model) = (&mut self.phases[self.phase], &mut self.model);
         first.run_update(|| {
             let _lock = rounding_seed.map(|_| seed::lock_generator());
-            phase.update(model, gradients, progress, rounding_seed);
+            phase.update(model, gradients, clip, progress, rounding_seed);
         });
         self.timeline.lap(Activity::Optimizer);
         self.call_sync(progress, |sync, ctx| sync.after_update(&updated, ctx))?;
@@ -29,26 +32,15 @@ impl Engine {
         Ok(())
     }
 
-    /// Clips on the device, by the norm of all gradients together. burn's own clipping takes each tensor's norm.
-    fn clip(&self, gradients: &mut Tensors) -> Result<()> {
-        let Some(limit) = self.options.gradient_clip_val else { return Ok(()) };
-        let first = &self.devices[0];
-        match self.options.gradient_clip_algorithm {
-            ClipAlgorithm::Value => {
-                first.run(|| gradients.update(|_, gradient| gradient.clamp(-limit, limit)))
-            }
-            ClipAlgorithm::Norm => {
-                let Some(norm) = self.norm(gradients)? else { return Ok(()) };
-                // PyTorch's guard against a norm of 0.
-                let factor = norm.add_scalar(1e-6).recip().mul_scalar(limit).clamp_max(1.0);
-                first.run(|| {
-                    gradients.update(|_, gradient| {
-                        let factor = factor.clone().to_device(&gradient.device());
-                        gradient * factor
-                    })
-                });
-            }
-        }
-        Ok(())
+    /// Clipping by norm takes that of all gradients together. burn's own clipping takes each tensor's norm.
+    fn clip(&self, gradients: &Tensors) -> Result<Option<Clip<Tensor<1>>>> {
+        let Some(limit) = self.options.gradient_clip_val else { return Ok(None) };
+        Ok(match self.options.gradient_clip_algorithm {
+            ClipAlgorithm::Value => Some(Clip::Clamp(limit)),
+            // With PyTorch's guard against a norm of 0.
+            ClipAlgorithm::Norm => self
+                .norm(gradients)?
+                .map(|norm| Clip::Multiply(norm.add_scalar(1e-6).recip().mul_scalar(limit).clamp_max(1.0))),
+        })
     }
 }

@@ -17,7 +17,7 @@ use super::layout::Layout;
 use super::norms::{self, Calls, Counter, Counters, Norm};
 use super::place::{DeviceOf, ParamInfo, param_infos, place};
 use crate::error::Result;
-use crate::precision::{recast, widen};
+use crate::precision::recast;
 use crate::weights::{Fingerprints, Load, Translation, has_cloned_statistics};
 
 /// Something in a module that can be frozen.
@@ -28,7 +28,7 @@ pub(crate) enum Freezable {
     Flag(usize),
 }
 
-type Reader<'a> = &'a mut dyn FnMut(usize, &dyn Fn() -> Tensor<1>);
+type Reader<'a> = &'a mut dyn FnMut(usize, &dyn Fn() -> BridgeTensor);
 type Change<'a> = &'a mut dyn FnMut(usize, BridgeTensor) -> BridgeTensor;
 
 pub(crate) trait AnyModule: Any + Send {
@@ -47,8 +47,9 @@ pub(crate) trait AnyModule: Any + Send {
     fn counting(self: Box<Self>, calls: BTreeMap<String, Arc<Calls>>) -> Box<dyn AnyModule>;
     fn updated_variances(&self) -> BTreeSet<String>;
     fn with_plain_variances(self: Box<Self>) -> Box<dyn AnyModule>;
-    /// Offers each slot's value, flattened.
-    fn read(&self, reader: Reader<'_>);
+    /// Offers each slot's value as it is stored, without autodiff.
+    fn read_stored(&self, reader: Reader<'_>);
+    /// Gives each slot's gradient, flattened.
     fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Tensor<1>));
     /// `change` sees and returns values without autodiff.
     fn rewritten(self: Box<Self>, wanted: &dyn Fn(usize) -> bool, change: Change<'_>) -> Box<dyn AnyModule>;
@@ -120,7 +121,7 @@ impl<M: Module + 'static> AnyModule for M {
         Box::new(norms::with_plain_variances(*self))
     }
 
-    fn read(&self, reader: Reader<'_>) {
+    fn read_stored(&self, reader: Reader<'_>) {
         self.visit(&mut Read { slot: 0, reader });
     }
 
@@ -165,8 +166,10 @@ impl<M: Module + 'static> AnyModule for M {
 }
 
 /// Evaluates `$body` with the constant `$d` equal to `$rank`.
-macro_rules! with_rank {
-    ($rank:expr, $d:ident => $body:expr) => { with_rank!($rank, $d => $body; 1 2 3 4 5 6 7 8) };
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __with_rank {
+    ($rank:expr, $d:ident => $body:expr) => { $crate::__with_rank!($rank, $d => $body; 1 2 3 4 5 6 7 8) };
     ($rank:expr, $d:ident => $body:expr; $($each:literal)*) => {
         match $rank {
             $($each => {
@@ -192,18 +195,18 @@ fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
 }
 
 pub(crate) fn flatten_any(tensor: BridgeTensor, rank: usize) -> Tensor<1> {
-    with_rank!(rank, D => flatten(Tensor::<D>::from_bridge(tensor)))
+    __with_rank!(rank, D => flatten(Tensor::<D>::from_bridge(tensor)))
 }
 
 pub(crate) fn unflatten(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
     if shape.len() == 1 {
         return flat.into_bridge();
     }
-    with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
+    __with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
 }
 
 pub(super) fn broadcast(one: Tensor<1>, shape: &[usize]) -> BridgeTensor {
-    with_rank!(shape.len(), D => one.expand(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
+    __with_rank!(shape.len(), D => one.expand(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
 }
 
 struct Read<'a> {
@@ -213,7 +216,7 @@ struct Read<'a> {
 
 impl ModuleVisitor for Read<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        (self.reader)(next(&mut self.slot), &|| widen(flatten(param.val().without_autodiff())));
+        (self.reader)(next(&mut self.slot), &|| param.val().without_autodiff().into_bridge());
     }
 }
 
@@ -230,7 +233,7 @@ impl ModuleVisitor for TakeGradients<'_> {
         if param.is_initialized()
             && let Some(gradient) = param.grad_remove(self.found)
         {
-            (self.sink)(slot, widen(flatten(gradient)));
+            (self.sink)(slot, flatten(gradient));
         }
     }
 }

@@ -7,6 +7,7 @@ mod layout;
 mod norms;
 mod place;
 mod tensors;
+mod working_copies;
 
 use std::any::Any;
 use std::collections::{BTreeSet, HashSet};
@@ -22,9 +23,11 @@ use norms::{Calls, Norm};
 use place::DeviceOf;
 pub(crate) use place::{ParamInfo, detach_to};
 pub use tensors::Tensors;
+use working_copies::WorkingCopies;
 
 use crate::error::{Result, refuse};
 use crate::pattern::matches;
+use crate::precision::{recast, widen};
 use crate::suggest::suggest;
 use crate::weights::Fingerprints;
 
@@ -39,6 +42,7 @@ pub(crate) struct Model {
     norms: Arc<OnceLock<Vec<Norm>>>,
     /// The layers that [`count_norm_calls`](Self::count_norm_calls) watches.
     counted: Vec<(Norm, Arc<Calls>)>,
+    working_copies: WorkingCopies,
 }
 
 impl Model {
@@ -53,6 +57,7 @@ impl Model {
             revision: 0,
             norms: Arc::default(),
             counted: Vec::new(),
+            working_copies: WorkingCopies::default(),
         }
     }
 
@@ -89,6 +94,7 @@ impl Model {
             revision: self.revision,
             norms: self.norms.clone(),
             counted: Vec::new(),
+            working_copies: WorkingCopies::default(),
         }
     }
 
@@ -99,7 +105,10 @@ impl Model {
 
     /// The same, computing in `dtype`.
     pub(crate) fn for_evaluation_in(&self, dtype: FloatDType) -> Self {
-        self.with(evaluation_copy_in(self.module(), dtype))
+        self.with(self.module().evaluation_copy().converted(&|slot, tensor| {
+            let copy = self.working_copies.get(self.layout.slots[slot]).filter(|_| dtype == FloatDType::BF16);
+            copy.map_or_else(|| recast(tensor, dtype), |copy| Tensor::from_bridge(copy.clone()))
+        }))
     }
 
     /// Puts a copy in training mode, with leaves of its own of which only the `owned` get gradients. Its
@@ -123,11 +132,13 @@ impl Model {
     }
 
     pub(crate) fn on(mut self, device: &Device) -> Self {
+        self.working_copies = WorkingCopies::default();
         self.module = Some(self.take().moved_to(device));
         self
     }
 
     pub(crate) fn place(&mut self, device_of: DeviceOf<'_>) {
+        self.working_copies = WorkingCopies::default();
         self.flush_buffers();
         self.module = Some(self.take().place(device_of));
     }
@@ -197,10 +208,10 @@ impl Model {
     /// Gives `take` one tensor at a time, so that a 16-bit model is never held whole in f32.
     pub(crate) fn read_each(&self, wanted: impl Fn(usize) -> bool, mut take: impl FnMut(usize, Tensor<1>)) {
         // Visiting sees batch-norm statistics one update late, until a copy brings them up to date.
-        self.module().evaluation_copy().read(&mut |slot, read| {
+        self.module().evaluation_copy().read_stored(&mut |slot, read| {
             let index = self.layout.slots[slot];
             if wanted(index) {
-                take(index, read());
+                take(index, widen(flatten_any(read(), self.layout.parameters[index].shape.len())));
             }
         });
     }
@@ -209,10 +220,10 @@ impl Model {
         // Otherwise a pending batch-norm update would overwrite the new statistics.
         self.flush_buffers();
         let (layout, unchanged) = (self.layout.clone(), self.omitted_and_equal_to(tensors));
-        let wanted = |index: usize| tensors.values[index].is_some() && !unchanged.contains(&index);
+        let wanted = |index: usize| tensors.has(index) && !unchanged.contains(&index);
         self.rewrite(&wanted, &mut |index, old| {
             let old = Tensor::<1>::from_bridge(old);
-            let new = tensors.values[index].clone().expect("only present values are wanted");
+            let new = tensors.at(index).cloned().expect("only present values are wanted");
             unflatten(new.to_device(&old.device()).cast(old.dtype()), &layout.parameters[index].shape)
         });
     }
@@ -224,7 +235,7 @@ impl Model {
         if !omitted.is_empty() {
             let current = self.tensors_at(|index| omitted.contains(&index));
             omitted.retain(|&index| {
-                let pair = current.values[index].clone().zip(tensors.values[index].clone());
+                let pair = current.values[index].clone().zip(tensors.at(index).cloned());
                 pair.is_some_and(|(old, new)| {
                     new.to_device(&old.device()).cast(old.dtype()).equal(old).all().into_scalar::<bool>()
                 })
@@ -264,6 +275,7 @@ impl Model {
                     Arc::make_mut(&mut self.base).remove(path);
                 }
             }
+            self.working_copies.set(index, None);
             let new = change(index, old);
             if parameters[index].paths.len() > 1 {
                 tied.push((index, new.clone()));

@@ -1,11 +1,12 @@
 //! Weights or gradients, apart from their model.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, FloatDType, Tensor};
 
 use super::{Layout, Parameter};
 use crate::error::{Result, refuse};
+use crate::optim::UpdateKernels;
 use crate::precision::widen;
 use crate::suggest::suggest;
 
@@ -15,28 +16,88 @@ use crate::suggest::suggest;
 #[doc(alias("gradients", "state_dict"))]
 pub struct Tensors {
     pub(crate) layout: Arc<Layout>,
+    /// With `deferred`, they may still have to be widened and scaled.
     pub(crate) values: Vec<Option<Tensor<1>>>,
+    deferred: Option<Deferred>,
     /// If these are one rank's shard of the gradients: for each parameter, whether another rank has it.
     pub(crate) is_remote: Option<Arc<[bool]>>,
 }
 
+/// What a fused optimizer does to the gradients in its own pass. It is done earlier only to those that are read.
+#[derive(Clone)]
+struct Deferred {
+    kernels: Arc<dyn UpdateKernels>,
+    scale: f64,
+    /// The results for those that have been read since the last change.
+    read: OnceLock<Box<[OnceLock<Tensor<1>>]>>,
+}
+
+impl Deferred {
+    fn apply(&self, tensor: Tensor<1>) -> Tensor<1> {
+        let tensor = if has_kernels(&tensor) { self.kernels.cast(tensor, FloatDType::F32) } else { tensor };
+        if self.scale == 1.0 { tensor } else { tensor.mul_scalar(self.scale) }
+    }
+}
+
+fn has_kernels(tensor: &Tensor<1>) -> bool {
+    matches!(tensor.dtype(), DType::F32 | DType::BF16)
+}
+
 impl Tensors {
     pub(crate) fn empty(layout: Arc<Layout>) -> Self {
-        Self { values: vec![None; layout.parameters.len()], layout, is_remote: None }
+        Self { values: vec![None; layout.parameters.len()], layout, deferred: None, is_remote: None }
+    }
+
+    /// Only while it is empty.
+    pub(crate) fn use_kernels(&mut self, kernels: Option<Arc<dyn UpdateKernels>>) {
+        self.deferred = kernels.map(|kernels| Deferred { kernels, scale: 1.0, read: OnceLock::new() });
+    }
+
+    pub(crate) fn kernels(&self) -> Option<Arc<dyn UpdateKernels>> {
+        self.deferred.as_ref().map(|deferred| deferred.kernels.clone())
+    }
+
+    pub(crate) fn has(&self, index: usize) -> bool {
+        self.values[index].is_some()
+    }
+
+    pub(crate) fn at(&self, index: usize) -> Option<&Tensor<1>> {
+        let stored = self.values[index].as_ref()?;
+        let is_needed = |deferred: &&Deferred| deferred.scale != 1.0 || stored.dtype() == DType::BF16;
+        let Some(deferred) = self.deferred.as_ref().filter(is_needed) else { return Some(stored) };
+        let read = deferred.read.get_or_init(|| vec![OnceLock::new(); self.values.len()].into());
+        Some(read[index].get_or_init(|| deferred.apply(stored.clone())))
+    }
+
+    /// Call it before storing a tensor.
+    fn apply_scale(&mut self) {
+        let Some(deferred) = &mut self.deferred else { return };
+        deferred.read.take();
+        if deferred.scale != 1.0 {
+            self.values
+                .iter_mut()
+                .for_each(|value| *value = value.take().map(|tensor| deferred.apply(tensor)));
+            deferred.scale = 1.0;
+        }
+    }
+
+    pub(crate) fn scale(&mut self, factor: f64) {
+        self.apply_scale();
+        match &mut self.deferred {
+            Some(deferred) => deferred.scale = factor,
+            None => self.update(|_, tensor| tensor.mul_scalar(factor)),
+        }
     }
 
     /// The tensors that are present, in the model's order.
     pub fn iter(&self) -> impl Iterator<Item = (&Parameter, &Tensor<1>)> {
-        self.layout
-            .parameters
-            .iter()
-            .zip(&self.values)
-            .filter_map(|(parameter, value)| Some((parameter, value.as_ref()?)))
+        let parameters = self.layout.parameters.iter().enumerate();
+        parameters.filter_map(|(index, parameter)| Some((parameter, self.at(index)?)))
     }
 
     /// The tensor of the parameter at `path`.
     pub fn get(&self, path: &str) -> Option<&Tensor<1>> {
-        self.values[self.layout.index_of(path)?].as_ref()
+        self.at(self.layout.index_of(path)?)
     }
 
     /// Sets the tensor of the parameter at `path`, on the device of the one that it replaces. In a rank's
@@ -51,26 +112,41 @@ impl Tensors {
         }
         if self.is_remote.as_ref().is_none_or(|is_remote| !is_remote[index]) {
             let device = self.values[index].as_ref().unwrap_or(&tensor).device();
-            self.values[index] = Some(tensor.without_autodiff().to_device(&device));
+            self.put(&[index], vec![widen(tensor.without_autodiff().to_device(&device))]);
         }
         Ok(())
     }
 
     /// Replaces each tensor by `change` of it, which must keep its length.
     pub fn update(&mut self, mut change: impl FnMut(&Parameter, Tensor<1>) -> Tensor<1>) {
-        for (parameter, value) in self.layout.parameters.iter().zip(&mut self.values) {
-            *value = value.take().map(|tensor| change(parameter, tensor));
+        self.apply_scale();
+        for index in 0..self.values.len() {
+            if self.has(index) {
+                let tensor = self.take_at(index);
+                self.values[index] = Some(change(&self.layout.parameters[index], tensor));
+            }
         }
     }
 
     /// Partial sums of the squares on `device`, in the model's order, unless there are no tensors. A shard
     /// has zeros for other ranks' parameters, so that the total does not depend on which rank owns which.
     pub(crate) fn squares(&self, device: &Device) -> Option<Tensor<1>> {
+        let has_only_known_types =
+            self.layout.parameters.iter().all(|parameter| parameter.dtype != DType::F64);
+        if let Some(Deferred { kernels, scale, .. }) = self.deferred.as_ref().filter(|_| has_only_known_types)
+        {
+            let of_tensor = |value: &Option<Tensor<1>>| match value {
+                Some(tensor) => Some(kernels.sum_of_squares(tensor.clone(), *scale)),
+                None => self.is_remote.as_ref().map(|_| 0.0),
+            };
+            let sums = Vec::from_iter(self.values.iter().filter_map(of_tensor));
+            return (!sums.is_empty()).then(|| Tensor::from_data(&sums[..], (device, DType::F32)));
+        }
         // Flex sums longer tensors in parallel, in an order that varies.
         const LONGEST_ORDERED_SUM: usize = 1 << 21;
         let mut sums = Vec::new();
-        for (parameter, value) in self.layout.parameters.iter().zip(&self.values) {
-            match value {
+        for (index, parameter) in self.layout.parameters.iter().enumerate() {
+            match self.at(index) {
                 Some(tensor) => {
                     let chunks = tensor.clone().split(LONGEST_ORDERED_SUM, 0).into_iter();
                     sums.extend(chunks.map(|chunk| chunk.square().sum().to_device(device)));
@@ -84,20 +160,35 @@ impl Tensors {
         (!sums.is_empty()).then(|| Tensor::cat(sums, 0))
     }
 
-    pub(crate) fn into_present(self) -> impl Iterator<Item = (usize, Tensor<1>)> {
-        self.values.into_iter().enumerate().filter_map(|(index, value)| Some((index, value?)))
+    pub(crate) fn into_present(mut self) -> impl Iterator<Item = (usize, Tensor<1>)> {
+        (0..self.values.len()).filter_map(move |index| self.has(index).then(|| (index, self.take_at(index))))
     }
 
     /// The parameters whose tensors are present.
     pub(crate) fn indices(&self) -> impl Iterator<Item = usize> {
-        (0..self.values.len()).filter(|&index| self.values[index].is_some())
+        (0..self.values.len()).filter(|&index| self.has(index))
+    }
+
+    /// Removes a tensor as it is stored, and gives the factor that it still lacks.
+    pub(crate) fn take_unscaled(&mut self, index: usize) -> (Tensor<1>, f64) {
+        let scale = self.deferred.as_mut().map_or(1.0, |deferred| {
+            deferred.read.take();
+            deferred.scale
+        });
+        (self.values[index].take().expect("the tensor is present"), scale)
+    }
+
+    pub(crate) fn take_at(&mut self, index: usize) -> Tensor<1> {
+        let (tensor, _) = self.take_unscaled(index);
+        self.deferred.iter().fold(tensor, |tensor, deferred| deferred.apply(tensor))
     }
 
     pub(crate) fn take(&mut self, indices: &[usize]) -> Vec<Tensor<1>> {
-        indices.iter().map(|&index| self.values[index].take().expect("the tensor is present")).collect()
+        indices.iter().map(|&index| self.take_at(index)).collect()
     }
 
     pub(crate) fn put(&mut self, indices: &[usize], tensors: Vec<Tensor<1>>) {
+        self.apply_scale();
         indices.iter().zip(tensors).for_each(|(&index, tensor)| self.values[index] = Some(tensor));
     }
 
@@ -141,10 +232,14 @@ impl Tensors {
     }
 
     pub(crate) fn add(&mut self, index: usize, tensor: Tensor<1>) {
+        self.apply_scale();
+        let kernels = self.deferred.as_ref().map(|it| &it.kernels).filter(|_| has_kernels(&tensor));
         let value = &mut self.values[index];
-        *value = Some(match value.take() {
-            Some(sum) => sum + tensor,
-            None => tensor,
+        *value = Some(match (value.take(), kernels) {
+            (Some(sum), Some(kernels)) => kernels.add(sum, tensor),
+            (None, Some(_)) => tensor,
+            (Some(sum), None) => sum + widen(tensor),
+            (None, None) => widen(tensor),
         });
     }
 

@@ -18,6 +18,7 @@
 //!
 //! A pattern names a parameter or a module above it by its path, and `*` stands for any characters.
 
+pub(crate) mod fused;
 mod phase;
 mod plateau;
 mod rule;
@@ -25,6 +26,7 @@ mod schedule;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::optim::Optimizer;
+pub(crate) use fused::{Clip, FusedOptimizer, SgdSettings, Update, UpdateKernels, Weight};
 pub(crate) use phase::{Phase, SavedPhase};
 pub use plateau::Plateau;
 pub use rule::AdamSettings;

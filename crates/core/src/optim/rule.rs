@@ -6,6 +6,8 @@ use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, AdamWConfig, DynOptimizer, Optimizer, SgdConfig};
 
+use super::{FusedOptimizer, SgdSettings, UpdateKernels};
+use crate::Processor;
 use crate::error::short_type_name;
 
 /// The settings of Adam or AdamW, for an accelerator with a fused update. The defaults are PyTorch's Adam.
@@ -28,19 +30,16 @@ impl Default for AdamSettings {
     }
 }
 
-/// Asks the accelerator for its fused Adam.
-pub(crate) type FusedAdam<'a> = &'a dyn Fn(&AdamSettings) -> Option<Arc<dyn DynOptimizer>>;
-
 #[derive(Clone)]
 pub(super) enum Rule {
-    Sgd { momentum: f64, nesterov: bool, decay: f64 },
+    Sgd(SgdSettings),
     Adam(AdamSettings),
     Custom { name: &'static str, optimizer: Arc<dyn DynOptimizer> },
 }
 
 impl Rule {
     pub(super) fn sgd() -> Self {
-        Self::Sgd { momentum: 0.0, nesterov: false, decay: 0.0 }
+        Self::Sgd(SgdSettings::default())
     }
 
     pub(super) fn adam() -> Self {
@@ -58,7 +57,7 @@ impl Rule {
     /// The name of burn's type, which checkpoints record.
     pub(super) fn name(&self) -> &'static str {
         match self {
-            Self::Sgd { .. } => "Sgd",
+            Self::Sgd(_) => "Sgd",
             Self::Adam(AdamSettings { is_decoupled: false, .. }) => "Adam",
             Self::Adam(AdamSettings { is_decoupled: true, .. }) => "AdamW",
             Self::Custom { name, .. } => name,
@@ -67,7 +66,7 @@ impl Rule {
 
     pub(super) fn settings(&self) -> String {
         match self {
-            Self::Sgd { momentum, nesterov, decay } => {
+            Self::Sgd(SgdSettings { momentum, nesterov, decay }) => {
                 format!("(momentum {momentum}, Nesterov {nesterov}, decay {decay})")
             }
             Self::Adam(AdamSettings { betas, epsilon, weight_decay, .. }) => {
@@ -78,13 +77,17 @@ impl Rule {
     }
 
     pub(super) fn set_momentum(&mut self, value: f64, is_nesterov: bool) -> Result<(), String> {
-        let Self::Sgd { momentum, nesterov, .. } = self else { return Err(self.lacks("momentum")) };
+        let Self::Sgd(SgdSettings { momentum, nesterov, .. }) = self else {
+            return Err(self.lacks("momentum"));
+        };
         (*momentum, *nesterov) = (below_one("momentum", value)?, is_nesterov);
         Ok(())
     }
 
     pub(super) fn set_weight_decay(&mut self, value: f64) -> Result<(), String> {
-        let (Self::Sgd { decay, .. } | Self::Adam(AdamSettings { weight_decay: decay, .. })) = self else {
+        let (Self::Sgd(SgdSettings { decay, .. }) | Self::Adam(AdamSettings { weight_decay: decay, .. })) =
+            self
+        else {
             return Err(self.lacks("weight_decay"));
         };
         *decay = not_negative("weight_decay", value)?;
@@ -112,15 +115,24 @@ impl Rule {
         }
     }
 
-    pub(super) fn build(&self, fused_adam: FusedAdam) -> Arc<dyn DynOptimizer> {
+    pub(super) fn fuse(&self, kernels: &dyn UpdateKernels) -> Option<Arc<dyn FusedOptimizer>> {
+        match self {
+            Self::Sgd(settings) => Some(kernels.sgd(settings)),
+            Self::Adam(settings) => Some(kernels.adam(settings)),
+            Self::Custom { .. } => None,
+        }
+    }
+
+    /// The `processor`'s own Adam, if it has one, and otherwise burn's optimizer.
+    pub(super) fn build(&self, processor: Option<&dyn Processor>) -> Arc<dyn DynOptimizer> {
         if let Self::Adam(settings) = self
-            && let Some(fused) = fused_adam(settings)
+            && let Some(fused) = processor.and_then(|processor| processor.fused_adam(settings))
         {
             return fused;
         }
         let penalty = |decay: f64| (decay > 0.0).then(|| WeightDecayConfig::new(decay as f32));
         match *self {
-            Self::Sgd { momentum, nesterov, decay } => {
+            Self::Sgd(SgdSettings { momentum, nesterov, decay }) => {
                 let momentum =
                     (momentum > 0.0).then_some(MomentumConfig { momentum, dampening: 0.0, nesterov });
                 Arc::new(SgdConfig::new().with_momentum(momentum).with_weight_decay(penalty(decay)).build())

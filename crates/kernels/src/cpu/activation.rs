@@ -4,10 +4,30 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use burn::tensor::Tensor;
 
-use crate::graph::{Input, Values, record};
-use crate::threads::{self, ELEMENTS_IN_TASK};
-use crate::uninit::UninitBuffer;
-use crate::vector::{exp, polynomial, vectorized};
+use super::elementwise::combine;
+use crate::graph::{Input, record};
+use crate::values::Values;
+use crate::vector::{exp, polynomial};
+
+/// It keeps its output for the backward pass, since the next layer usually keeps that too.
+pub(crate) fn relu<const D: usize>(x: &Tensor<D>) -> Option<Tensor<D>> {
+    let (input, shape) = (Input::new(x)?, x.dims());
+    // Unlike `max`, this keeps a NaN.
+    let output = combine(
+        [&input.values_in(input.order())],
+        #[inline(always)]
+        |[x]| if x <= 0.0 { 0.0 } else { x },
+    );
+    Some(record([input], (output.clone(), shape), move |gradient| [Some(relu_backward(&gradient, &output))]))
+}
+
+pub(super) fn relu_backward(gradient: &Values, output: &Values) -> Values {
+    combine(
+        [gradient, output],
+        #[inline(always)]
+        |[gradient, output]| if output <= 0.0 { 0.0 } else { gradient },
+    )
+}
 
 pub(crate) fn gelu<const D: usize>(x: &Tensor<D>) -> Option<Tensor<D>> {
     activate(
@@ -36,20 +56,19 @@ pub(crate) fn gelu_tanh<const D: usize>(x: &Tensor<D>) -> Option<Tensor<D>> {
 
 pub(crate) fn swiglu<const D: usize>(gate: &Tensor<D>, up: &Tensor<D>) -> Option<Tensor<D>> {
     let (inputs, shape) = ([Input::new(gate)?, Input::new(up)?], gate.dims());
-    let [gate, up] = inputs.each_ref().map(Input::values);
+    let [gate, up] = inputs.each_ref().map(|input| input.values_in(inputs[0].order()));
     let [wants_gate, wants_up] = inputs.each_ref().map(|input| input.wants_gradient);
     let output = times_silu(&up, &gate);
     let up = wants_gate.then_some(up);
     Some(record(inputs, (output, shape), move |gradient| {
-        let for_up = wants_up.then(|| times_silu(&gradient, &gate).into());
+        let for_up = wants_up.then(|| times_silu(&gradient, &gate));
         let for_gate = up.map(|up| {
-            multiply(
-                gradient,
-                [&gate, &up],
+            combine(
+                [&gradient, &gate, &up],
                 #[inline(always)]
-                |gate, up| {
+                |[gradient, gate, up]| {
                     let (value, slope) = sigmoid(gate);
-                    gate.mul_add(slope, value) * up
+                    gradient * (gate.mul_add(slope, value) * up)
                 },
             )
         });
@@ -57,11 +76,11 @@ pub(crate) fn swiglu<const D: usize>(gate: &Tensor<D>, up: &Tensor<D>) -> Option
     }))
 }
 
-fn times_silu(factors: &[f32], gate: &[f32]) -> Vec<f32> {
+fn times_silu(factors: &Values, gate: &Values) -> Values {
     combine(
         [factors, gate],
         #[inline(always)]
-        |factor, gate| gate * sigmoid(gate).0 * factor,
+        |[factor, gate]| gate * sigmoid(gate).0 * factor,
     )
 }
 
@@ -71,56 +90,19 @@ fn activate<const D: usize>(
     function: impl Fn(f32) -> (f32, f32) + Send + Sync + 'static,
 ) -> Option<Tensor<D>> {
     let (input, shape) = (Input::new(x)?, x.dims());
-    let x = input.values();
+    let x = input.values_in(input.order());
     let output = combine(
-        [&x, &x],
+        [&x],
         #[inline(always)]
-        |x, _| function(x).0,
+        |[x]| function(x).0,
     );
     Some(record([input], (output, shape), move |gradient| {
-        [Some(multiply(
-            gradient,
-            [&x, &x],
+        [Some(combine(
+            [&gradient, &x],
             #[inline(always)]
-            |x, _| function(x).1,
+            |[gradient, x]| gradient * function(x).1,
         ))]
     }))
-}
-
-/// `function` of each pair of elements.
-fn combine([left, right]: [&[f32]; 2], function: impl Fn(f32, f32) -> f32 + Sync) -> Vec<f32> {
-    let mut output = UninitBuffer::new(left.len());
-    let sources = left.chunks(ELEMENTS_IN_TASK).zip(right.chunks(ELEMENTS_IN_TASK));
-    threads::map(output.parts(ELEMENTS_IN_TASK).zip(sources), |_, (output, (left, right))| {
-        vectorized(
-            #[inline(always)]
-            || output.combined([left, right], &function),
-        );
-    });
-    output.into_vec()
-}
-
-/// Multiplies `gradient` in place by `factor` of each pair of elements.
-fn multiply(
-    mut gradient: Values,
-    [left, right]: [&[f32]; 2],
-    factor: impl Fn(f32, f32) -> f32 + Sync,
-) -> Values {
-    let sources = left.chunks(ELEMENTS_IN_TASK).zip(right.chunks(ELEMENTS_IN_TASK));
-    threads::map(
-        gradient.make_mut().chunks_mut(ELEMENTS_IN_TASK).zip(sources),
-        |_, (gradient, (left, right))| {
-            vectorized(
-                #[inline(always)]
-                || {
-                    for ((gradient, &left), &right) in gradient.iter_mut().zip(left).zip(right) {
-                        *gradient *= factor(left, right);
-                    }
-                },
-            );
-        },
-    );
-    gradient
 }
 
 /// Its value and its derivative.

@@ -1,17 +1,27 @@
-//! Attention. A task is one key and value head of one sequence, with the group of query heads that share it.
+//! Attention. A task is one head of one sequence.
+//!
+//! The scores exist for one block of queries at a time, and the backward pass computes them again. So the memory
+//! grows with the length, and not with its square.
 
 use std::ops::Range;
 
 use burn::tensor::{DType, Device, Tensor};
 
-use crate::graph::{Input, Values, record};
-use crate::matrix::{self, Matrix, Packed, Target};
+use super::DropoutMask;
+use crate::floats::Floats;
+use crate::graph::{Input, record};
+use crate::matrix::{Matrix, Microkernel, Packed, Store, Target, ranges, transpose};
+use crate::output::{Block, Output};
+use crate::scratch::Scratch;
+use crate::values::Values;
 use crate::vector::{self, vectorized};
 use crate::{ops, threads};
 
-/// Under a causal mask, each block of this many queries skips the keys after its last query. The size is a
-/// multiple of a tile's height and, up to AVX2, of its width.
-const BLOCK: usize = 48;
+/// The queries in a block: a multiple of a tile's height and, up to AVX2, of its width. Under a causal mask a block
+/// skips the keys after its last query, so a short sequence gains from small blocks.
+const SMALL_BLOCK: usize = 48;
+const LARGE_BLOCK: usize = 96;
+const LONGEST_WITH_SMALL_BLOCKS: usize = 256;
 /// burn's default for a masked score, which softmax turns into 0.
 const NEGLIGIBLE: f32 = -1e4;
 
@@ -19,13 +29,17 @@ pub(crate) fn attention([query, key, value]: [&Tensor<4>; 3], options: &ops::Att
     let (shape @ [sequences, length, heads, size], [_, keys, kv_heads, _]) = (query.dims(), key.dims());
     let inputs = [Input::new(query)?, Input::new(key)?, Input::new(value)?];
     let wanted = inputs.each_ref().map(|input| input.wants_gradient);
-    let dropout_mask = (options.dropout > 0.0).then(|| {
+    let dropout = (options.dropout > 0.0).then(|| {
+        if !options.draws_like_burn {
+            return Dropout::Hashed(DropoutMask::draw(options.dropout));
+        }
         let ones = Tensor::ones([sequences, heads, length, keys], (&Device::flex(), DType::F32));
-        Input::new(&options.drop_out(ones)).expect("it is f32 on Flex").values()
+        Dropout::Drawn(Input::new(&options.drop_out(ones)).expect("it is f32 on Flex").values())
     });
     let attention = Attention {
         projections: inputs.each_ref().map(Input::values),
-        dropout_mask,
+        microkernel: Microkernel::new(query.dtype()),
+        dropout,
         padding: options.padding.as_ref().map(|padding| padding.to_data().iter::<bool>().collect()),
         is_causal: options.is_causal,
         masked_score: options.masked_score.map(|score| score as f32),
@@ -37,18 +51,21 @@ pub(crate) fn attention([query, key, value]: [&Tensor<4>; 3], options: &ops::Att
         kv_heads,
         size,
     };
-    let (context, weights) = attention.forward(wanted.contains(&true));
-    Some(record(inputs, (context, shape), move |gradient| attention.backward(&gradient, weights, wanted)))
+    let context = attention.forward();
+    Some(record(inputs, (context, shape), move |gradient| attention.backward(gradient.floats(), wanted)))
 }
 
-/// A number for each pair of one head's queries and keys, with a row for each query.
-type Scores = Vec<f32>;
+enum Dropout {
+    Hashed(DropoutMask),
+    /// A factor for each weight.
+    Drawn(Values),
+}
 
 struct Attention {
     /// The queries, keys and values.
     projections: [Values; 3],
-    /// Dropout's factor for each weight.
-    dropout_mask: Option<Values>,
+    microkernel: Microkernel,
+    dropout: Option<Dropout>,
     padding: Option<Vec<bool>>,
     is_causal: bool,
     /// The score of a masked key. With `None` its weight is exactly 0.
@@ -63,33 +80,61 @@ struct Attention {
 }
 
 impl Attention {
-    /// The context, and for a backward pass each task's weights before dropout.
-    fn forward(&self, keeps_weights: bool) -> (Vec<f32>, Vec<Vec<Scores>>) {
-        let found = threads::map(0..self.sequences * self.kv_heads, |task, _| {
-            Group::new(self, task).forward(keeps_weights)
+    fn forward(&self) -> Values {
+        let mut context = self.output(self.length, self.projections[0].dtype());
+        threads::map(self.of_tasks(&mut context).into_iter(), |task, block| {
+            Head::new(self, task).forward(block)
         });
-        let (contexts, weights): (Vec<_>, _) = found.into_iter().unzip();
-        (matrix::join(&contexts, self.kv_heads, self.length), weights)
+        context.into()
     }
 
-    fn backward(
-        &self,
-        gradient: &[f32],
-        weights: Vec<Vec<Scores>>,
-        wanted: [bool; 3],
-    ) -> [Option<Values>; 3] {
-        let mut found = threads::map(weights.into_iter(), |task, weights| {
-            Group::new(self, task).backward(gradient, &weights, wanted)
-        });
-        [(0, self.length), (1, self.keys), (2, self.keys)].map(|(input, height)| {
-            let blocks = found.iter_mut().map(|task| task[input].take()).collect::<Option<Vec<_>>>()?;
-            Some(matrix::join(&blocks, self.kv_heads, height).into())
-        })
+    fn backward(&self, gradient: Floats, wanted: [bool; 3]) -> [Option<Values>; 3] {
+        // Each head finds its own share of the gradients of the keys and values. A group's are then summed in f32.
+        let (dtype, is_grouped) = (gradient.dtype(), self.heads > self.kv_heads);
+        let shares = (self.keys, if is_grouped { DType::F32 } else { dtype });
+        let kinds = [(self.length, dtype), shares, shares];
+        let mut found =
+            [0, 1, 2].map(|input| wanted[input].then(|| self.output(kinds[input].0, kinds[input].1)));
+        let mut blocks = found.each_mut().map(|output| Some(self.of_tasks(output.as_mut()?).into_iter()));
+        let tasks =
+            (0..self.sequences * self.heads).map(|_| blocks.each_mut().map(|blocks| blocks.as_mut()?.next()));
+        threads::map(tasks, |task, blocks| Head::new(self, task).backward(gradient, blocks));
+        drop(blocks);
+        let [for_query, for_key, for_value] = found.map(|output| output.map(Values::from));
+        let summed =
+            |shares: Values| if is_grouped { self.sum_groups(shares.floats(), dtype) } else { shares };
+        [for_query, for_key.map(summed), for_value.map(summed)]
     }
 
-    /// With a finite `masked_score`, a query that sees no key spreads its weight over the future too.
-    fn skips_future(&self) -> bool {
-        self.is_causal && self.masked_score.is_none_or(|score| self.padding.is_none() && score <= NEGLIGIBLE)
+    /// A `[sequences, rows, heads, size]` result.
+    fn output(&self, rows: usize, dtype: DType) -> Output {
+        Output::new(self.sequences * rows * self.heads * self.size, dtype)
+    }
+
+    fn of_tasks<'o>(&self, output: &'o mut Output) -> Vec<Block<'o>> {
+        let whole = output.matrix(self.heads * self.size);
+        let rows = whole.shape()[0] / self.sequences;
+        whole.rows(rows).flat_map(|sequence| sequence.columns(self.size)).collect()
+    }
+
+    fn sum_groups(&self, shares: Floats, dtype: DType) -> Values {
+        let (size, members) = (self.size, self.heads / self.kv_heads);
+        let (length, mut sums) =
+            (threads::ELEMENTS_IN_TASK.next_multiple_of(size), Output::new(shares.len() / members, dtype));
+        threads::map(sums.chunks(length), |task, block| {
+            let shares = shares.chunk(task, length * members).widened();
+            block.write(
+                #[inline(always)]
+                |sums| {
+                    for (sum, group) in sums.chunks_mut(size).zip(shares.chunks(members * size)) {
+                        for share in group.chunks(size) {
+                            vector::add(sum, share);
+                        }
+                    }
+                },
+            );
+        });
+        sums.into()
     }
 
     /// How many keys a causal mask leaves to a query.
@@ -97,193 +142,161 @@ impl Attention {
         (query + 1 + self.keys).saturating_sub(self.length)
     }
 
-    fn blocks(&self, count: usize) -> impl Iterator<Item = Range<usize>> {
-        let block = if self.skips_future() { BLOCK } else { count };
-        (0..count).step_by(block).map(move |first| first..count.min(first + block))
-    }
-
-    /// Blocks of queries, each with the number of keys that it can see.
+    /// Blocks of queries, each with the number of keys that it needs, which is at least one.
     fn query_blocks(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
-        self.blocks(self.length).map(|queries| {
-            let keys = if self.skips_future() { self.visible_keys(queries.end - 1) } else { self.keys };
+        // With a finite `masked_score`, a query that sees no key spreads its weight over the future too.
+        let skips_future = self.is_causal
+            && self.masked_score.is_none_or(|score| self.padding.is_none() && score <= NEGLIGIBLE);
+        let is_small = skips_future && self.length <= LONGEST_WITH_SMALL_BLOCKS;
+        ranges(self.length, if is_small { SMALL_BLOCK } else { LARGE_BLOCK }).map(move |queries| {
+            let keys = if skips_future { self.visible_keys(queries.end - 1).max(1) } else { self.keys };
             (queries, keys)
         })
     }
-
-    /// Adds the product of each query's row with each key's to `scores`. The keys' rows are packed as columns.
-    fn add_scores(&self, of_queries: Matrix, of_keys: &Packed, scores: &mut [f32]) {
-        for (queries, keys) in self.query_blocks() {
-            let target = Target::new(&mut scores[queries.start * self.keys..], self.keys).columns(0..keys);
-            of_keys.add_product(of_queries.rows(queries), target);
-        }
-    }
-
-    /// Gives each query the keys' rows, weighted by `scores`. `sums` has columns for each head of a group.
-    fn sum_over_keys(&self, scores: &[f32], of_keys: &Packed, sums: &mut [f32], member: usize) {
-        let (width, features) = (sums.len() / self.length, member * self.size..(member + 1) * self.size);
-        for (queries, keys) in self.query_blocks() {
-            let target = Target::new(&mut sums[queries.start * width..], width).columns(features.clone());
-            of_keys.add_product(Matrix::new(scores, self.keys).columns(0..keys).rows(queries), target);
-        }
-    }
-
-    /// Gives each key the queries' rows, weighted by `scores`.
-    fn sum_over_queries(&self, scores: &[f32], of_queries: Matrix, sums: &mut [f32]) {
-        let of_queries = Packed::new(of_queries);
-        for keys in self.blocks(self.keys) {
-            let first =
-                if self.skips_future() { (keys.start + self.length).saturating_sub(self.keys) } else { 0 };
-            let target = Target::new(&mut sums[keys.start * self.size..], self.size);
-            let weights = Matrix::new(scores, self.keys).rows(first..self.length).transposed();
-            of_queries.add_product_from(first, weights.rows(keys), target);
-        }
-    }
 }
 
-/// One task: a key and value head, and its `members`, the query heads that share it.
-struct Group<'a> {
+struct Head<'a> {
     all: &'a Attention,
     sequence: usize,
-    kv_head: usize,
-    members: usize,
+    head: usize,
+    query: Matrix<'a>,
+    key: Matrix<'a>,
+    value: Matrix<'a>,
     padding: Option<&'a [bool]>,
 }
 
-impl<'a> Group<'a> {
+impl<'a> Head<'a> {
     fn new(all: &'a Attention, task: usize) -> Self {
-        let (sequence, kv_head) = (task / all.kv_heads, task % all.kv_heads);
-        let padding = all.padding.as_ref().map(|padding| &padding[sequence * all.keys..][..all.keys]);
-        Self { all, sequence, kv_head, members: all.heads / all.kv_heads, padding }
-    }
-
-    fn forward(&self, keeps_weights: bool) -> (Vec<f32>, Vec<Scores>) {
-        let (all @ Attention { length, keys, size, .. }, [query, key, value]) =
-            (self.all, &self.all.projections);
-        let (key, value) = (Packed::new(self.shared(key).transposed()), Packed::new(self.shared(value)));
-        let (mut context, mut saved) = (vec![0.0; length * self.members * size], Vec::new());
-        for member in 0..self.members {
-            let mut weights = vec![0.0; length * keys];
-            all.add_scores(self.of_member(query, member), &key, &mut weights);
-            vectorized(
-                #[inline(always)]
-                || self.softmax(&mut weights),
-            );
-            all.sum_over_keys(
-                self.dropped(&weights, member).as_deref().unwrap_or(&weights),
-                &value,
-                &mut context,
-                member,
-            );
-            saved.extend(keeps_weights.then_some(weights));
-        }
-        (context, saved)
-    }
-
-    fn backward(&self, gradient: &[f32], weights: &[Scores], wanted: [bool; 3]) -> [Option<Vec<f32>>; 3] {
-        let (all @ Attention { length, keys, size, .. }, [query, key, value]) =
-            (self.all, &self.all.projections);
-        let [wants_query, wants_key, wants_value] = wanted;
-        let mut for_query = wants_query.then(|| vec![0.0; length * self.members * size]);
-        let [mut for_key, mut for_value] =
-            [wants_key, wants_value].map(|wants| wants.then(|| vec![0.0; keys * size]));
-        let key = wants_query.then(|| Packed::new(self.shared(key)));
-        let value = (wants_query || wants_key).then(|| Packed::new(self.shared(value).transposed()));
-        for (member, weights) in weights.iter().enumerate() {
-            let gradient = self.of_member(gradient, member);
-            if let Some(for_value) = &mut for_value {
-                all.sum_over_queries(
-                    self.dropped(weights, member).as_deref().unwrap_or(weights),
-                    gradient,
-                    for_value,
-                );
-            }
-            let Some(value) = &value else { continue };
-            let mut for_scores = vec![0.0; length * keys];
-            all.add_scores(gradient, value, &mut for_scores);
-            vectorized(
-                #[inline(always)]
-                || self.softmax_backward(weights, &mut for_scores, member),
-            );
-            if let (Some(key), Some(for_query)) = (&key, &mut for_query) {
-                all.sum_over_keys(&for_scores, key, for_query, member);
-            }
-            if let Some(for_key) = &mut for_key {
-                all.sum_over_queries(&for_scores, self.of_member(query, member), for_key);
-            }
-        }
-        [for_query, for_key, for_value]
-    }
-
-    /// One member's rows of a tensor that is shaped like the queries.
-    fn of_member<'v>(&self, values: &'v [f32], member: usize) -> Matrix<'v> {
-        self.head(values, [self.all.length, self.all.heads], self.kv_head * self.members + member)
-    }
-
-    /// The group's rows of the keys or the values.
-    fn shared<'v>(&self, values: &'v [f32]) -> Matrix<'v> {
-        self.head(values, [self.all.keys, self.all.kv_heads], self.kv_head)
-    }
-
-    fn head<'v>(&self, values: &'v [f32], [rows, heads]: [usize; 2], head: usize) -> Matrix<'v> {
-        let (size, width) = (self.all.size, heads * self.all.size);
-        Matrix::new(&values[self.sequence * rows * width..][..rows * width], width)
-            .columns(head * size..(head + 1) * size)
-    }
-
-    fn dropout_mask(&self, member: usize) -> Option<&[f32]> {
-        let (head, pairs) = (self.kv_head * self.members + member, self.all.length * self.all.keys);
-        Some(&self.all.dropout_mask.as_ref()?[(self.sequence * self.all.heads + head) * pairs..][..pairs])
-    }
-
-    fn dropped(&self, weights: &[f32], member: usize) -> Option<Scores> {
-        Some(
-            weights
-                .iter()
-                .zip(self.dropout_mask(member)?)
-                .map(|(weight, dropout_mask)| weight * dropout_mask)
-                .collect(),
-        )
-    }
-
-    /// Scales and masks the scores, and turns them into weights.
-    #[inline(always)]
-    fn softmax(&self, scores: &mut [f32]) {
-        let all = self.all;
-        let leading_padding = self.padding.map_or(0, |padding| padding.iter().take_while(|&&it| it).count());
-        for (queries, keys) in all.query_blocks() {
-            for query in queries {
-                let row = &mut scores[query * all.keys..][..keys];
-                let sees_no_key =
-                    leading_padding >= if all.is_causal { all.visible_keys(query) } else { all.keys };
-                if sees_no_key && all.masked_score.is_none() {
-                    row.fill(0.0);
-                    continue;
-                }
-                vector::scale(row, all.scale);
-                self.apply_mask(query, row, all.masked_score.unwrap_or(f32::NEG_INFINITY));
-                vector::softmax(row, 1.0);
-            }
+        let (sequence, head, [query, key, value]) = (task / all.heads, task % all.heads, &all.projections);
+        let kv_head = head / (all.heads / all.kv_heads);
+        let shared = |values: &'a Values| {
+            of_head(values.floats(), [all.keys, all.kv_heads, all.size], sequence, kv_head)
+        };
+        Self {
+            all,
+            sequence,
+            head,
+            query: of_head(query.floats(), [all.length, all.heads, all.size], sequence, head),
+            key: shared(key),
+            value: shared(value),
+            padding: all.padding.as_ref().map(|padding| &padding[sequence * all.keys..][..all.keys]),
         }
     }
 
-    /// Turns the gradient of the weights after dropout into that of the scores.
-    #[inline(always)]
-    fn softmax_backward(&self, weights: &[f32], scores: &mut [f32], member: usize) {
-        let scale = self.all.scale;
-        if let Some(dropout_mask) = self.dropout_mask(member) {
-            vector::multiply(scores, dropout_mask);
-        }
+    fn forward(&self, mut context: Block) {
+        let Attention { microkernel, size, .. } = *self.all;
+        let (key_columns, value) = (microkernel.pack(self.key.transposed()), microkernel.pack(self.value));
+        let mut weights = Scratch::new(LARGE_BLOCK * self.all.keys);
         for (queries, keys) in self.all.query_blocks() {
-            for query in queries {
-                let seen = query * self.all.keys..query * self.all.keys + keys;
-                let (weights, row) = (&weights[seen.clone()], &mut scores[seen]);
-                let mean = vector::dot(row, weights);
-                for (gradient, weight) in row.iter_mut().zip(weights) {
-                    *gradient = (*gradient - mean) * weight * scale;
-                }
-                self.apply_mask(query, row, 0.0);
-            }
+            let weights = &mut weights[..queries.len() * keys];
+            self.find_weights(&key_columns, queries.clone(), weights);
+            self.drop_out(queries.clone(), weights);
+            context.split_off(0, queries.len()).write(|context| {
+                value.multiply(Matrix::new(&*weights, keys), Store::Replace, Target::new(context, size));
+            });
         }
+    }
+
+    fn backward(&self, gradient: Floats, [mut for_query, for_key, for_value]: [Option<Block>; 3]) {
+        let all @ &Attention { microkernel, length, heads, size, .. } = self.all;
+        let gradient = of_head(gradient, [length, heads, size], self.sequence, self.head);
+        let (key_columns, key) =
+            (microkernel.pack(self.key.transposed()), for_query.as_ref().map(|_| microkernel.pack(self.key)));
+        let value_columns =
+            (for_query.is_some() || for_key.is_some()).then(|| microkernel.pack(self.value.transposed()));
+        // These are transposed, so that the scores are a right factor, which is cheaper to pack.
+        let [mut key_sums, mut value_sums] =
+            [&for_key, &for_value].map(|block| block.as_ref().map(|_| Scratch::zeros(size * all.keys)));
+        let add_over_queries = |sums: &mut Option<Scratch>, rows: Matrix, scores: Matrix| {
+            if let Some(sums) = sums {
+                let target = Target::new(sums, all.keys).columns(0..scores.shape()[1]);
+                microkernel.multiply(rows.transposed(), scores, Store::Add, target);
+            }
+        };
+        let [mut weights, mut for_scores] = [(); 2].map(|()| Scratch::new(LARGE_BLOCK * all.keys));
+        for (queries, keys) in all.query_blocks() {
+            let [weights, for_scores] =
+                [&mut weights, &mut for_scores].map(|it| &mut it[..queries.len() * keys]);
+            let gradient = gradient.rows(queries.clone());
+            self.find_weights(&key_columns, queries.clone(), weights);
+            if let Some(value_columns) = &value_columns {
+                value_columns.multiply(gradient, Store::Replace, Target::new(for_scores, keys));
+                self.drop_out(queries.clone(), for_scores);
+                self.softmax_backward(queries.clone(), weights, for_scores);
+                let for_scores = Matrix::new(&*for_scores, keys);
+                add_over_queries(&mut key_sums, self.query.rows(queries.clone()), for_scores);
+                if let (Some(key), Some(for_query)) = (&key, &mut for_query) {
+                    let block = for_query.split_off(0, queries.len());
+                    block.write(|rows| key.multiply(for_scores, Store::Replace, Target::new(rows, size)));
+                }
+            }
+            self.drop_out(queries, weights);
+            add_over_queries(&mut value_sums, gradient, Matrix::new(&*weights, keys));
+        }
+        for (block, sums) in [for_key.zip(key_sums), for_value.zip(value_sums)].into_iter().flatten() {
+            block.write(|rows| transpose(&sums, all.keys, rows));
+        }
+    }
+
+    /// Fills a row of `weights` for each query, with the softmax of its scaled and masked scores.
+    fn find_weights(&self, key_columns: &Packed, queries: Range<usize>, weights: &mut [f32]) {
+        let (all, keys) = (self.all, weights.len() / queries.len());
+        key_columns.multiply(self.query.rows(queries.clone()), Store::Replace, Target::new(weights, keys));
+        let leading_padding = self.padding.map_or(0, |padding| padding.iter().take_while(|&&it| it).count());
+        vectorized(
+            #[inline(always)]
+            || {
+                for (query, row) in queries.zip(weights.chunks_mut(keys)) {
+                    let sees_no_key =
+                        leading_padding >= if all.is_causal { all.visible_keys(query) } else { all.keys };
+                    if sees_no_key && all.masked_score.is_none() {
+                        row.fill(0.0);
+                        continue;
+                    }
+                    vector::scale(row, all.scale);
+                    self.apply_mask(query, row, all.masked_score.unwrap_or(f32::NEG_INFINITY));
+                    vector::softmax(row, 1.0);
+                }
+            },
+        );
+    }
+
+    /// Turns the gradient of the weights into that of the scores.
+    fn softmax_backward(&self, queries: Range<usize>, weights: &[f32], gradient: &mut [f32]) {
+        let (scale, keys) = (self.all.scale, weights.len() / queries.len());
+        vectorized(
+            #[inline(always)]
+            || {
+                for (query, (row, weights)) in
+                    queries.zip(gradient.chunks_mut(keys).zip(weights.chunks(keys)))
+                {
+                    let mean = vector::dot(row, weights);
+                    for (gradient, weight) in row.iter_mut().zip(weights) {
+                        *gradient = (*gradient - mean) * weight * scale;
+                    }
+                    self.apply_mask(query, row, 0.0);
+                }
+            },
+        );
+    }
+
+    fn drop_out(&self, queries: Range<usize>, rows: &mut [f32]) {
+        let (all, keys) = (self.all, rows.len() / queries.len());
+        let Some(dropout) = &all.dropout else { return };
+        let first = (self.sequence * all.heads + self.head) * all.length + queries.start;
+        vectorized(
+            #[inline(always)]
+            || {
+                for (index, row) in (first..).zip(rows.chunks_mut(keys)) {
+                    match dropout {
+                        Dropout::Hashed(mask) => mask.apply_to_row(index, row),
+                        Dropout::Drawn(factors) => {
+                            vector::multiply(row, &factors.floats().chunk(index, all.keys).widened())
+                        }
+                    }
+                }
+            },
+        );
     }
 
     #[inline(always)]
@@ -297,4 +310,10 @@ impl<'a> Group<'a> {
             }
         }
     }
+}
+
+/// One head's rows of one sequence.
+fn of_head(values: Floats, [rows, heads, size]: [usize; 3], sequence: usize, head: usize) -> Matrix {
+    Matrix::new(values.chunk(sequence, rows * heads * size), heads * size)
+        .columns(head * size..(head + 1) * size)
 }

@@ -2,11 +2,11 @@
 
 use burn::tensor::Tensor;
 
-use crate::graph::{Input, Values, record};
+use super::sums::sum_of_rows;
+use crate::graph::{Input, record};
 use crate::matrix::{Matrix, product};
 use crate::ops::Factor;
-use crate::threads;
-use crate::vector::{self, vectorized};
+use crate::values::Values;
 
 pub(crate) fn linear<const D: usize>(
     x: &Tensor<D>,
@@ -18,20 +18,18 @@ pub(crate) fn linear<const D: usize>(
     let inputs = [Input::new(x)?, Input::new(&factor.stored)?, Input::bias(bias, to)?];
     let (x, weight) = (inputs[0].values(), FactorValues::new(factor, &inputs[1]));
     let [wants_x, wants_weight, wants_bias] = inputs.each_ref().map(|input| input.wants_gradient);
-    let output = product(Matrix::new(&x, from), weight.matrix(), &inputs[2].values());
+    let (bias, dtype) = (bias.map(|_| inputs[2].values().to_vec()), x.dtype());
+    let output = product(Matrix::new(x.floats(), from), weight.matrix(), bias.as_deref(), dtype);
     // The input is saved only for the weight's gradient, and the weight only for the input's.
     let (x, weight) = (wants_weight.then_some(x), wants_x.then_some(weight));
-    Some(record(inputs, (output, shape), move |rows| {
-        let gradient = Matrix::new(&rows, to);
-        let for_weight = |x: Values| match is_transposed {
-            true => product(gradient.transposed(), Matrix::new(&x, from), &[]),
-            false => product(Matrix::new(&x, from).transposed(), gradient, &[]),
-        };
-        [
-            weight.map(|weight| product(gradient, weight.matrix().transposed(), &[]).into()),
-            x.map(|x| for_weight(x).into()),
-            wants_bias.then(|| sum_of_rows(&rows, to).into()),
-        ]
+    Some(record(inputs, (output.into(), shape), move |rows| {
+        let gradient = Matrix::new(rows.floats(), to);
+        let for_weight = x.map(|x| match (Matrix::new(x.floats(), from), is_transposed) {
+            (x, true) => product(gradient.transposed(), x, None, dtype).into(),
+            (x, false) => product(x.transposed(), gradient, None, dtype).into(),
+        });
+        let for_x = weight.map(|weight| product(gradient, weight.matrix().transposed(), None, dtype).into());
+        [for_x, for_weight, wants_bias.then(|| Values::rounded(sum_of_rows(rows.floats(), to), dtype))]
     }))
 }
 
@@ -52,24 +50,8 @@ impl FactorValues {
     /// `[inputs, outputs]`.
     pub(super) fn matrix(&self) -> Matrix<'_> {
         match self.is_by_column {
-            true => Matrix::new(&self.values, self.shape[0]).transposed(),
-            false => Matrix::new(&self.values, self.shape[1]),
+            true => Matrix::new(self.values.floats(), self.shape[0]).transposed(),
+            false => Matrix::new(self.values.floats(), self.shape[1]),
         }
     }
-}
-
-fn sum_of_rows(rows: &[f32], width: usize) -> Vec<f32> {
-    let rows_in_task = (4 * threads::ELEMENTS_IN_TASK / width).max(64);
-    vector::total(threads::map(rows.chunks(rows_in_task * width), |_, rows| {
-        let mut sums = vec![0.0; width];
-        vectorized(
-            #[inline(always)]
-            || {
-                for row in rows.chunks(width) {
-                    vector::add(&mut sums, row);
-                }
-            },
-        );
-        sums
-    }))
 }

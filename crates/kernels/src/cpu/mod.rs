@@ -1,4 +1,4 @@
-//! The kernels for f32 on Flex, with their backward passes.
+//! The kernels for f32 and bf16 on Flex, with their backward passes.
 //!
 //! Each takes shapes that its caller has checked, and returns `None` for tensors that [`Input`](crate::graph::Input)
 //! does not take.
@@ -8,18 +8,23 @@ mod attention;
 mod batch_norm;
 mod convolution;
 mod cross_entropy;
+mod dropout;
+mod elementwise;
+mod embedding;
 mod linear;
 mod norm;
-mod planes;
 mod pooling;
 mod rotary;
+mod sums;
 mod windows;
 
-pub(crate) use activation::{gelu, gelu_tanh, swiglu};
+pub(crate) use activation::{gelu, gelu_tanh, relu, swiglu};
 pub(crate) use attention::attention;
-pub(crate) use batch_norm::batch_norm;
+pub(crate) use batch_norm::{Epilogue, batch_norm};
 pub(crate) use convolution::conv2d;
 pub(crate) use cross_entropy::linear_cross_entropy;
+pub(crate) use dropout::{DropoutMask, dropout};
+pub(crate) use embedding::embedding;
 pub(crate) use linear::linear;
 pub(crate) use norm::{Norm, norm};
 pub(crate) use pooling::max_pool2d;

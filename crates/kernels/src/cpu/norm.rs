@@ -1,11 +1,13 @@
 //! Layer normalization and RMS normalization, which differ only in whether the mean is taken away.
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
+use crate::floats::Floats;
 use crate::graph::{Input, record};
+use crate::output::{Output, optional_chunks, write_optional};
 use crate::threads;
-use crate::uninit::{Part, UninitBuffer, optional_parts};
-use crate::vector::{self, dot, sum, vectorized};
+use crate::values::Values;
+use crate::vector::{self, dot, sum};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Norm {
@@ -22,51 +24,61 @@ pub(crate) fn norm<const D: usize>(
     let ([width], shape) = (weight.dims(), x.dims());
     let inputs = [Input::new(x)?, Input::new(weight)?, Input::bias(bias, width)?];
     let [x, weight, bias] = inputs.each_ref().map(Input::values);
-    let [wants_x, wants_weight, wants_bias] = inputs.each_ref().map(|input| input.wants_gradient);
-    let task = (threads::ELEMENTS_IN_TASK / width).max(32) * width;
-
-    let mut output = UninitBuffer::new(x.len());
-    threads::map(output.parts(task).zip(x.chunks(task)), |_, (output, x)| {
-        let (weight, bias) = (&*weight, &*bias);
-        vectorized(
-            #[inline(always)]
-            || {
-                for (output, x) in output.zeroed().chunks_mut(width).zip(x.chunks(width)) {
-                    norm.normalize(output, x);
-                    for ((output, weight), bias) in output.iter_mut().zip(weight).zip(bias) {
-                        *output = *output * weight + bias;
-                    }
-                }
-            },
-        );
-    });
-    Some(record(inputs, (output.into_vec(), shape), move |gradient| {
-        let mut for_x = wants_x.then(|| UninitBuffer::new(x.len()));
-        let parts = optional_parts(&mut for_x, task, x.len().div_ceil(task));
-        let sums = threads::map(
-            parts.zip(gradient.chunks(task)).zip(x.chunks(task)),
-            |_, ((for_x, gradient), x)| {
-                let [mut for_weight, mut for_bias] =
-                    [wants_weight, wants_bias].map(|wants| wants.then(|| vec![0.0; width]));
-                let found = [for_x.map(Part::zeroed), for_weight.as_deref_mut(), for_bias.as_deref_mut()];
-                vectorized(
-                    #[inline(always)]
-                    || norm.backward(found, gradient, x, &weight),
-                );
-                (for_weight, for_bias)
-            },
-        );
-        let (for_weight, for_bias) = sums.into_iter().unzip();
-        [
-            for_x.map(UninitBuffer::into_vec),
-            vector::optional_total(for_weight),
-            vector::optional_total(for_bias),
-        ]
-        .map(|found| found.map(Into::into))
+    let (weight, wanted) = (weight.to_vec(), inputs.each_ref().map(|input| input.wants_gradient));
+    let output = norm.forward(x.floats(), &weight, &bias.to_vec());
+    Some(record(inputs, (output, shape), move |gradient| {
+        norm.backward(gradient.floats(), x.floats(), &weight, wanted)
     }))
 }
 
+fn elements_in_task(width: usize) -> usize {
+    (threads::ELEMENTS_IN_TASK / width).max(32) * width
+}
+
 impl Norm {
+    fn forward(self, x: Floats, weight: &[f32], bias: &[f32]) -> Values {
+        let (width, mut output) = (weight.len(), Output::new(x.len(), x.dtype()));
+        let length = elements_in_task(width);
+        threads::map(output.chunks(length), |task, block| {
+            let x = x.chunk(task, length).widened();
+            block.write(
+                #[inline(always)]
+                |output| {
+                    for (output, x) in output.chunks_mut(width).zip(x.chunks(width)) {
+                        self.normalize(output, x);
+                        for ((output, weight), bias) in output.iter_mut().zip(weight).zip(bias) {
+                            *output = *output * weight + bias;
+                        }
+                    }
+                },
+            );
+        });
+        output.into()
+    }
+
+    fn backward(self, gradient: Floats, x: Floats, weight: &[f32], wanted: [bool; 3]) -> [Option<Values>; 3] {
+        let ([wants_x, wants_weight, wants_bias], length) = (wanted, elements_in_task(weight.len()));
+        let mut for_x = wants_x.then(|| Output::new(x.len(), x.dtype()));
+        let sums =
+            threads::map(optional_chunks(&mut for_x, length, x.len().div_ceil(length)), |task, for_x| {
+                let [gradient, x] = [gradient, x].map(|values| values.chunk(task, length).widened());
+                let [mut for_weight, mut for_bias] =
+                    [wants_weight, wants_bias].map(|wants| wants.then(|| vec![0.0; weight.len()]));
+                write_optional(
+                    for_x,
+                    #[inline(always)]
+                    |for_x| {
+                        let found = [for_x, for_weight.as_deref_mut(), for_bias.as_deref_mut()];
+                        self.backward_rows(found, &gradient, &x, weight);
+                    },
+                );
+                (for_weight, for_bias)
+            });
+        let (for_weight, for_bias) = sums.into_iter().unzip();
+        let total = |sums| Some(Values::rounded(vector::optional_total(sums)?, DType::F32));
+        [for_x.map(Into::into), total(for_weight), total(for_bias)]
+    }
+
     #[inline(always)]
     fn mean(self, row: &[f32]) -> f32 {
         if self.is_centered { sum(row) / row.len() as f32 } else { 0.0 }
@@ -86,7 +98,7 @@ impl Norm {
 
     /// Fills in the wanted gradients of the input, the weight and the bias. Normalizing again is cheaper than keeping.
     #[inline(always)]
-    fn backward(self, found: [Option<&mut [f32]>; 3], gradient: &[f32], x: &[f32], weight: &[f32]) {
+    fn backward_rows(self, found: [Option<&mut [f32]>; 3], gradient: &[f32], x: &[f32], weight: &[f32]) {
         let ([mut for_x, mut for_weight, mut for_bias], width) = (found, weight.len());
         let mut normal = vec![0.0; width];
         for (row, (gradient, x)) in gradient.chunks(width).zip(x.chunks(width)).enumerate() {

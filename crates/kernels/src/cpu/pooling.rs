@@ -1,85 +1,109 @@
-//! Max pooling over images.
-
-use std::hint::select_unpredictable;
+//! Max pooling over images, with the channels last.
 
 use burn::tensor::Tensor;
 
-use super::windows::Axis;
+use super::windows::{Axis, Windows};
+use crate::floats::Floats;
 use crate::graph::{Input, record};
-use crate::threads;
-use crate::uninit::UninitBuffer;
+use crate::matrix::ranges;
+use crate::output::Output;
+use crate::threads::{self, ELEMENTS_IN_TASK};
+use crate::values::{Order, Values};
 
-/// Also returns `None` if a window holds only padding.
-pub(crate) fn max_pool2d(x: &Tensor<4>, [down, across]: [Axis; 2]) -> Option<Tensor<4>> {
-    let (input, [images, channels, height, width]) = (Input::new(x)?, x.dims());
-    let (x, windows, taps) = (input.values(), windows(down, across)?, down.taps * across.taps);
-    let (plane, pooled) = (height * width, down.output * across.output);
-    let planes = threads::ELEMENTS_IN_TASK.div_ceil(plane);
-
-    let (mut output, mut places) =
-        (UninitBuffer::new(images * channels * pooled), UninitBuffer::new(images * channels * pooled));
-    let tasks =
-        output.parts(planes * pooled).zip(places.parts(planes * pooled)).zip(x.chunks(planes * plane));
-    threads::map(tasks, |_, ((output, places), x)| {
-        let results = output.zeroed().chunks_mut(pooled).zip(places.zeroed().chunks_mut(pooled));
-        for ((output, places), x) in results.zip(x.chunks(plane)) {
-            // The usual windows get a loop that is unrolled.
-            match taps {
-                4 => pool(x, windows.as_chunks::<4>().0.iter().map(|window| &window[..]), output, places),
-                9 => pool(x, windows.as_chunks::<9>().0.iter().map(|window| &window[..]), output, places),
-                _ => pool(x, windows.chunks_exact(taps), output, places),
-            }
-        }
-    });
-    let (places, shape) = (places.into_vec(), [images, channels, down.output, across.output]);
-    Some(record([input], (output.into_vec(), shape), move |gradient| {
-        let mut for_x = UninitBuffer::<f32>::new(images * channels * plane);
-        let tasks = for_x
-            .parts(planes * plane)
-            .zip(gradient.chunks(planes * pooled))
-            .zip(places.chunks(planes * pooled));
-        threads::map(tasks, |_, ((for_x, gradient), places)| {
-            let sources = gradient.chunks(pooled).zip(places.chunks(pooled));
-            for (for_x, (gradient, places)) in for_x.zeroed().chunks_mut(plane).zip(sources) {
-                places.iter().zip(gradient).for_each(|(&place, gradient)| for_x[place as usize] += gradient);
-            }
-        });
-        [Some(for_x.into_vec().into())]
+/// Also returns `None` if a window holds only padding, or is too large for its taps to be counted in 16 bits.
+pub(crate) fn max_pool2d(x: &Tensor<4>, axes @ [down, across]: [Axis; 2]) -> Option<Tensor<4>> {
+    let (input, [images, channels, ..], windows) = (Input::new(x)?, x.dims(), Windows::new(axes));
+    if !windows.all_see_a_pixel() || u16::try_from(windows.taps()).is_err() {
+        return None;
+    }
+    let pooling = Pooling { windows, images, channels };
+    let (output, chosen) = pooling.forward(input.values_in(Order::ChannelsLast).floats());
+    let shape = [images, channels, down.output, across.output];
+    Some(record([input], (output, shape), move |gradient| {
+        [Some(pooling.backward(gradient.floats(), &chosen))]
     }))
 }
 
-/// The places in a channel that each window reads. One that overlaps the padding repeats its last.
-fn windows(down: Axis, across: Axis) -> Option<Vec<u32>> {
-    let reads = |axis: Axis, window: usize| {
-        let read = move |tap: usize| (window * axis.stride + tap * axis.dilation).checked_sub(axis.before);
-        (0..axis.taps).filter_map(read).filter(move |&index| index < axis.input)
-    };
-    let mut places = Vec::new();
-    for (row, column) in (0..down.output).flat_map(|row| (0..across.output).map(move |column| (row, column)))
-    {
-        let start = places.len();
-        for place in reads(down, row).flat_map(|y| reads(across, column).map(move |x| y * across.input + x)) {
-            places.push(u32::try_from(place).ok()?);
-        }
-        places.resize(start + down.taps * across.taps, *places[start..].last()?);
-    }
-    Some(places)
+struct Pooling {
+    windows: Windows,
+    images: usize,
+    channels: usize,
 }
 
-/// Finds the first place of each window's largest value, or that of a NaN.
+impl Pooling {
+    /// Also gives the tap that each value comes from: the first with the largest value, or with a NaN.
+    fn forward(&self, x: Floats) -> (Values, Vec<u16>) {
+        let (windows, channels, count) =
+            (&self.windows, self.channels, self.images * self.windows.in_image());
+        let (mut output, mut chosen) = (Output::new(count * channels, x.dtype()), vec![0; count * channels]);
+        let in_task =
+            ELEMENTS_IN_TASK.div_ceil(channels * windows.taps()).next_multiple_of(windows.across.output);
+        let blocks = output.chunks(in_task * channels).zip(chosen.chunks_mut(in_task * channels));
+        threads::map(blocks.zip(ranges(count, in_task)), |_, ((block, chosen), range)| {
+            let pixels = windows.pixels_of(range.clone());
+            let x = x.slice(pixels.start * channels..pixels.end * channels).widened();
+            block.write(
+                #[inline(always)]
+                |output| {
+                    let results = output.chunks_mut(channels).zip(chosen.chunks_mut(channels));
+                    for (window, (output, chosen)) in windows.iter(range).zip(results) {
+                        output.fill(f32::NEG_INFINITY);
+                        chosen.fill(window.first_tap() as u16);
+                        window.for_each_tap(
+                            #[inline(always)]
+                            |tap, pixel| {
+                                take_larger(
+                                    output,
+                                    chosen,
+                                    &x[(pixel - pixels.start) * channels..],
+                                    tap as u16,
+                                )
+                            },
+                        );
+                    }
+                },
+            );
+        });
+        (Values::from(output).in_order(Order::ChannelsLast), chosen)
+    }
+
+    fn backward(&self, gradient: Floats, chosen: &[u16]) -> Values {
+        let (windows, channels) = (&self.windows, self.channels);
+        let images = ELEMENTS_IN_TASK.div_ceil(windows.pixels_in_image() * channels);
+        let [from, to] = [windows.pixels_in_image(), windows.in_image()].map(|pixels| pixels * channels);
+        let mut for_x = Output::new(self.images * from, gradient.dtype());
+        threads::map(for_x.chunks(images * from).zip(chosen.chunks(images * to)), |task, (block, chosen)| {
+            let gradient = gradient.chunk(task, images * to).widened();
+            block.write(
+                #[inline(always)]
+                |for_x| {
+                    let results = gradient.chunks(channels).zip(chosen.chunks(channels));
+                    for (window, (gradient, chosen)) in windows.iter(0..results.len()).zip(results) {
+                        window.for_each_tap(
+                            #[inline(always)]
+                            |tap, pixel| {
+                                let sums = &mut for_x[pixel * channels..][..channels];
+                                for ((sum, &gradient), &chosen) in sums.iter_mut().zip(gradient).zip(chosen) {
+                                    *sum += if chosen == tap as u16 { gradient } else { 0.0 };
+                                }
+                            },
+                        );
+                    }
+                },
+            );
+        });
+        Values::from(for_x).in_order(Order::ChannelsLast)
+    }
+}
+
+/// It has no conditional store, which the compiler would turn into a masked one, and AMD's are slow.
 #[inline(always)]
-fn pool<'a>(x: &[f32], windows: impl Iterator<Item = &'a [u32]>, output: &mut [f32], places: &mut [u32]) {
-    let has_nan = x.iter().fold(false, |has_nan, value| has_nan | value.is_nan());
-    for ((output, best), window) in output.iter_mut().zip(places).zip(windows) {
-        let (mut place, mut most) = (window[0], x[window[0] as usize]);
-        for &other in &window[1..] {
-            let value = x[other as usize];
-            place = select_unpredictable(value > most, other, place);
-            most = if most > value { most } else { value };
-        }
-        (*output, *best) = (most, place);
-        if has_nan && let Some(&place) = window.iter().find(|&&place| x[place as usize].is_nan()) {
-            (*output, *best) = (f32::NAN, place);
-        }
+fn take_larger(largest: &mut [f32], chosen: &mut [u16], values: &[f32], tap: u16) {
+    for ((largest, chosen), &value) in largest.iter_mut().zip(chosen).zip(values) {
+        let is_better = (value > *largest) | value.is_nan() & !largest.is_nan();
+        // The taps come in rising order.
+        *chosen = (*chosen).max(if is_better { tap } else { 0 });
+        let larger = if value > *largest { value } else { *largest };
+        *largest = f32::from_bits(larger.to_bits() | if value.is_nan() { u32::MAX } else { 0 });
     }
 }

@@ -2,10 +2,11 @@
 
 use burn::tensor::Tensor;
 
+use crate::floats::Floats;
 use crate::graph::{Input, record};
+use crate::output::Output;
 use crate::threads::{self, ELEMENTS_IN_TASK};
-use crate::uninit::UninitBuffer;
-use crate::vector::vectorized;
+use crate::values::Values;
 
 /// A sine and a cosine cost far more than the light work that [`ELEMENTS_IN_TASK`] counts.
 const POSITIONS_IN_TASK: usize = 64;
@@ -23,8 +24,8 @@ pub(crate) fn rotary_embedding(x: &Tensor<4>, frequencies: &[f32]) -> Option<Ten
         }
     });
     let rotation = Rotation { table, length, heads, size };
-    let output = rotation.apply(&input.values(), 1.0);
-    Some(record([input], (output, shape), move |gradient| [Some(rotation.apply(&gradient, -1.0).into())]))
+    let output = rotation.apply(input.values().floats(), 1.0);
+    Some(record([input], (output, shape), move |gradient| [Some(rotation.apply(gradient.floats(), -1.0))]))
 }
 
 struct Rotation {
@@ -37,15 +38,16 @@ struct Rotation {
 
 impl Rotation {
     /// A `direction` of -1 gives the inverse, which is also the transpose.
-    fn apply(&self, x: &[f32], direction: f32) -> Vec<f32> {
+    fn apply(&self, x: Floats, direction: f32) -> Values {
         let Self { length, heads, size, .. } = *self;
         let (width, half) = (heads * size, size / 2);
-        let (tokens, mut output) = (ELEMENTS_IN_TASK.div_ceil(width), UninitBuffer::new(x.len()));
-        threads::map(output.parts(tokens * width).zip(x.chunks(tokens * width)), |task, (output, x)| {
-            let rows = output.zeroed().chunks_mut(width).zip(x.chunks(width));
-            vectorized(
+        let (tokens, mut output) = (ELEMENTS_IN_TASK.div_ceil(width), Output::new(x.len(), x.dtype()));
+        threads::map(output.chunks(tokens * width), |task, block| {
+            let x = x.chunk(task, tokens * width).widened();
+            block.write(
                 #[inline(always)]
-                || {
+                |output| {
+                    let rows = output.chunks_mut(width).zip(x.chunks(width));
                     for (token, (output, x)) in (task * tokens..).zip(rows) {
                         let (sines, cosines) = self.table[token % length * size..][..size].split_at(half);
                         for (output, x) in output.chunks_mut(size).zip(x.chunks(size)) {
@@ -62,6 +64,6 @@ impl Rotation {
                 },
             );
         });
-        output.into_vec()
+        output.into()
     }
 }

@@ -1,9 +1,17 @@
 //! Activation layers.
 
-use burn::nn::{Gelu, SwiGlu};
+use burn::nn::{Gelu, Relu, SwiGlu};
 use burn::tensor::Tensor;
 
 use crate::{Tuned, ops};
+
+impl<const D: usize> Tuned<Tensor<D>> for Relu {
+    type Output = Tensor<D>;
+
+    fn tuned(&self, input: Tensor<D>) -> Tensor<D> {
+        ops::relu(input)
+    }
+}
 
 impl<const D: usize> Tuned<Tensor<D>> for Gelu {
     type Output = Tensor<D>;

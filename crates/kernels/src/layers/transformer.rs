@@ -54,8 +54,14 @@ impl Tuned<Sequences> for MultiHeadAttention {
         let [query, key, value] = [&self.query, &self.key, &self.value]
             .map(|layer| layer.tuned(x.clone()).reshape([sequences, length, self.n_heads, self.d_k]));
         let dropout = if self.dropout.training.is_enabled() { self.dropout.prob } else { 0.0 };
-        let options =
-            Attention { is_causal, padding, dropout, scale: None, masked_score: Some(self.min_float) };
+        let options = Attention {
+            is_causal,
+            padding,
+            dropout,
+            scale: None,
+            masked_score: Some(self.min_float),
+            draws_like_burn: true,
+        };
         self.output.tuned(ops::attention(query, key, value, options).reshape(shape))
     }
 }
@@ -67,6 +73,7 @@ impl<const D: usize> Tuned<Tensor<D>> for PositionWiseFeedForward {
         let inner = self.linear_inner.tuned(input);
         let active = match &self.activation {
             Activation::Gelu(gelu) => gelu.tuned(inner),
+            Activation::Relu(relu) => relu.tuned(inner),
             Activation::SwiGlu(swiglu) => swiglu.tuned(inner),
             other => other.forward(inner),
         };

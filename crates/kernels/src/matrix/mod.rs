@@ -1,60 +1,87 @@
 //! The matrix product under every other kernel.
 //!
-//! A general library packs both factors in each call. Here the right one is packed once and shared, and the rows
-//! of the others may lie anywhere, which is what lets a convolution run without unfolding its input.
+//! It has the structure of BLIS: [blocks](blocked) that fit the caches, [packed](pack) for a [microkernel]. Either
+//! factor may be transposed or bf16, since packing takes care of both.
 
-mod packed;
-mod tiles;
+mod band;
+mod blocked;
+mod microkernel;
+mod pack;
+mod peak;
+#[cfg(test)]
+mod tests;
+mod transpose;
 mod view;
 
-pub(crate) use packed::Packed;
-pub(crate) use view::{Matrix, Target};
+use band::HEIGHT;
+pub(crate) use blocked::{Packed, Store, Target};
+use burn::tensor::DType;
+pub(crate) use microkernel::Microkernel;
+pub use peak::peak_gflops;
+pub(crate) use transpose::transpose;
+use view::grid;
+pub(crate) use view::{Matrix, ranges};
 
+use crate::output::{Output, Written};
 use crate::threads;
-use crate::uninit::UninitBuffer;
 
 /// With fewer multiplications, waking another thread takes longer than the task.
 const LEAST_IN_TASK: usize = 1 << 19;
-/// Each task reads all of the right factor, so it should be tall, but its result should stay in the cache.
-const MOST_ROWS_IN_TASK: usize = 192;
+/// A task passes over its result once for each block of the depth, so that should stay in the L3 cache.
+const LARGEST_TASK: [usize; 2] = [1056, 2048];
+/// Packing an element takes about as long as this many multiplications, and reading one in place a third of that.
+const PACKING_COST: usize = 12;
 
-/// `left × right`, plus `bias` in each row. `bias` may be empty.
-pub(crate) fn product(left: Matrix, right: Matrix, bias: &[f32]) -> Vec<f32> {
-    let ([rows, depth], [_, width], right) = (left.shape(), right.shape(), Packed::new(right));
-    let height = rows_in_task(rows, depth * width);
-    let mut output = UninitBuffer::new(rows * width);
-    threads::map(output.parts(height * width), |task, part| {
-        let left = left.rows(task * height..task * height + part.len() / width);
-        right.write_product(left, bias, part);
+/// `left × right` in `dtype`, plus `bias` in each row, on all threads.
+pub(crate) fn product(left: Matrix, right: Matrix, bias: Option<&[f32]>, dtype: DType) -> Written {
+    let (microkernel, shape @ [height, width]) =
+        (microkernel_for(left, right), [left.shape()[0], right.shape()[1]]);
+    let (mut output, task) = (Output::new(height * width, dtype), microkernel.task_shape(left, right));
+    let blocks = Vec::from_iter(output.matrix(width).rows(task[0]).flat_map(|rows| rows.columns(task[1])));
+    threads::map(blocks.into_iter().zip(grid(shape, task)), |_, (block, [rows, columns])| {
+        let bias = bias.map(|bias| &bias[columns.clone()]);
+        microkernel.write(left.rows(rows), right.columns(columns), bias, block);
     });
-    output.into_vec()
+    output.finish()
 }
 
-/// Joins a grid of blocks that has `across` of them in each of its rows. Every block is `height` rows tall.
-pub(crate) fn join(blocks: &[Vec<f32>], across: usize, height: usize) -> Vec<f32> {
-    let widths: Vec<_> = blocks[..across].iter().map(|block| block.len() / height).collect();
-    let width = widths.iter().sum();
-    let rows_in_task = threads::ELEMENTS_IN_TASK.div_ceil(width);
-    let mut whole = UninitBuffer::new(blocks.len() / across * height * width);
-    threads::map(whole.parts(rows_in_task * width), |task, part| {
-        let rows = (task * rows_in_task..).take(part.len() / width);
-        part.concatenated(rows.flat_map(|row| {
-            let (blocks, row) = (&blocks[row / height * across..], row % height);
-            blocks.iter().zip(&widths).map(move |(block, &width)| &block[row * width..][..width])
-        }));
+/// Adds `left × right` to `target`, on all threads.
+pub(crate) fn add_product(left: Matrix, right: Matrix, target: Target) {
+    let microkernel = microkernel_for(left, right);
+    let (shape, task) = ([left.shape()[0], right.shape()[1]], microkernel.task_shape(left, right));
+    threads::map(target.blocks(task).into_iter().zip(grid(shape, task)), |_, (target, [rows, columns])| {
+        microkernel.multiply(left.rows(rows), right.columns(columns), Store::Add, target);
     });
-    whole.into_vec()
 }
 
-/// How many rows make a task, so that all threads get equally many tasks. A row takes `multiplications`.
-pub(crate) fn rows_in_task(rows: usize, multiplications: usize) -> usize {
-    let tasks = rows.div_ceil(MOST_ROWS_IN_TASK).next_multiple_of(threads::available());
-    rows.div_ceil(tasks).max(LEAST_IN_TASK / multiplications).next_multiple_of(tiles::HEIGHT)
+/// If one factor is bf16, the other may be rounded to it.
+fn microkernel_for(left: Matrix, right: Matrix) -> Microkernel {
+    Microkernel::new(if left.values.dtype() == DType::BF16 { DType::BF16 } else { right.values.dtype() })
 }
 
-/// For small matrices: it reads one column at a time.
-pub(crate) fn transpose(rows: &[f32], width: usize) -> Vec<f32> {
-    let mut columns = Vec::with_capacity(rows.len());
-    (0..width).for_each(|column| columns.extend(rows[column..].iter().step_by(width)));
-    columns
+/// At most about `most` rows for each task, so that all threads get equally many tasks.
+pub(crate) fn rows_in_task(rows: usize, most: usize) -> usize {
+    rows.div_ceil(rows.div_ceil(most).next_multiple_of(threads::available())).next_multiple_of(HEIGHT)
+}
+
+impl Microkernel {
+    /// The rows and columns of a task with which the threads should finish soonest. Each packs its own factors.
+    fn task_shape(self, left: Matrix, right: Matrix) -> [usize; 2] {
+        let ([height, depth], [_, width]) = (left.shape(), right.shape());
+        let threads = threads::available().min(height * depth * width / LEAST_IN_TASK).max(1);
+        let [least_down, least_across] = [height.div_ceil(LARGEST_TASK[0]), width.div_ceil(LARGEST_TASK[1])];
+        let shapes = (least_down..least_down + threads).map(|down| {
+            let across = (down * least_across).next_multiple_of(threads) / down;
+            [
+                height.div_ceil(down).next_multiple_of(HEIGHT),
+                width.div_ceil(across).next_multiple_of(self.width),
+            ]
+        });
+        let left_cost = if self.rows_in_place(left).is_some() { PACKING_COST / 3 } else { PACKING_COST };
+        let time = |&[rows, columns]: &[usize; 2]| {
+            let turns = (height.div_ceil(rows) * width.div_ceil(columns)).div_ceil(threads);
+            turns * (rows * columns + left_cost * rows + PACKING_COST * columns)
+        };
+        shapes.min_by_key(time).expect("there is a thread")
+    }
 }

@@ -8,6 +8,11 @@ use super::accumulator;
 use crate::cpu;
 use crate::graph::is_on_flex;
 
+/// `max(x, 0)`. After a convolution, its backward pass is several times as fast as that of burn's.
+pub fn relu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
+    cpu::relu(&x).unwrap_or_else(|| activation::relu(x))
+}
+
 /// GELU in its exact form, `x · Φ(x)`.
 pub fn gelu<const D: usize>(x: Tensor<D>) -> Tensor<D> {
     if is_on_flex(&x) {

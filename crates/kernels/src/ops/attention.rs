@@ -1,9 +1,9 @@
 //! Scaled dot-product attention.
 
 use burn::tensor::activation::softmax;
-use burn::tensor::{Bool, Distribution, Tensor};
+use burn::tensor::{Bool, Tensor};
 
-use super::accumulator;
+use super::{accumulator, dropout};
 use crate::cpu;
 
 /// The settings of [`attention`]. By default every query sees every key.
@@ -16,6 +16,8 @@ pub struct Attention {
     pub(crate) scale: Option<f64>,
     /// burn's layer gives masked keys a finite score, so a query that sees no key weighs all of them alike.
     pub(crate) masked_score: Option<f64>,
+    /// Whether dropout makes the draws that burn's layer makes. The kernel must then keep the whole mask.
+    pub(crate) draws_like_burn: bool,
 }
 
 impl Attention {
@@ -30,7 +32,7 @@ impl Attention {
         Self { padding: Some(mask), ..self }
     }
 
-    /// Drops each weight with this probability, if the device has autodiff.
+    /// Applies [`dropout`](super::dropout()) to the weights.
     ///
     /// # Panics
     /// If it is not at least 0 and below 1.
@@ -52,11 +54,9 @@ impl Attention {
         self.scale.unwrap_or_else(|| (size as f64).sqrt().recip())
     }
 
-    /// Applies dropout with the same draws as burn's layer makes.
     pub(crate) fn drop_out(&self, weights: Tensor<4>) -> Tensor<4> {
-        let keep = 1.0 - self.dropout;
-        let kept = weights.random_like(Distribution::Bernoulli(keep));
-        weights * kept * keep.recip()
+        let apply = if self.draws_like_burn { dropout::like_burn } else { dropout::always };
+        apply(weights, self.dropout)
     }
 }
 
@@ -84,6 +84,7 @@ pub fn attention(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, mut options
     if ![&query, &key, &value].into_iter().any(Tensor::is_autodiff) {
         options.dropout = 0.0;
     }
+    let [key, value] = [key, value].map(|tensor| tensor.cast(query.dtype()));
     cpu::attention([&query, &key, &value], &options).unwrap_or_else(|| portable(query, key, value, &options))
 }
 
@@ -101,7 +102,7 @@ fn portable(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: &Attent
     let expand = |mask: Tensor<4, Bool>| mask.expand([batch, 1, length, keys]);
     let hidden = future.into_iter().chain(padding).reduce(|one, other| expand(one).bool_or(expand(other)));
 
-    let products = query.swap_dims(1, 2).reshape(grouped(size)).matmul(key.cast(dtype).permute([0, 2, 3, 1]));
+    let products = query.swap_dims(1, 2).reshape(grouped(size)).matmul(key.permute([0, 2, 3, 1]));
     let mut scores = products.reshape(by_head(keys)).cast(accumulator(dtype)) * options.scale_for(size);
     if let Some(hidden) = &hidden {
         // A row of infinities would give NaN.
@@ -111,8 +112,7 @@ fn portable(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: &Attent
     if options.dropout > 0.0 {
         weights = options.drop_out(weights);
     }
-    let mut context =
-        weights.reshape(grouped(keys)).matmul(value.cast(dtype).swap_dims(1, 2)).reshape(by_head(size));
+    let mut context = weights.reshape(grouped(keys)).matmul(value.swap_dims(1, 2)).reshape(by_head(size));
     let may_see_no_key = options.padding.is_some() || length > keys;
     if let Some(hidden) = hidden.filter(|_| may_see_no_key && options.masked_score.is_none()) {
         context = context.mask_fill(hidden.all_dim(3), 0.0);

@@ -1,10 +1,11 @@
 //! Convolution over images.
 
 use burn::tensor::ops::ConvOptions;
-use burn::tensor::{Tensor, module};
+use burn::tensor::{DType, Tensor, module};
 
 use super::{check_bias, convert};
 use crate::cpu;
+use crate::graph::is_on_flex;
 
 /// Convolves `[batch, channels, height, width]` images with a `[filters, channels / groups, rows, columns]` weight.
 #[track_caller]
@@ -28,6 +29,10 @@ pub fn conv2d(
         )
     };
     let (weight, bias) = (convert(weight, x.dtype()), bias.map(|bias| convert(bias, x.dtype())));
+    // Flex sums the weight's gradient of f16 in f16, which loses several percent over a large image.
+    if x.dtype() == DType::F16 && is_on_flex(&x) {
+        return conv2d(x.cast(DType::F32), weight, bias, options).cast(DType::F16);
+    }
     cpu::conv2d(&x, &weight, bias.as_ref(), axes, groups)
         .unwrap_or_else(|| module::conv2d(x, weight, bias, options))
 }

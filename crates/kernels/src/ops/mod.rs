@@ -9,7 +9,7 @@
 //! assert_eq!(ops::gelu(ops::linear(x, weight, None)).dims(), [2, 5, 3]);
 //! ```
 //!
-//! Each has a tuned kernel for f32 on the CPU, which computes no gradient for a frozen input. On other devices, in
+//! Each has a tuned kernel for f32 and bf16 on the CPU, which computes no gradient for a frozen input. On other devices, in
 //! other types and under activation checkpointing, each is composed of burn's operations. A result has the type of
 //! the first argument, and weights are converted to it. With 16 bits, statistics, softmax and losses are in f32.
 //!
@@ -20,17 +20,21 @@ mod attention;
 mod batch_norm;
 mod convolution;
 mod cross_entropy;
+mod dropout;
+mod embedding;
 mod linear;
 mod norm;
 mod rotary;
 mod weight;
 
-pub use activation::{gelu, gelu_tanh, swiglu};
+pub use activation::{gelu, gelu_tanh, relu, swiglu};
 pub use attention::{Attention, attention};
-pub use batch_norm::{Statistics, batch_norm, batch_norm_with};
+pub use batch_norm::{Statistics, batch_norm, batch_norm_relu, batch_norm_with};
 use burn::tensor::{DType, Tensor};
 pub use convolution::conv2d;
 pub use cross_entropy::{CrossEntropy, TargetLoss, linear_cross_entropy};
+pub use dropout::dropout;
+pub use embedding::embedding;
 pub use linear::linear;
 pub use norm::{layer_norm, rms_norm};
 pub use rotary::rotary_embedding;

@@ -1,13 +1,12 @@
 //! Attention.
 
-use burn::nn::DropoutConfig;
 use burn::prelude::*;
 use burn::tensor::DType;
 use burn::tensor::activation::softmax;
 use fulmen_kernels::ops::{self, Attention};
 use proptest::prelude::*;
 
-use crate::harness::{Comparison, assert_close, case, cases, device, floats, noise};
+use crate::harness::{Comparison, PLAIN, assert_close, case, cases, device, floats, noise};
 
 proptest! {
     #![proptest_config(cases(64))]
@@ -44,7 +43,7 @@ proptest! {
                 let hidden = Tensor::<4, Bool>::from_data(TensorData::new(hidden.collect(), [batch, 1, length, keys]), &device);
                 let scores = query.swap_dims(1, 2).matmul(key.transpose()) * scale.unwrap_or((size as f64).powf(-0.5));
                 let weights = softmax(scores.mask_fill(hidden.clone(), -1e9), 3).mask_fill(hidden, 0.0);
-                DropoutConfig::new(dropout).init().forward(weights).matmul(value).swap_dims(1, 2)
+                ops::dropout(weights, dropout).matmul(value).swap_dims(1, 2)
             },
         }
         .check(case);
@@ -66,4 +65,21 @@ fn the_softmax_of_16_bit_scores_is_in_f32() {
             "the lighter key's weight",
         );
     }
+}
+
+/// Long enough for the large blocks of queries, and for the keys to be more than one block of a product's depth.
+#[test]
+fn a_long_sequence_is_summed_in_blocks() {
+    Comparison {
+        inputs: &|it| [2, 1, 1].map(|heads| it.next([1, 610, heads, 5])),
+        op: &|[query, key, value]| {
+            ops::attention(query, key, value, Attention::default().causal().scale(1.0))
+        },
+        reference: &|[query, key, value]| {
+            let future = Tensor::<2, Bool>::tril_mask([610, 610], 0, &query.device()).unsqueeze();
+            let scores = query.swap_dims(1, 2).matmul(key.permute([0, 2, 3, 1])).mask_fill(future, -1e9);
+            softmax(scores, 3).matmul(value.swap_dims(1, 2)).swap_dims(1, 2)
+        },
+    }
+    .check(PLAIN);
 }

@@ -40,6 +40,13 @@ pub(crate) fn noise<const D: usize>(shape: [usize; D], salt: usize) -> Tensor<D>
     Tensor::from_data(TensorData::new(values, shape), &device())
 }
 
+/// The same values in the layout that the convolution gives.
+pub(crate) fn channels_last(x: Tensor<4>) -> Tensor<4> {
+    let permuted = x.permute([0, 2, 3, 1]);
+    let shape = permuted.dims();
+    permuted.flatten::<1>(0, 3).reshape(shape).permute([0, 3, 1, 2])
+}
+
 /// Noise that is transposed, reversed and a part of a larger buffer, if it `is_strided`.
 pub(crate) fn input<const D: usize>(shape: [usize; D], is_strided: bool) -> Tensor<D> {
     laid_out(shape, is_strided, |shape| noise(shape, 1))
@@ -90,6 +97,8 @@ pub(crate) struct Case {
     pub(crate) frozen: u8,
     pub(crate) is_strided: bool,
 }
+
+pub(crate) const PLAIN: Case = Case { frozen: 0, is_strided: false };
 
 pub(crate) fn case() -> impl Strategy<Value = Case> {
     (prop_oneof![1 => Just(0), 3 => any::<u8>()], any::<bool>())
@@ -168,6 +177,7 @@ impl<I, const D: usize> Comparison<'_, I, D> {
             ("f64", device(), DType::F64, 1e-6),
             // Four units in the last place.
             ("bf16", device(), DType::BF16, 4.0 / 128.0),
+            ("bf16 with checkpointing", device().gradient_checkpointing(), DType::BF16, 4.0 / 128.0),
             ("f16", device(), DType::F16, 4.0 / 1024.0),
         ];
         for (path, device, dtype, tolerance) in paths {
@@ -187,7 +197,7 @@ impl<I, const D: usize> Comparison<'_, I, D> {
                     &what,
                 );
             }
-            if path == "the kernel" {
+            if ["the kernel", "bf16"].contains(&path) {
                 assert!(
                     [1, 3].into_iter().all(|threads| on_threads(threads, run) == found),
                     "threads change a bit"

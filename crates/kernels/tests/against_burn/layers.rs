@@ -191,6 +191,7 @@ proptest! {
 
 #[test]
 fn a_nan_is_never_lost() {
+    let _turn = generator();
     for place in 0..4 {
         let mut values = [1.0, 4.0, 2.0, 3.0];
         values[place] = f32::NAN;
@@ -198,6 +199,13 @@ fn a_nan_is_never_lost() {
         let has_nan = |tensor: Tensor<1>| floats(tensor).into_iter().any(f32::is_nan);
         assert!(has_nan(
             MaxPool2dConfig::new([2, 2]).init().tuned(x.clone().reshape([1, 1, 2, 2])).flatten(0, 3)
+        ));
+        assert!(has_nan(ops::relu(x.clone())));
+        assert!(has_nan(ops::dropout(x.clone(), 0.9)));
+        let [ones, zeros] = [1.0, 0.0].map(|value| Tensor::full([1], value, &device()));
+        let (shortcut, images) = (x.clone().reshape([4, 1]), noise([4, 1], 0));
+        assert!(has_nan(
+            ops::batch_norm_relu(images, Some(shortcut), ones, zeros, None, 1e-5).0.flatten(0, 1)
         ));
         assert!(has_nan(Gelu::new().tuned(x.clone())));
         assert!(has_nan(Gelu::new_approximate().tuned(x.clone())));
@@ -218,7 +226,7 @@ fn what_the_kernels_do_not_take_gets_burns_own_bits() {
     let x = noise([9, 50], 0) * 3.0;
     assert!(floats(Gelu::new().tuned(x.clone())) != floats(Gelu::new().forward(x.clone())));
     let recomputed = Tensor::from_data(x.to_data(), &device().gradient_checkpointing());
-    for x in [x.clone().cast(FloatDType::BF16), x.clone().cast(FloatDType::F64), x.slice(s![..0]), recomputed]
+    for x in [x.clone().cast(FloatDType::F16), x.clone().cast(FloatDType::F64), x.slice(s![..0]), recomputed]
     {
         same(Gelu::new().tuned(x.clone()), Gelu::new().forward(x));
     }

@@ -1,7 +1,9 @@
 //! Each operation and tuned layer against burn's own, forward and backward, on odd shapes and strided inputs.
 
 mod attention;
+mod convolution;
 mod cross_entropy;
+mod dropout;
 mod harness;
 mod layers;
 mod linear;

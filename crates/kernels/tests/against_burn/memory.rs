@@ -9,7 +9,7 @@ use burn::tensor::DType;
 use burn::tensor::ops::ConvOptions;
 use fulmen_kernels::ops::{self, Attention, CrossEntropy, Weight};
 
-use crate::harness::{device, noise, on_threads};
+use crate::harness::{device, generator, noise, on_threads};
 use crate::linear::{adapted, quantize};
 
 /// In bytes, on one thread.
@@ -117,14 +117,13 @@ fn cross_entropy_never_holds_the_logits_whole() {
     assert!(found.peak < bytes(&[512, 30_000]) / 3, "{found:?}");
 }
 
-/// The product packs the weight, which is the one buffer of its size.
 #[test]
 fn neither_an_adapter_nor_a_transposition_copies_the_weight() {
     let factors = [[512, 2], [2, 512]].map(|shape| noise(shape, 0).require_grad());
     let weight = Weight::from(&adapted(noise([512, 512], 0), Some(factors), 1.0));
     for weight in [weight.clone(), weight.transposed()] {
         let found = usage(|| ops::linear(noise([3, 512], 0), weight, None).sum().backward());
-        assert!(found.allocated < bytes(&[512, 512]) * 3 / 2, "{found:?}");
+        assert!(found.allocated < bytes(&[512, 512]) / 2, "{found:?}");
     }
 }
 
@@ -140,4 +139,43 @@ fn a_quantized_weight_is_kept_quantized() {
         let [once, twice] = [1, 2].map(|count| usage(|| Vec::from_iter((0..count).map(product))).held);
         assert!(twice - once < bytes(&[512, 512]) / 8, "{dtype:?}: {once}, then {twice}");
     }
+}
+
+#[test]
+fn attention_needs_memory_in_proportion_to_the_length() {
+    let peak = |length: usize| {
+        let _turn = generator();
+        let [query, key, value] = [0, 1, 2].map(|salt| noise([1, length, 2, 16], salt).require_grad());
+        usage(|| {
+            ops::attention(query, key, value, Attention::default().causal().dropout(0.1)).sum().backward()
+        })
+        .peak
+    };
+    let (short, long) = (peak(128), peak(1280));
+    assert!(long < 11 * short && long < bytes(&[1280, 1280]) / 2, "{short}, then {long}");
+}
+
+#[test]
+fn a_tied_table_has_one_gradient_buffer() {
+    let (table, tokens) = (noise([4000, 256], 0).require_grad(), Tensor::zeros([1, 3], &device()));
+    let found = usage(|| {
+        let x = ops::embedding(table.clone(), tokens, None);
+        ops::linear(x, Weight::from(table).transposed(), None).sum().backward()
+    });
+    assert!(found.peak < bytes(&[4000, 256]) * 7 / 4, "{found:?}");
+}
+
+#[test]
+fn a_lookup_that_has_no_backward_pass_is_freed() {
+    let abandon = |count: usize| {
+        let found = usage(|| {
+            for _ in 0..count {
+                let table = Tensor::<2>::ones([4000, 64], &device()).require_grad();
+                drop(ops::embedding(table, Tensor::zeros([1, 3], &device()), None));
+                noise([1], 0).require_grad().sum().backward();
+            }
+        });
+        found.held
+    };
+    assert!(abandon(12) < 4 * bytes(&[4000, 64]));
 }

@@ -2,10 +2,11 @@
 
 use burn::prelude::*;
 use burn::tensor::DType;
+use burn::tensor::activation::relu;
 use fulmen_kernels::ops::{self, Statistics};
 use proptest::prelude::*;
 
-use crate::harness::{Case, Comparison, assert_close, case, cases, device, floats, noise};
+use crate::harness::{Case, Comparison, assert_close, case, cases, channels_last, device, floats, noise};
 
 fn normalize<const D: usize>(centered: Tensor<D>, variance: Tensor<D>, epsilon: f64) -> Tensor<D> {
     centered / (variance + epsilon).sqrt()
@@ -96,6 +97,29 @@ proptest! {
     #[test]
     fn batch_norm(shape in images(), epsilon in 1e-6..0.5, case in case()) {
         check_batch_norm(shape, [3.0, 1.0], epsilon, case);
+    }
+
+    #[test]
+    fn batch_norm_relu(shape in images(), [has_shortcut, is_frozen, is_channels_last] in any::<[bool; 3]>(), case in case()) {
+        let given = |device: &Device| [0.1, 0.4].map(|value| Tensor::<1>::full([shape[1]], value, device));
+        Comparison {
+            inputs: &|it| (it.next(shape), it.next([shape[1]]), it.next([shape[1]]), has_shortcut.then(|| it.next(shape))),
+            op: &|(x, weight, bias, shortcut)| {
+                let [mean, variance] = given(&x.device());
+                let x = if is_channels_last { channels_last(x) } else { x };
+                ops::batch_norm_relu(x, shortcut, weight, bias, is_frozen.then_some(Statistics { mean, variance }), 0.01).0
+            },
+            reference: &|(x, weight, bias, shortcut)| {
+                let [mut mean, mut variance] = given(&x.device()).map(|it| by_channel(it.cast(DType::F64)));
+                if !is_frozen {
+                    mean = channel_mean(x.clone());
+                    variance = channel_mean((x.clone() - mean.clone()).square());
+                }
+                let normal = normalize(x - mean, variance, 0.01) * by_channel(weight) + by_channel(bias);
+                relu(shortcut.into_iter().fold(normal, |sum, shortcut| sum + shortcut))
+            },
+        }
+        .check(case);
     }
 
     #[test]

@@ -1,12 +1,11 @@
-//! Activations, rotary embeddings and convolution.
+//! Activations and embeddings.
 
 use burn::prelude::*;
-use burn::tensor::ops::ConvOptions;
-use burn::tensor::{DType, module};
+use burn::tensor::{DType, activation};
 use fulmen_kernels::ops;
 use proptest::prelude::*;
 
-use crate::harness::{Case, Comparison, case, cases};
+use crate::harness::{Case, Comparison, PLAIN, assert_panics, case, cases, channels_last, device, noise};
 
 fn check_gelu_tanh(shape: [usize; 2], spread: f64, case: Case) {
     Comparison {
@@ -76,35 +75,56 @@ proptest! {
     }
 
     #[test]
-    fn conv2d(
-        [images, height, width] in [1..20_usize, 7..12, 7..12],
-        [groups, channels, filters] in prop_oneof![[1..4_usize, 1..6, 1..9], [2..12_usize, 1..2, 1..3]],
-        [kernel, stride, dilation] in ([1..5_usize, 1..5], [1..4_usize, 1..4], [1..3_usize, 1..3]).prop_map(<[_; 3]>::from),
-        padding in [(0..3_usize, 0..3_usize), (0..3, 0..3)],
-        has_bias: bool,
+    fn relu(shape in [1..4_usize, 1..70, 1..15, 1..15], is_channels_last: bool, case in case()) {
+        Comparison {
+            inputs: &|it| it.next(shape),
+            op: &|x| ops::relu(if is_channels_last { channels_last(x) } else { x }),
+            reference: &activation::relu,
+        }
+        .check(case);
+    }
+
+    /// The table is used twice more, as a tied one is, and the lookup adds to the gradient of those uses.
+    #[test]
+    fn embedding(
+        [rows, width, batch, length] in [1..30_usize, 1..70, 1..4, 1..40],
+        padding in prop::option::of(0..3_i64),
+        other_uses in 0..3_usize,
         case in case(),
     ) {
+        let ids = Vec::from_iter((0..batch * length).map(|place| (place * place % rows) as i64));
+        let tokens = |device: &Device| Tensor::<2, Int>::from_data(TensorData::new(ids.clone(), [batch, length]), device);
+        let look_up = |table: Tensor<2>| ops::embedding(table.clone(), tokens(&table.device()), padding);
+        let select = |table: Tensor<2>| {
+            let row = |&id: &i64| {
+                let row = table.clone().narrow(0, id as usize, 1);
+                if Some(id) == padding { row.clone().detach() + row * 0.0 } else { row }
+            };
+            Tensor::cat(ids.iter().map(row).collect(), 0).reshape([batch, length, width])
+        };
+        let with_other_uses = |table: Tensor<2>, look_up: &dyn Fn(Tensor<2>) -> Tensor<3>| match other_uses {
+            0 => look_up(table),
+            1 => look_up(table.clone()) + table.narrow(0, 0, 1).unsqueeze(),
+            _ => look_up(table.clone()) * look_up(table),
+        };
         Comparison {
-            inputs: &|it| (
-                it.next([images, groups * channels, height, width]),
-                it.next([groups * filters, channels, kernel[0], kernel[1]]),
-                has_bias.then(|| it.next([groups * filters])),
-            ),
-            op: &|(x, weight, bias)| ops::conv2d(x, weight, bias, ConvOptions::new_with_padding(stride, padding, dilation, groups)),
-            reference: &|(x, weight, bias)| {
-                let of_group = |group: usize| {
-                    let (x, weight) = (x.clone().narrow(1, group * channels, channels), weight.clone().narrow(0, group * filters, filters));
-                    module::conv2d(x, weight, None, ConvOptions::new_with_padding(stride, padding, dilation, 1))
-                };
-                let maps = Tensor::cat((0..groups).map(of_group).collect(), 1);
-                bias.into_iter().fold(maps, |maps, bias| maps + bias.reshape([1, -1, 1, 1]))
-            },
+            inputs: &|it| it.next([rows, width]),
+            op: &|table| with_other_uses(table, &look_up),
+            reference: &|table| with_other_uses(table, &select),
         }
         .check(case);
     }
 }
 
-const PLAIN: Case = Case { frozen: 0, is_strided: false };
+#[test]
+fn a_token_that_is_no_row_is_named() {
+    for token in [-1, 3] {
+        let tokens = Tensor::from_data([[0, token]], &device());
+        assert_panics(&["embedding", &token.to_string(), "3 rows"], || {
+            ops::embedding(noise([3, 2], 0), tokens, None)
+        });
+    }
+}
 
 /// Neither 16-bit type can count to 5000.
 #[test]

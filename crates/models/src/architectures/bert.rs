@@ -8,7 +8,7 @@ use burn::tensor::activation::relu;
 use fulmen_core::pipeline::Stages;
 use fulmen_kernels::{Tuned, ops};
 
-use super::layers::{Activation, Init, attention_with, dropout, look_up, positions, split_heads};
+use super::layers::{Activation, Init, attention_with, drop_out, dropout, positions, split_heads};
 use crate::architecture::in_layers;
 use crate::{Architecture, ModelConfig, Naming};
 
@@ -38,12 +38,12 @@ struct Embeddings {
 impl Embeddings {
     fn forward(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
         let [_, length] = tokens.dims();
-        let mut x = look_up(&self.word_embeddings, tokens, self.padding_token);
+        let mut x = ops::embedding(self.word_embeddings.weight.val(), tokens, self.padding_token);
         if let Some(types) = &self.token_type_embeddings {
             // Every token of a single text has the first type.
             x = x + types.weight.val().narrow(0, 0, 1).unsqueeze();
         }
-        self.dropout.forward(self.norm.tuned(x + positions(&self.position_embeddings, length)))
+        drop_out(&self.dropout, self.norm.tuned(x + positions(&self.position_embeddings, length)))
     }
 }
 
@@ -73,10 +73,10 @@ impl Block {
         let context =
             ops::attention(query, key, value, attention_with(&self.attention_dropout).padding(padding));
         let attended = self.attention_output.tuned(context.flatten::<3>(2, 3));
-        let attended = self.attention_output_dropout.iter().fold(attended, |x, dropout| dropout.forward(x));
+        let attended = self.attention_output_dropout.iter().fold(attended, |x, dropout| drop_out(dropout, x));
         let x = self.attention_norm.tuned(attended + x);
         let fed = self.down.tuned(self.activation.apply(self.up.tuned(x.clone())));
-        self.output_norm.tuned(self.dropout.forward(fed) + x)
+        self.output_norm.tuned(drop_out(&self.dropout, fed) + x)
     }
 }
 
@@ -107,7 +107,7 @@ impl Bert {
     fn classify(&self, x: Tensor<3>) -> Tensor<2> {
         let first = self.pooler.tuned(x.narrow(1, 0, 1).flatten::<2>(1, 2));
         let pooled = if self.is_distilled { relu(first) } else { first.tanh() };
-        self.classifier.tuned(self.head_dropout.forward(pooled)).cast(FloatDType::F32)
+        self.classifier.tuned(drop_out(&self.head_dropout, pooled)).cast(FloatDType::F32)
     }
 }
 

@@ -7,7 +7,7 @@ use fulmen_core::pipeline::Stages;
 use fulmen_kernels::Tuned;
 use fulmen_kernels::ops::{self, Weight};
 
-use super::layers::{Activation, Init, attention_with, dropout, positions, split_heads};
+use super::layers::{Activation, Init, attention_with, drop_out, dropout, positions, split_heads};
 use crate::architecture::in_layers;
 use crate::{Architecture, CausalLm, ModelConfig, Naming};
 
@@ -44,16 +44,19 @@ impl Block {
         let [query, key, value] =
             [0, 1, 2].map(|part| split_heads(packed.clone().narrow(2, part * width, width), self.head_size));
         let context = ops::attention(query, key, value, attention_with(&self.attn_dropout).causal());
-        let x = self.dropout.forward(self.attn_proj.tuned(context.flatten::<3>(2, 3))) + x;
+        let x = drop_out(&self.dropout, self.attn_proj.tuned(context.flatten::<3>(2, 3))) + x;
         let inner = self.activation.apply(self.c_fc.tuned(self.ln_2.tuned(x.clone())));
-        self.dropout.forward(self.mlp_proj.tuned(inner)) + x
+        drop_out(&self.dropout, self.mlp_proj.tuned(inner)) + x
     }
 }
 
 impl Gpt2 {
     fn embed(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
         let [_, length] = tokens.dims();
-        self.dropout.forward(self.wte.forward(tokens) + positions(&self.wpe, length))
+        drop_out(
+            &self.dropout,
+            ops::embedding(self.wte.weight.val(), tokens, None) + positions(&self.wpe, length),
+        )
     }
 }
 

@@ -38,27 +38,23 @@ pub(super) fn dropout(config: &ModelConfig, keys: &str, default: f64) -> Result<
     Ok(DropoutConfig::new(rate).init())
 }
 
-/// Attention with `dropout`'s probability, or with no dropout if that module is frozen.
+/// It is 0 if the module is frozen.
+fn probability(dropout: &Dropout) -> f64 {
+    if dropout.training.is_enabled() { dropout.prob } else { 0.0 }
+}
+
+pub(super) fn drop_out<const D: usize>(dropout: &Dropout, x: Tensor<D>) -> Tensor<D> {
+    ops::dropout(x, probability(dropout))
+}
+
 pub(super) fn attention_with(dropout: &Dropout) -> Attention {
-    Attention::default().dropout(if dropout.training.is_enabled() { dropout.prob } else { 0.0 })
+    Attention::default().dropout(probability(dropout))
 }
 
 /// From `[batch, length, width]` to `[batch, length, heads, size]`.
 pub(super) fn split_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
     let [batch, length, width] = x.dims();
     x.reshape([batch, length, width / size, size])
-}
-
-/// As in PyTorch, looking up the `padding` token gives its row no gradient.
-pub(super) fn look_up(table: &Embedding, tokens: Tensor<2, Int>, padding: Option<i64>) -> Tensor<3> {
-    let rows = table.forward(tokens.clone());
-    match padding.filter(|_| rows.is_autodiff() && rows.is_tracked()) {
-        Some(padding) => {
-            let is_padding = tokens.equal_scalar(padding).unsqueeze_dim::<3>(2).expand(rows.shape());
-            rows.clone().mask_where(is_padding, rows.detach())
-        }
-        None => rows,
-    }
 }
 
 /// The `[1, length, width]` rows of the first positions.
@@ -89,7 +85,7 @@ impl Activation {
         match self {
             Self::Gelu => ops::gelu(x),
             Self::GeluTanh => ops::gelu_tanh(x),
-            Self::Relu => burn::tensor::activation::relu(x),
+            Self::Relu => ops::relu(x),
         }
     }
 }

@@ -8,7 +8,7 @@ use fulmen_kernels::Tuned;
 use fulmen_kernels::ops::{self, Weight};
 use serde_json::Value;
 
-use super::layers::{Init, attention_with, dropout, look_up, split_heads};
+use super::layers::{Init, attention_with, dropout, split_heads};
 use crate::architecture::in_layers;
 use crate::{Architecture, CausalLm, ModelConfig, Naming};
 
@@ -57,7 +57,7 @@ impl Block {
 
 impl Llama {
     fn embed(&self, tokens: Tensor<2, Int>) -> Tensor<3> {
-        look_up(&self.embed_tokens, tokens, self.padding_token)
+        ops::embedding(self.embed_tokens.weight.val(), tokens, self.padding_token)
     }
 }
 

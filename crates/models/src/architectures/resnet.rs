@@ -6,9 +6,9 @@ use burn::nn::pool::{MaxPool2d, MaxPool2dConfig};
 use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig, PaddingConfig2d};
 use burn::prelude::*;
 use burn::tensor::FloatDType;
-use burn::tensor::activation::relu;
 use fulmen_core::pipeline::Stages;
-use fulmen_kernels::{Tuned, ops};
+use fulmen_kernels::Tuned;
+use fulmen_kernels::ops::{self, Statistics};
 
 use crate::architecture::in_layers;
 use crate::{Architecture, ModelConfig, Naming};
@@ -64,23 +64,44 @@ impl Block {
     }
 
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
-        let mut branch =
-            conv_norm(&self.conv2, &self.bn2, relu(conv_norm(&self.conv1, &self.bn1, x.clone())));
-        if let Some((conv, bn)) = self.conv3.as_ref().zip(self.bn3.as_ref()) {
-            branch = conv_norm(conv, bn, relu(branch));
+        let shortcut = self.downsample.iter().fold(x.clone(), |x, Downsample { conv, bn }| {
+            normalize(bn, conv.tuned(x), |x, weight, bias, statistics| match statistics {
+                Some(given) => (ops::batch_norm_with(x, weight, bias, given.clone(), bn.epsilon), given),
+                None => ops::batch_norm(x, weight, bias, bn.epsilon),
+            })
+        });
+        let branch = conv_norm_relu(&self.conv1, &self.bn1, x, None);
+        match self.conv3.as_ref().zip(self.bn3.as_ref()) {
+            Some((conv, bn)) => {
+                conv_norm_relu(conv, bn, conv_norm_relu(&self.conv2, &self.bn2, branch, None), Some(shortcut))
+            }
+            None => conv_norm_relu(&self.conv2, &self.bn2, branch, Some(shortcut)),
         }
-        relu(branch + self.downsample.iter().fold(x, |x, Downsample { conv, bn }| conv_norm(conv, bn, x)))
     }
 }
 
+fn conv_norm_relu(conv: &Conv2d, norm: &BatchNorm, x: Tensor<4>, shortcut: Option<Tensor<4>>) -> Tensor<4> {
+    normalize(norm, conv.tuned(x), |x, weight, bias, statistics| {
+        ops::batch_norm_relu(x, shortcut, weight, bias, statistics, norm.epsilon)
+    })
+}
+
+/// Calls `op` with the layer's weight and bias, and with its running statistics unless it is training.
+///
 /// burn's batch norm keeps a biased running variance. These weights were trained with PyTorch's unbiased one.
-fn conv_norm(conv: &Conv2d, norm: &BatchNorm, x: Tensor<4>) -> Tensor<4> {
-    let x = conv.tuned(x);
-    if !(x.device().is_autodiff() && norm.training.is_enabled()) {
-        return norm.tuned(x);
+fn normalize(
+    norm: &BatchNorm,
+    x: Tensor<4>,
+    op: impl FnOnce(Tensor<4>, Tensor<1>, Tensor<1>, Option<Statistics>) -> (Tensor<4>, Statistics),
+) -> Tensor<4> {
+    let (device, weight, bias) = (x.device(), norm.gamma.val(), norm.beta.val());
+    if !(device.is_autodiff() && norm.training.is_enabled()) {
+        let [mean, variance] =
+            [&norm.running_mean, &norm.running_var].map(|it| it.value().to_device(&device));
+        return op(x, weight, bias, Some(Statistics { mean, variance })).0;
     }
     let count = (x.shape().num_elements() / x.dims()[1]) as f64;
-    let (output, batch) = ops::batch_norm(x, norm.gamma.val(), norm.beta.val(), norm.epsilon);
+    let (output, batch) = op(x, weight, bias, None);
     let unbiased = batch.variance * (count / (count - 1.0).max(1.0));
     for (running, new) in [(&norm.running_mean, batch.mean), (&norm.running_var, unbiased)] {
         let old = running.value_sync();
@@ -133,7 +154,7 @@ impl ResNet {
     }
 
     fn stem(&self, images: Tensor<4>) -> Tensor<4> {
-        self.pool.tuned(relu(conv_norm(&self.conv1, &self.bn1, images)))
+        self.pool.tuned(conv_norm_relu(&self.conv1, &self.bn1, images, None))
     }
 
     fn head(&self, maps: Tensor<4>) -> Tensor<2> {

@@ -1,6 +1,7 @@
 //! One optimizer with its groups and schedules. It owns the state of burn's optimizers, keyed by path.
 
 mod saved;
+mod update;
 
 use std::sync::Arc;
 
@@ -8,16 +9,15 @@ use burn::optim::{DynOptimizer, DynState};
 use burn::tensor::{DType, Device};
 pub(crate) use saved::SavedPhase;
 
-use super::rule::{FusedAdam, Rule, not_negative};
-use super::{Moment, Optimization, PhaseSpec, Schedule};
+use super::rule::{Rule, not_negative};
+use super::{FusedOptimizer, Moment, Optimization, PhaseSpec, Schedule};
 use crate::error::{Error, Result, guard_hook, refuse};
 use crate::metrics::Metrics;
-use crate::model::{Layout, Model, flatten_any, unflatten};
+use crate::model::Layout;
 use crate::pattern::matches;
-use crate::precision::{LossScale, is_half, round_stochastically, widen};
-use crate::seed::{self, Purpose};
+use crate::precision::{LossScale, is_half};
 use crate::suggest::suggest;
-use crate::{Plan, Progress, Span, Tensors};
+use crate::{Plan, Processor, Progress, Span};
 
 pub(crate) struct Phase {
     pub(crate) name: String,
@@ -41,13 +41,17 @@ struct BuiltGroup {
     rule: &'static str,
     settings: String,
     optimizer: Arc<dyn DynOptimizer>,
+    /// The same optimizer, if it is fused.
+    fused: Option<Arc<dyn FusedOptimizer>>,
     lr: f64,
 }
 
 impl BuiltGroup {
-    fn new(name: String, rule: &Rule, lr: f64, fused_adam: FusedAdam) -> Result<Self> {
+    fn new(name: String, rule: &Rule, lr: f64, processor: Option<&dyn Processor>) -> Result<Self> {
         let lr = not_negative("lr", lr).map_err(Error::Config)?;
-        Ok(Self { name, rule: rule.name(), settings: rule.settings(), optimizer: rule.build(fused_adam), lr })
+        let fused = processor.and_then(|processor| rule.fuse(&*processor.update_kernels()?));
+        let optimizer = fused.clone().map_or_else(|| rule.build(processor), |fused| fused);
+        Ok(Self { name, rule: rule.name(), settings: rule.settings(), optimizer, fused, lr })
     }
 }
 
@@ -56,17 +60,17 @@ impl Phase {
         optimization: Optimization,
         layout: &Layout,
         plan: &Plan,
-        fused_adam: FusedAdam,
+        processor: &dyn Processor,
     ) -> Result<Vec<Self>> {
         if let Some(mistake) = optimization.mistake {
             refuse!("configure_optimizers: {mistake}");
         }
         let can_fuse = layout.parameters.iter().all(|it| it.dtype == DType::F32 || is_half(it.dtype));
-        let fused_adam: FusedAdam = if can_fuse { fused_adam } else { &|_| None };
-        optimization.phases.into_iter().map(|spec| Self::new(spec, layout, plan, fused_adam)).collect()
+        let processor = can_fuse.then_some(processor);
+        optimization.phases.into_iter().map(|spec| Self::new(spec, layout, plan, processor)).collect()
     }
 
-    fn new(spec: PhaseSpec, layout: &Layout, plan: &Plan, fused_adam: FusedAdam) -> Result<Self> {
+    fn new(spec: PhaseSpec, layout: &Layout, plan: &Plan, processor: Option<&dyn Processor>) -> Result<Self> {
         spec.budgets.iter().try_for_each(|budget| check_budget(budget, plan))?;
         let select = |patterns: &[String]| -> Result<Vec<bool>> {
             let hits = |pattern: &String, index: usize| {
@@ -105,9 +109,9 @@ impl Phase {
             }
             let mut rule = group.rule.unwrap_or_else(|| spec.rule.clone());
             group.weight_decay.map_or(Ok(()), |decay| rule.set_weight_decay(decay)).map_err(Error::Config)?;
-            groups.push(BuiltGroup::new(name, &rule, group.lr.unwrap_or(spec.lr), fused_adam)?);
+            groups.push(BuiltGroup::new(name, &rule, group.lr.unwrap_or(spec.lr), processor)?);
         }
-        groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr, fused_adam)?);
+        groups.push(BuiltGroup::new(String::new(), &spec.rule, spec.lr, processor)?);
         let PhaseSpec { name, warmup, schedules, budgets, .. } = spec;
         let states = vec![None; membership.len()];
         Ok(Self {
@@ -198,47 +202,6 @@ impl Phase {
             refuse!("the learning rate cannot be set when the optimizer's own is 0; give it one above 0");
         }
         Ok(())
-    }
-
-    /// Updates the parameters that have a gradient. The others stay as they are, weight decay or not.
-    ///
-    /// A 16-bit weight is updated in f32, with f32 state, and rounded once: at random if there is a
-    /// `rounding_seed`, for which the caller must hold the generator's lock.
-    pub(crate) fn update(
-        &mut self,
-        model: &mut Model,
-        gradients: Tensors,
-        progress: &Progress,
-        rounding_seed: Option<u64>,
-    ) {
-        let factor = self.factor(progress);
-        let Tensors { layout, values: mut gradients, .. } = gradients;
-        let is_due: Vec<_> =
-            gradients.iter().zip(&self.membership).map(|(g, group)| g.is_some() && group.is_some()).collect();
-        model.rewrite(&|index| is_due[index], &mut |index, weight| {
-            let group = &self.groups[self.membership[index].expect("it is due")];
-            let shape = layout.parameters[index].shape();
-            let gradient = unflatten(gradients[index].take().expect("it is due"), shape);
-            let dtype = layout.parameters[index].dtype;
-            let weight = if is_half(dtype) {
-                unflatten(widen(flatten_any(weight, shape.len())), shape)
-            } else {
-                weight
-            };
-            let state = self.states[index].take();
-            let (weight, state) =
-                group.optimizer.step_dyn(shape.len(), group.lr * factor, weight, gradient, state);
-            self.states[index] = state;
-            if !is_half(dtype) {
-                return weight;
-            }
-            let exact = flatten_any(weight, shape.len());
-            let Some(seed) = rounding_seed else { return unflatten(exact.cast(dtype), shape) };
-            // A seed for each parameter, so that it does not matter which rank updates which.
-            exact.device().seed(seed::derive(seed, Purpose::Rounding, &[index as u64]));
-            unflatten(round_stochastically(exact, dtype.into()), shape)
-        });
-        self.updates += 1;
     }
 
     pub(crate) fn observe(&mut self, metrics: &Metrics) -> Result<()> {

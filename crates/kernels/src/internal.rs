@@ -1,0 +1,16 @@
+//! What Fulmen's CPU accelerator and its benchmarks use. It is no part of the API, and may change in any release.
+
+use burn::backend::TensorMetadata;
+use burn::backend::flex::FlexTensor;
+use burn::tensor::DType;
+
+pub use crate::floats::{round, widen};
+pub use crate::matrix::peak_gflops;
+pub use crate::threads::map;
+use crate::values::{Order, Values};
+pub use crate::vector::{dot, vectorized};
+
+/// Converts between f32 and bf16 on all threads.
+pub fn cast(tensor: &FlexTensor, dtype: DType) -> FlexTensor {
+    Values::new(tensor, Order::RowMajor).cast(dtype).into_tensor(tensor.shape())
+}
