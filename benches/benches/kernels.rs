@@ -63,7 +63,7 @@ fn products(criterion: &mut Criterion) {
     let (device, one_thread) =
         (Device::flex(), rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap());
     for shape @ [rows, depth, width] in
-        [[2048, 256, 1024], [2048, 1024, 256], [128, 784, 512], [128, 64, 128]]
+        [[512, 576, 1536], [512, 3072, 768], [32, 576, 1536], [128, 784, 512], [128, 64, 128]]
     {
         let layer = LinearConfig::new(depth, width).with_bias(false).init(&device);
         let x = Tensor::<2>::random([rows, depth], Distribution::Default, &device);

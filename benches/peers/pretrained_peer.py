@@ -2,7 +2,7 @@
 """Times PyTorch Lightning as it fine-tunes a pretrained model, and prints one JSON line.
 
     pretrained_peer.py WORKLOAD --data PATH [--precision 32-true|bf16-mixed] [--compile] [--ranks N]
-                       [--steps N] [--batch-size N] [--size N]
+                       [--steps N] [--batch-size N] [--size N] [--in-order]
 
 The peer gets every fair advantage: data already in tensors, fused attention and AdamW,
 channels-last images, no progress bar and no checkpoints.
@@ -113,7 +113,8 @@ def text(workload: str, name: str, context: int, file: str) -> tuple[nn.Module, 
 class Timed(L.LightningModule):
     def __init__(self, net: nn.Module) -> None:
         super().__init__()
-        self.net, self.last = net.train(), torch.zeros(())
+        self.net = net.train()
+        self.losses: list[float] = []
         self.marks: list[float] = []
 
     def loss(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -125,7 +126,7 @@ class Timed(L.LightningModule):
     def training_step(self, batch: list[torch.Tensor]) -> torch.Tensor:
         loss = self.loss(*batch)
         self.log("train_loss", loss)
-        self.last = loss.detach()
+        self.losses.append(round(loss.item(), 4))
         return loss
 
     def on_train_batch_end(self, *_: object) -> None:
@@ -151,6 +152,7 @@ def main() -> None:
         "--ranks", type=int, default=1, help="DDP processes sharing the global batch and the cores"
     )
     parser.add_argument("--steps", type=int, help="timed steps")
+    parser.add_argument("--in-order", action="store_true", help="no shuffling, for comparing the losses")
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--batch-size", type=int, help="in place of the workload's global batch")
     parser.add_argument("--size", type=int, help="in place of the workload's tokens or pixels a side")
@@ -169,7 +171,7 @@ def main() -> None:
     )
     task = Timed(torch.compile(net) if args.compile else net)
     loader = torch.utils.data.DataLoader(
-        torch.utils.data.TensorDataset(x, y), batch // args.ranks, shuffle=True
+        torch.utils.data.TensorDataset(x, y), batch // args.ranks, shuffle=not args.in_order
     )
     with tempfile.TemporaryDirectory() as logs:
         trainer = L.Trainer(
@@ -195,7 +197,8 @@ def main() -> None:
                     "ms_per_step": round(statistics.median(np.diff(task.marks[WARMUP - 1 :])) * 1e3, 1),
                     "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
                     "first_step_s": round(task.marks[0] - STARTED, 2),
-                    "last_loss": round(task.last.item(), 4),
+                    "last_loss": task.losses[-1],
+                    "losses": task.losses,
                     # After the peak memory is read.
                     "gflop_per_step": round(batch * matrix_gflop(Timed(net), x, y), 1),
                     "torch": torch.__version__,

@@ -1,6 +1,6 @@
 //! Puts a kernel into burn's autodiff graph.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -97,16 +97,19 @@ pub(crate) fn record_accumulating<const D: usize>(
     backward: impl FnOnce(Values, Option<Values>) -> Values + Send + 'static,
 ) -> Tensor<D> {
     // burn finds a gradient by its tensor, but never frees an abandoned graph that holds one of its own tensors. So
-    // the thread holds it, until the backward pass or the next call. Without it, burn adds the two gradients.
+    // the thread holds it, until the backward pass or a call with one as large. Without it, burn adds the gradients.
     thread_local! {
-        static LATEST: Cell<Arc<Mutex<Option<AutodiffTensor>>>> = Cell::default();
+        static HELD: RefCell<Arc<Mutex<Option<AutodiffTensor>>>> = RefCell::default();
     }
-    let mut handle = Weak::new();
-    if input.wants_gradient {
-        let tensor = Arc::new(Mutex::new(Some(input.tensor.clone())));
-        handle = Arc::downgrade(&tensor);
-        LATEST.set(tensor);
-    }
+    let size = |tensor: &AutodiffTensor| tensor.shape().num_elements();
+    let handle = HELD.with_borrow_mut(|held| {
+        let held_size = held.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map_or(0, size);
+        if !input.wants_gradient || size(&input.tensor) < held_size {
+            return Weak::new();
+        }
+        *held = Arc::new(Mutex::new(Some(input.tensor.clone())));
+        Arc::downgrade(held)
+    });
     record_step([input], output, move |gradient, gradients| {
         let tensor = handle.upgrade().and_then(|it| it.lock().unwrap_or_else(PoisonError::into_inner).take());
         let so_far = tensor.and_then(|tensor| gradients.remove::<Flex>(&tensor));

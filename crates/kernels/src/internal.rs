@@ -10,7 +10,7 @@ pub use crate::threads::map;
 use crate::values::{Order, Values};
 pub use crate::vector::{dot, vectorized};
 
-/// Converts between f32 and bf16 on all threads.
+/// Converts between f32 and bf16 on all threads. The tensor must have elements.
 pub fn cast(tensor: &FlexTensor, dtype: DType) -> FlexTensor {
     Values::new(tensor, Order::RowMajor).cast(dtype).into_tensor(tensor.shape())
 }

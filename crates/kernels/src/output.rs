@@ -104,7 +104,7 @@ impl Block<'_> {
     }
 
     /// Takes away its first `count` rows, or its first columns if `axis` is 1.
-    pub(crate) fn split_off(&mut self, axis: usize, count: usize) -> Self {
+    pub(crate) fn take_first(&mut self, axis: usize, count: usize) -> Self {
         let mut first = Self { ..*self };
         first.shape[axis] = count.min(self.shape[axis]);
         self.shape[axis] -= first.shape[axis];
@@ -117,11 +117,11 @@ impl Block<'_> {
     }
 
     pub(crate) fn rows(mut self, height: usize) -> impl ExactSizeIterator<Item = Self> {
-        (0..self.shape[0].div_ceil(height)).map(move |_| self.split_off(0, height))
+        (0..self.shape[0].div_ceil(height)).map(move |_| self.take_first(0, height))
     }
 
     pub(crate) fn columns(mut self, width: usize) -> impl ExactSizeIterator<Item = Self> {
-        (0..self.shape[1].div_ceil(width)).map(move |_| self.split_off(1, width))
+        (0..self.shape[1].div_ceil(width)).map(move |_| self.take_first(1, width))
     }
 
     /// Fills it with `values`, row by row.

@@ -46,7 +46,7 @@ impl Values {
         }
         let (shape, planes) = (tensor.shape(), Self::new(tensor, Order::RowMajor));
         let plane = shape[2..].iter().product();
-        transpose_each(planes.floats(), [shape[1], plane], tensor.dtype()).in_order(order)
+        transpose_each(planes.floats(), [shape[1], plane], tensor.dtype()).labelled(order)
     }
 
     /// `values` rounded to `dtype`.
@@ -73,7 +73,7 @@ impl Values {
     }
 
     /// Says that they are in that order.
-    pub(crate) fn in_order(self, order: Order) -> Self {
+    pub(crate) fn labelled(self, order: Order) -> Self {
         Self { order, ..self }
     }
 

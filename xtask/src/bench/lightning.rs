@@ -192,7 +192,7 @@ fn compare_pretrained(
     }))
 }
 
-/// Without them, PyTorch multiplies bf16 in plain loops, and a step takes minutes.
+/// Without them, a step of PyTorch in bf16 takes dozens of times as long as one in f32.
 fn has_bf16_instructions() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("avx512bf16");

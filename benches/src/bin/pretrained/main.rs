@@ -43,9 +43,9 @@ struct Arguments {
     /// In place of the workload's tokens, or pixels on a side.
     #[arg(long)]
     size: Option<NonZero<usize>>,
-    /// Clips the gradients to this norm.
+    /// Does not shuffle, so that the losses can be compared with the peer's.
     #[arg(long)]
-    clip: Option<f64>,
+    in_order: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -90,18 +90,18 @@ fn main() -> Result<()> {
     ensure!(data.len() >= batch_size, "{} has less than one batch; give more", path.display());
 
     let items = Source::from_fn(data.len(), Ok);
-    let loader = items.collate(move |items, device| data.collate(&items, device)).shuffle().drop_last(true);
+    let loader = items.collate(move |items, device| data.collate(&items, device)).drop_last(true);
+    let loader = if arguments.in_order { loader } else { loader.shuffle() };
     let root = tempfile::tempdir()?;
-    let mut builder = timed_trainer(root.path())
+    let builder = timed_trainer(root.path())
         .precision(arguments.precision)
         .strategy(&arguments.strategy)
         .devices(arguments.devices)
         .global_batch_size(batch_size)
         .max_steps((WARMUP + arguments.steps.get()) as u64);
-    if let Some(limit) = arguments.clip {
-        builder = builder.gradient_clip_val(limit);
-    }
-    let fitted = builder.build()?.fit(FineTune { workload, pretrained, step_ends: Vec::new() }, loader)?;
+    let fitted = builder
+        .build()?
+        .fit(FineTune { workload, pretrained, step_ends: Vec::new(), losses: Vec::new() }, loader)?;
 
     if let ends @ [first, ..] = &fitted.task.step_ends[..] {
         let mut steps = Vec::from_iter(ends[WARMUP - 1..].array_windows().map(|&[start, end]| end - start));
@@ -112,6 +112,7 @@ fn main() -> Result<()> {
             "first_step_s": (*first - launched).as_secs_f64(),
             "peak_rss_mib": peak_resident_mib()?,
             "last_loss": fitted.metrics["train_loss"],
+            "losses": fitted.task.losses,
         });
         println!("{report}");
     }

@@ -23,6 +23,7 @@ pub(crate) struct FineTune {
     pub(crate) pretrained: Pretrained,
     /// Only the first rank keeps any.
     pub(crate) step_ends: Vec<Instant>,
+    pub(crate) losses: Vec<f64>,
 }
 
 impl Task for FineTune {
@@ -65,7 +66,8 @@ impl Task for FineTune {
 }
 
 impl Callback for FineTune {
-    fn on_train_batch_end(&mut self, ctx: &mut Context, _: &StepReport) -> Result<()> {
+    fn on_train_batch_end(&mut self, ctx: &mut Context, report: &StepReport) -> Result<()> {
+        self.losses.extend(report.read_loss());
         self.step_ends.extend(ctx.is_global_zero().then(Instant::now));
         Ok(())
     }

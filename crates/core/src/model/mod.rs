@@ -106,7 +106,8 @@ impl Model {
     /// The same, computing in `dtype`.
     pub(crate) fn for_evaluation_in(&self, dtype: FloatDType) -> Self {
         self.with(self.module().evaluation_copy().converted(&|slot, tensor| {
-            let copy = self.working_copies.get(self.layout.slots[slot]).filter(|_| dtype == FloatDType::BF16);
+            let copy =
+                self.working_copies.get(self.layout.slots[slot], slot).filter(|_| dtype == FloatDType::BF16);
             copy.map_or_else(|| recast(tensor, dtype), |copy| Tensor::from_bridge(copy.clone()))
         }))
     }

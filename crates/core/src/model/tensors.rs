@@ -81,6 +81,11 @@ impl Tensors {
         }
     }
 
+    /// Does the deferred work now.
+    pub(crate) fn finish_deferred(&mut self) {
+        self.update(|_, tensor| tensor);
+    }
+
     pub(crate) fn scale(&mut self, factor: f64) {
         self.apply_scale();
         match &mut self.deferred {
@@ -245,7 +250,9 @@ impl Tensors {
 
     /// The path of the first tensor that holds a NaN or an infinity. It waits for the device.
     pub(crate) fn first_non_finite(&self) -> Option<&str> {
-        let is_finite = |tensor: &Tensor<1>| tensor.clone().is_finite().all().into_scalar::<bool>();
-        self.iter().find(|(_, tensor)| !is_finite(tensor)).map(|(parameter, _)| parameter.path())
+        let is_finite = |tensor: Tensor<1>| tensor.is_finite().all().into_scalar::<bool>();
+        // A clone reads one at a time, and keeps no widened copies.
+        let (index, _) = self.clone().into_present().find(|(_, tensor)| !is_finite(tensor.clone()))?;
+        Some(self.layout.parameters[index].path())
     }
 }

@@ -10,38 +10,40 @@ use burn::tensor::{DType, FloatDType, Tensor};
 use super::Model;
 use crate::optim::UpdateKernels;
 
-/// One for each parameter, or none at all.
+/// For each parameter, a copy for each of its slots, since frozen weights may share an id and not their values. It
+/// is empty under other precisions.
 #[derive(Default)]
-pub(crate) struct WorkingCopies(Vec<Option<BridgeTensor>>);
+pub(crate) struct WorkingCopies(Vec<Vec<(usize, Option<BridgeTensor>)>>);
 
 impl WorkingCopies {
-    pub(super) fn get(&self, index: usize) -> Option<&BridgeTensor> {
-        self.0.get(index)?.as_ref()
+    pub(super) fn get(&self, index: usize, slot: usize) -> Option<&BridgeTensor> {
+        self.0.get(index)?.iter().find(|(own, _)| *own == slot)?.1.as_ref()
     }
 
+    /// Removes a parameter's copies, and gives the first.
     pub(crate) fn take(&mut self, index: usize) -> Option<BridgeTensor> {
-        self.0.get_mut(index)?.take()
+        self.0.get_mut(index)?.iter_mut().map(|(_, copy)| copy.take()).reduce(|first, _| first)?
     }
 
     pub(crate) fn set(&mut self, index: usize, copy: Option<BridgeTensor>) {
-        if let Some(slot) = self.0.get_mut(index) {
-            *slot = copy;
-        }
+        self.0.get_mut(index).into_iter().flatten().for_each(|(_, own)| own.clone_from(&copy));
     }
 }
 
 impl Model {
     /// Makes the copies that are missing. A buffer gets none, since forward passes change it.
     pub(crate) fn make_working_copies(&mut self, kernels: &dyn UpdateKernels) {
-        let (layout, mut copies) = (&self.layout, std::mem::take(&mut self.working_copies.0));
-        copies.resize(layout.parameters.len(), None);
+        let (layout, mut copies) = (&self.layout, std::mem::take(&mut self.working_copies));
+        copies.0.resize(layout.parameters.len(), Vec::new());
         self.module().read_stored(&mut |slot, read| {
-            let (parameter, copy) = (&layout.parameters[layout.slots[slot]], &mut copies[layout.slots[slot]]);
-            if copy.is_none() && parameter.dtype == DType::F32 && !parameter.is_buffer() {
-                *copy = Some(kernels.cast(Tensor::from_bridge(read()), FloatDType::BF16).into_bridge());
+            let (index, parameter) = (layout.slots[slot], &layout.parameters[layout.slots[slot]]);
+            if parameter.dtype == DType::F32 && !parameter.is_buffer() && copies.get(index, slot).is_none() {
+                let copy = kernels.cast(Tensor::from_bridge(read()), FloatDType::BF16).into_bridge();
+                copies.0[index].retain(|(own, _)| *own != slot);
+                copies.0[index].push((slot, Some(copy)));
             }
         });
-        self.working_copies.0 = copies;
+        self.working_copies = copies;
     }
 
     /// For an update, which must give them back with the copy of each weight that it changed rewritten or removed.

@@ -108,6 +108,8 @@ fn every_strategy_gives_the_losses_of_one_device() {
             ("sharded", "--strategy sharded --devices 2", 1e-4),
             ("pipeline", "--strategy pipeline --devices 3 --pipeline-recompute always", 1e-4),
             ("checkpointing", "--activation-checkpointing", 1e-4),
+            ("bf16-alone", "--precision bf16-mixed", 0.1),
+            ("bf16-sharded", "--precision bf16-mixed --strategy sharded --devices 2", 0.1),
             ("bf16", "--precision bf16-mixed --strategy pipeline --devices 2", 0.1),
         ] {
             let losses = run(name, flags);
@@ -119,7 +121,9 @@ fn every_strategy_gives_the_losses_of_one_device() {
 
 #[test]
 fn a_killed_run_resumes_bit_for_bit() {
-    for (config, variant) in [(gpt2(), VARIANTS[0]), (llama(), VARIANTS[1]), (llama(), VARIANTS[2])] {
+    let in_bf16 = (gpt2(), "--precision bf16-mixed");
+    for (config, variant) in [(gpt2(), VARIANTS[0]), (llama(), VARIANTS[1]), (llama(), VARIANTS[2]), in_bf16]
+    {
         let scratch = with_language_model(&config);
         let line = format!("{LLM} {variant} --max-steps 60 --checkpoint-every-n-steps 3 --resume auto");
         scratch.run(&format!("{line} --run-dir unbroken"));

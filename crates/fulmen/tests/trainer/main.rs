@@ -9,6 +9,7 @@ mod endings;
 mod failures;
 mod file_systems;
 mod folders;
+mod fused_update;
 mod fuzz;
 mod hooks;
 mod interconnect;

@@ -137,6 +137,8 @@ fn only_stochastic_rounding_lets_small_updates_move_a_16_bit_weight() {
 #[test]
 fn a_16_bit_run_resumes_to_the_same_bits() -> Result<()> {
     assert_resumes_exactly(tempfile::tempdir()?.path(), |builder| builder.precision(Mixed16), noisy::data())?;
+    let clipping = |builder: TrainerBuilder| builder.precision(MixedBf16).gradient_clip_val(0.5);
+    assert_resumes_exactly(tempfile::tempdir()?.path(), clipping, noisy::data())?;
     let rounding = |builder: TrainerBuilder| {
         builder.precision(TrueBf16).stochastic_rounding(true).strategy("dp").devices(2)
     };

@@ -11,8 +11,17 @@ type Activation = fn(Tensor<1>) -> Tensor<1>;
 #[test]
 fn activations_and_their_gradients_are_the_cpus() -> Result<()> {
     let wgpu = trainer().max_steps(1).build()?.fit(steady(), numbers(1))?.model.a.val().device();
-    let activations: [(_, Activation); 3] =
-        [("gelu", ops::gelu), ("gelu_tanh", ops::gelu_tanh), ("swiglu", |x| ops::swiglu(x.clone(), x))];
+    let look_up = |table: Tensor<1>| {
+        let tokens = Tensor::from_data([[4, 0, 4, 10]], &table.device());
+        ops::embedding(table.reshape([11, 3]), tokens, Some(0)).flatten(0, 2)
+    };
+    let activations: [(_, Activation); 5] = [
+        ("gelu", ops::gelu),
+        ("gelu_tanh", ops::gelu_tanh),
+        ("swiglu", |x| ops::swiglu(x.clone(), x)),
+        ("relu", ops::relu),
+        ("embedding", look_up),
+    ];
     let inputs: [f32; 33] = std::array::from_fn(|index| index as f32 / 4.0 - 4.0);
     for (name, activation) in activations {
         let [got, expected] = [wgpu.clone(), Device::flex()].map(|device| {

@@ -1,7 +1,7 @@
 //! Attention. A task is one head of one sequence.
 //!
 //! The scores exist for one block of queries at a time, and the backward pass computes them again. So the memory
-//! grows with the length, and not with its square.
+//! grows with the length, and not with its square, unless dropout has to draw like burn's.
 
 use std::ops::Range;
 
@@ -191,7 +191,7 @@ impl<'a> Head<'a> {
             let weights = &mut weights[..queries.len() * keys];
             self.find_weights(&key_columns, queries.clone(), weights);
             self.drop_out(queries.clone(), weights);
-            context.split_off(0, queries.len()).write(|context| {
+            context.take_first(0, queries.len()).write(|context| {
                 value.multiply(Matrix::new(&*weights, keys), Store::Replace, Target::new(context, size));
             });
         }
@@ -226,7 +226,7 @@ impl<'a> Head<'a> {
                 let for_scores = Matrix::new(&*for_scores, keys);
                 add_over_queries(&mut key_sums, self.query.rows(queries.clone()), for_scores);
                 if let (Some(key), Some(for_query)) = (&key, &mut for_query) {
-                    let block = for_query.split_off(0, queries.len());
+                    let block = for_query.take_first(0, queries.len());
                     block.write(|rows| key.multiply(for_scores, Store::Replace, Target::new(rows, size)));
                 }
             }

@@ -1,16 +1,13 @@
-//! Batch normalization, with the sum and the ReLU that may follow it. A row is the channels of one pixel.
+//! Batch normalization, with the sum and the ReLU that may follow it.
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
 
 use super::activation::relu_backward;
-use super::elementwise::at;
-use super::sums::{sum_of_rows, sum_over_rows};
+use super::channels::Channels;
 use crate::floats::Floats;
 use crate::graph::{Input, record};
 use crate::ops::Statistics;
-use crate::output::Output;
-use crate::threads::{self, ELEMENTS_IN_TASK};
-use crate::values::{Order, Values};
+use crate::values::Values;
 use crate::vector;
 
 /// What happens to the normalized values, in this order.
@@ -29,18 +26,19 @@ pub(crate) fn batch_norm<const D: usize>(
 ) -> Option<(Tensor<D>, Statistics)> {
     let (shape, added) = (x.dims(), shortcut.as_ref().map_or_else(|| Some(Input::zeros(1)), Input::new)?);
     let inputs = [Input::new(x)?, Input::new(weight)?, Input::new(bias)?, added];
-    let x = inputs[0].values_in(Order::ChannelsLast);
+    let order = inputs[0].order();
+    let (x, channels) = (inputs[0].values_in(order), Channels::new(&shape, order));
     let [mean, variance] = match given {
         Some([mean, variance]) => [Input::new(mean)?, Input::new(variance)?].map(|it| it.values().to_vec()),
-        None => batch_statistics(x.floats(), shape[1]),
+        None => batch_statistics(x.floats(), channels),
     };
     let statistics = Statistics { mean: tensor(&mean), variance: tensor(&variance) };
     let inverse: Vec<_> = variance.iter().map(|variance| (variance + epsilon).sqrt().recip()).collect();
     let gain =
         inputs[1].values().to_vec().iter().zip(&inverse).map(|(weight, inverse)| weight * inverse).collect();
-    let norm = BatchNorm { mean, inverse, gain, is_of_batch: given.is_none() };
+    let norm = BatchNorm { channels, mean, inverse, gain, is_of_batch: given.is_none() };
 
-    let shortcut = shortcut.as_ref().map(|_| inputs[3].values_in(Order::ChannelsLast));
+    let shortcut = shortcut.as_ref().map(|_| inputs[3].values_in(order));
     let output = norm.forward(&x, &inputs[2].values().to_vec(), shortcut.as_ref(), *has_relu);
     let wanted = inputs.each_ref().map(|input| input.wants_gradient);
     let x = (wanted[1] || wanted[0] && norm.is_of_batch).then_some(x);
@@ -55,25 +53,22 @@ fn tensor(values: &[f32]) -> Tensor<1> {
 }
 
 /// Two passes, because the mean of the squares loses the variance of a channel that is far from 0.
-fn batch_statistics(x: Floats, channels: usize) -> [Vec<f32>; 2] {
-    let count = (x.len() / channels) as f32;
+fn batch_statistics(x: Floats, channels: Channels) -> [Vec<f32>; 2] {
+    let count = (x.len() / channels.count) as f32;
     let divide = |sums: Vec<f32>| Vec::from_iter(sums.into_iter().map(|sum| sum / count));
-    let mean = divide(sum_of_rows(x, channels));
-    let squares = sum_over_rows(
+    let mean = divide(channels.sum_of(x));
+    let squares = channels.sums(
         [x],
-        [channels, channels],
+        [&mean],
         #[inline(always)]
-        |sums, [row]| {
-            for ((sum, x), mean) in sums.iter_mut().zip(row).zip(&mean) {
-                *sum += (x - mean) * (x - mean);
-            }
-        },
+        |[x], [mean]| (x - mean) * (x - mean),
     );
     [mean, divide(squares)]
 }
 
-/// A number of each kind for each channel.
+/// Each vector has a number for each channel.
 struct BatchNorm {
+    channels: Channels,
     mean: Vec<f32>,
     /// One over the deviation.
     inverse: Vec<f32>,
@@ -85,7 +80,7 @@ struct BatchNorm {
 impl BatchNorm {
     fn forward(&self, x: &Values, bias: &[f32], shortcut: Option<&Values>, has_relu: bool) -> Values {
         let (has_shortcut, floor) = (shortcut.is_some(), if has_relu { 0.0 } else { f32::NEG_INFINITY });
-        map_rows(
+        self.channels.map(
             [x, shortcut.unwrap_or(x)],
             [&self.mean, &self.gain, bias],
             #[inline(always)]
@@ -107,19 +102,26 @@ impl BatchNorm {
         if let Some(output) = rectified {
             gradient = relu_backward(&gradient, &output);
         }
-        let (channels, count) = (self.mean.len(), (gradient.floats().len() / self.mean.len()) as f32);
-        let (for_weight, for_bias) = match &x {
-            Some(x) => self.parameter_gradients(gradient.floats(), x.floats()),
-            None if wants_bias => (Vec::new(), sum_of_rows(gradient.floats(), channels)),
-            None => Default::default(),
-        };
+        let (channels, count) = (self.channels, (gradient.floats().len() / self.channels.count) as f32);
+        let mut for_weight = x.as_ref().map_or_else(Vec::new, |x| {
+            let inputs = [gradient.floats(), x.floats()];
+            channels.sums(
+                inputs,
+                [&self.mean],
+                #[inline(always)]
+                |[gradient, x], [mean]| gradient * (x - mean),
+            )
+        });
+        vector::multiply(&mut for_weight, &self.inverse);
+        let needs_sum = wants_bias || wants_x && self.is_of_batch;
+        let for_bias = if needs_sum { channels.sum_of(gradient.floats()) } else { Vec::new() };
         let for_x = wants_x.then(|| match x.filter(|_| self.is_of_batch) {
             Some(x) => {
                 let offset = Vec::from_iter(for_bias.iter().map(|sum| sum / count));
                 let slope = Vec::from_iter(
                     for_weight.iter().zip(&self.inverse).map(|(sum, inverse)| sum * inverse / count),
                 );
-                map_rows(
+                self.channels.map(
                     [&gradient, &x],
                     [&self.mean, &self.gain, &offset, &slope],
                     #[inline(always)]
@@ -128,7 +130,7 @@ impl BatchNorm {
                     },
                 )
             }
-            None => map_rows(
+            None => self.channels.map(
                 [&gradient],
                 [&self.gain],
                 #[inline(always)]
@@ -142,60 +144,4 @@ impl BatchNorm {
             wants_shortcut.then_some(gradient),
         ]
     }
-
-    fn parameter_gradients(&self, gradient: Floats, x: Floats) -> (Vec<f32>, Vec<f32>) {
-        let channels = self.mean.len();
-        let mut for_weight = sum_over_rows(
-            [gradient, x],
-            [channels, 2 * channels],
-            #[inline(always)]
-            |sums, [gradient, x]| {
-                let (for_weight, for_bias) = sums.split_at_mut(channels);
-                for (((sum, gradient), x), mean) in for_weight.iter_mut().zip(gradient).zip(x).zip(&self.mean)
-                {
-                    *sum += gradient * (x - mean);
-                }
-                vector::add(for_bias, gradient);
-            },
-        );
-        let for_bias = for_weight.split_off(channels);
-        vector::multiply(&mut for_weight, &self.inverse);
-        (for_weight, for_bias)
-    }
-}
-
-/// `function` of the inputs' elements at each place, and of its channel's numbers.
-fn map_rows<const N: usize, const M: usize>(
-    inputs: [&Values; N],
-    by_channel: [&[f32]; M],
-    function: impl Fn([f32; N], [f32; M]) -> f32 + Sync + Copy,
-) -> Values {
-    let (inputs, channels) = (inputs.map(Values::floats), by_channel[0].len());
-    let (length, mut output) =
-        ((ELEMENTS_IN_TASK / 2).next_multiple_of(channels), Output::new(inputs[0].len(), inputs[0].dtype()));
-    // Several rows at once, so that few channels still fill the vectors.
-    let by_channel = by_channel.map(|numbers| numbers.repeat(256_usize.div_ceil(channels)));
-    let width = by_channel[0].len();
-    threads::map(output.chunks(length), |task, block| {
-        let inputs = inputs.map(|input| input.chunk(task, length).widened());
-        block.write(
-            #[inline(always)]
-            |output| {
-                let function = function;
-                for (row, output) in output.chunks_mut(width).enumerate() {
-                    let (mut rows, mut numbers) = ([&[][..]; N], [&[][..]; M]);
-                    for input in 0..N {
-                        rows[input] = &inputs[input][row * width..][..output.len()];
-                    }
-                    for kind in 0..M {
-                        numbers[kind] = &by_channel[kind][..output.len()];
-                    }
-                    for place in 0..output.len() {
-                        output[place] = function(at(rows, place), at(numbers, place));
-                    }
-                }
-            },
-        );
-    });
-    Values::from(output).in_order(Order::ChannelsLast)
 }

@@ -4,12 +4,12 @@
 
 use std::ops::Range;
 
-use burn::tensor::{DType, Int, Tensor};
+use burn::tensor::{DType, Int, Tensor, bf16};
 
-use super::elementwise::combine;
+use super::channels::sum_of_rows;
 use super::embedding::select_rows;
 use super::linear::FactorValues;
-use super::sums::sum_of_rows;
+use crate::floats::{round, widen};
 use crate::graph::{Input, record};
 use crate::matrix::{Matrix, Target, add_product, product, ranges};
 use crate::ops::{CrossEntropy, Factor};
@@ -17,10 +17,11 @@ use crate::threads::{self, ELEMENTS_IN_TASK};
 use crate::values::Values;
 use crate::vector::{self, softmax, vectorized};
 
-/// A block has at most this many logits, or this many rows, or as many logits as the weight has elements, whichever
-/// is the most. Each block reads a large weight from memory twice, and rewrites its gradient.
+/// The logits that exist at one time, unless a block needs more rows to be fast.
 const LOGITS_AT_ONCE: usize = 1 << 21;
-const ROWS_AT_ONCE: usize = 96;
+/// Each block reads the weight from memory twice and rewrites its gradient, so within these bounds it has as many rows
+/// as the weight has inputs. Its logits are then no larger than the weight.
+const LEAST_ROWS_AT_ONCE: [usize; 2] = [96, 512];
 
 /// The mean loss, and the number of targets that are not ignored.
 pub(crate) fn linear_cross_entropy(
@@ -72,15 +73,28 @@ fn real_targets(targets: &Tensor<1, Int>, classes: usize, ignored: Option<i64>) 
     targets.to_data().iter().enumerate().filter(|&(_, target)| Some(target) != ignored).map(class).unzip()
 }
 
-fn scaled(values: Values, factor: f32) -> Values {
+/// In place, since a weight's gradient may be the largest buffer of a step.
+fn scaled(mut values: Values, factor: f32) -> Values {
     if factor == 1.0 {
         return values;
     }
-    combine(
-        [&values],
-        #[inline(always)]
-        |[value]| value * factor,
-    )
+    if values.dtype() == DType::BF16 {
+        threads::map(values.make_mut::<bf16>().chunks_mut(ELEMENTS_IN_TASK), |_, values| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    for value in values {
+                        *value = round(widen(*value) * factor);
+                    }
+                },
+            );
+        });
+    } else {
+        threads::map(values.make_mut().chunks_mut(ELEMENTS_IN_TASK), |_, values| {
+            vector::scale(values, factor)
+        });
+    }
+    values
 }
 
 /// One product in the logits, over the rows that are not ignored.
@@ -174,8 +188,8 @@ impl Loss {
     /// Returns the sum of the rows' losses, and adds up the gradients of their mean.
     fn sum(&self, terms: &mut [Term], targets: &[usize], mut for_bias: Option<&mut [f32]>) -> f64 {
         let (classes, mut total) = (self.classes, 0.0);
-        let blocks =
-            targets.len().div_ceil((LOGITS_AT_ONCE / classes).max(ROWS_AT_ONCE).max(terms[0].shape[0]));
+        let least_rows = terms[0].shape[0].clamp(LEAST_ROWS_AT_ONCE[0], LEAST_ROWS_AT_ONCE[1]);
+        let blocks = targets.len().div_ceil((LOGITS_AT_ONCE / classes).max(least_rows));
         for rows in ranges(targets.len(), targets.len().div_ceil(blocks.max(1)).max(1)) {
             let base = &terms[0];
             let mut logits: Values =

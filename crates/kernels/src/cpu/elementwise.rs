@@ -29,7 +29,7 @@ pub(super) fn combine<const N: usize>(
             },
         );
     });
-    Values::from(output).in_order(order)
+    Values::from(output).labelled(order)
 }
 
 /// `map` is not always inlined, and the loop around it would then not be vectorized.

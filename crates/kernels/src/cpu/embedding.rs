@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Int, Tensor, bf16};
 
-use crate::floats::{Floats, round};
+use crate::floats::{Floats, round, widen};
 use crate::graph::{Input, record_accumulating};
 use crate::output::Output;
 use crate::threads::{self, ELEMENTS_IN_TASK};
@@ -25,19 +25,22 @@ pub(crate) fn embedding(
     Some(record_accumulating(input, (output, [batch, length, width]), move |gradient, so_far| {
         let mut for_table = so_far.unwrap_or_else(|| Values::zeros(count * width, gradient.dtype()));
         let mut uses = Vec::from_iter((0..rows.len()).filter(|&place| Some(rows[place] as i64) != padding));
-        // A row's uses are summed in f32, in their order, and rounded once.
+        // A row's uses are summed and rounded before they are added, as when burn adds the two gradients.
         uses.sort_by_key(|&place| rows[place]);
         for uses in uses.chunk_by(|&one, &other| rows[one] == rows[other]) {
             let row = rows[uses[0]];
-            let mut sum = for_table.floats().chunk(row, width).widened().to_vec();
+            let mut sum = vec![0.0; width];
             uses.iter()
                 .for_each(|&place| vector::add(&mut sum, &gradient.floats().chunk(place, width).widened()));
             match for_table.dtype() {
                 DType::BF16 => {
                     let cells = &mut for_table.make_mut::<bf16>()[row * width..];
-                    cells.iter_mut().zip(sum).for_each(|(cell, sum)| *cell = round(sum));
+                    cells
+                        .iter_mut()
+                        .zip(sum)
+                        .for_each(|(cell, sum)| *cell = round(widen(*cell) + widen(round(sum))));
                 }
-                _ => for_table.make_mut()[row * width..][..width].copy_from_slice(&sum),
+                _ => vector::add(&mut for_table.make_mut()[row * width..], &sum),
             }
         }
         for_table

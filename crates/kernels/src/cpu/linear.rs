@@ -2,7 +2,7 @@
 
 use burn::tensor::Tensor;
 
-use super::sums::sum_of_rows;
+use super::channels::sum_of_rows;
 use crate::graph::{Input, record};
 use crate::matrix::{Matrix, product};
 use crate::ops::Factor;

@@ -6,6 +6,7 @@
 mod activation;
 mod attention;
 mod batch_norm;
+mod channels;
 mod convolution;
 mod cross_entropy;
 mod dropout;
@@ -15,7 +16,6 @@ mod linear;
 mod norm;
 mod pooling;
 mod rotary;
-mod sums;
 mod windows;
 
 pub(crate) use activation::{gelu, gelu_tanh, relu, swiglu};

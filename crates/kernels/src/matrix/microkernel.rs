@@ -1,4 +1,4 @@
-//! Chooses the instructions that multiply: `vdpbf16ps` for bf16 if the processor has it, or else its widest f32 ones.
+//! Chooses the instructions that multiply: `vdpbf16ps` for bf16 where it is faster, or else its widest f32 ones.
 #![allow(unsafe_code)]
 
 use std::hint::black_box;
@@ -115,7 +115,9 @@ fn paired() -> Option<Microkernel> {
         // SAFETY: the caller's promise, and the check below.
         unsafe { work.run(V4::new_unchecked(), multiply_add) }
     }
-    let is_available = V4::is_available() && is_x86_feature_detected!("avx512bf16");
+    // Only AMD's processors have SSE4a. On Intel's, this instruction has about half the speed of the f32 ones.
+    let is_available =
+        V4::is_available() && is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
     is_available.then_some(Microkernel { width: 32, is_paired: true, run })
 }
 

@@ -118,7 +118,7 @@ fn the_product_is_right_on_this_processor() {
     if for_bf16.is_paired {
         check(for_bf16)
     } else {
-        eprintln!("vdpbf16ps: skipped, since this processor lacks it")
+        eprintln!("vdpbf16ps: skipped, since it needs AMD's Zen 4 or later")
     }
 }
 

@@ -70,8 +70,8 @@ impl TargetLoss {
 
 /// The cross-entropy of the logits [`linear(x, weight, bias)`](linear()) against a class for each row.
 ///
-/// The CPU kernel skips ignored rows and never holds the logits whole: each block of rows gives its loss and its
-/// gradients, and is dropped.
+/// The CPU kernel skips ignored rows and holds the logits of one block of rows at a time, which gives its loss and
+/// its gradients. With many classes a block has at most 512 rows.
 ///
 /// # Panics
 /// In the CPU kernel, if a target is neither a class nor ignored. Elsewhere that makes the loss NaN, because a

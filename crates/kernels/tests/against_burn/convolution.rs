@@ -63,7 +63,7 @@ proptest! {
     #[test]
     fn any_window_and_groups(
         images in [1..20_usize, 7..12, 7..12],
-        groups in prop_oneof![[1..4_usize, 1..6, 1..9], [2..12_usize, 1..2, 1..3]],
+        groups in prop_oneof![[1..4_usize, 1..12, 1..14], [2..12_usize, 1..2, 1..3], [16..21_usize, 1..2, 1..2]],
         window in ([1..5_usize, 1..5], [1..4_usize, 1..4], [1..3_usize, 1..3]).prop_map(<[_; 3]>::from),
         padding in [(0..3_usize, 0..3_usize), (0..3, 0..3)],
         [has_bias, is_channels_last] in any::<[bool; 2]>(),
@@ -98,6 +98,7 @@ fn large_weights_and_images() {
         ([5, 13, 12], [1, 96, 88], THREE_BY_THREE),
         ([3, 19, 19], [1, 128, 116], strided),
         ([1, 100, 90], [1, 9, 5], strided),
+        ([3, 70, 61], [2, 3, 5], strided),
         ([2, 50, 41], [20, 1, 1], THREE_BY_THREE),
     ] {
         check(

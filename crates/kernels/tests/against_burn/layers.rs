@@ -16,7 +16,9 @@ use burn::tensor::{FloatDType, Gradients};
 use fulmen_kernels::{Sequences, Tuned, linear_cross_entropy, ops};
 use proptest::prelude::*;
 
-use crate::harness::{assert_close, cases, device, floats, generator, input, noise, on_threads};
+use crate::harness::{
+    assert_close, cases, channels_last, device, floats, generator, input, noise, on_threads,
+};
 
 /// Gives every parameter values of its own, also those that burn starts at 0 or 1.
 struct Scramble(usize);
@@ -134,14 +136,15 @@ proptest! {
 
     #[test]
     fn max_pooling(
-        shape in [1..12_usize, 1..12, 7..40, 7..40],
+        shape in [1..8_usize, 1..40, 7..30, 7..30],
         [kernel, stride, dilation] in ([2..5_usize, 2..5], [1..4_usize, 1..4], [1..3_usize, 1..3]).prop_map(<[_; 3]>::from),
         padding in prop_oneof![Just(PaddingConfig2d::Same), (0..2_usize).prop_map(|n| PaddingConfig2d::Explicit(n, 1, 0, n))],
-        [has_ties, is_strided] in any::<[bool; 2]>(),
+        [has_ties, is_strided, is_channels_last] in any::<[bool; 3]>(),
     ) {
         let layer = || MaxPool2dConfig::new(kernel).with_strides(stride).with_dilation(dilation).with_padding(padding).init();
         let x = input(shape, is_strided);
-        check(layer, if has_ties { x.round() } else { x }, |it, x| it.forward(x), |it, x| it.tuned(x));
+        let laid_out = |x| if is_channels_last { channels_last(x) } else { x };
+        check(layer, if has_ties { x.round() } else { x }, |it, x| it.forward(x), |it, x| it.tuned(laid_out(x)));
     }
 
     #[test]
@@ -200,6 +203,8 @@ fn a_nan_is_never_lost() {
         assert!(has_nan(
             MaxPool2dConfig::new([2, 2]).init().tuned(x.clone().reshape([1, 1, 2, 2])).flatten(0, 3)
         ));
+        let channels = channels_last(x.clone().reshape([1, 1, 2, 2]).expand([1, 16, 2, 2]));
+        assert!(floats(MaxPool2dConfig::new([2, 2]).init().tuned(channels)).into_iter().all(f32::is_nan));
         assert!(has_nan(ops::relu(x.clone())));
         assert!(has_nan(ops::dropout(x.clone(), 0.9)));
         let [ones, zeros] = [1.0, 0.0].map(|value| Tensor::full([1], value, &device()));

@@ -142,6 +142,15 @@ fn a_quantized_weight_is_kept_quantized() {
 }
 
 #[test]
+fn a_scaled_loss_has_one_gradient_buffer() {
+    let (x, weight) = (noise([8, 256], 0), noise([256, 8000], 0).require_grad());
+    let (targets, options) = (Tensor::zeros([8], &device()), CrossEntropy::default());
+    let found =
+        usage(|| (ops::linear_cross_entropy(x, weight, None, targets, options).mean * 0.5).backward());
+    assert!(found.peak < bytes(&[256, 8000]) * 3 / 2, "{found:?}");
+}
+
+#[test]
 fn attention_needs_memory_in_proportion_to_the_length() {
     let peak = |length: usize| {
         let _turn = generator();

@@ -1,8 +1,9 @@
-//! Activations and embeddings.
+//! Activations, pooling and embeddings.
 
+use burn::nn::pool::MaxPool2dConfig;
 use burn::prelude::*;
 use burn::tensor::{DType, activation};
-use fulmen_kernels::ops;
+use fulmen_kernels::{Tuned, ops};
 use proptest::prelude::*;
 
 use crate::harness::{Case, Comparison, PLAIN, assert_panics, case, cases, channels_last, device, noise};
@@ -84,7 +85,18 @@ proptest! {
         .check(case);
     }
 
-    /// The table is used twice more, as a tied one is, and the lookup adds to the gradient of those uses.
+    #[test]
+    fn max_pooling(shape in [1..4_usize, 1..40, 3..20, 3..20], is_channels_last: bool, case in case()) {
+        let layer = MaxPool2dConfig::new([3, 2]).with_strides([2, 1]).init();
+        Comparison {
+            inputs: &|it| it.next(shape),
+            op: &|x| layer.tuned(if is_channels_last { channels_last(x) } else { x }),
+            reference: &|x| layer.forward(x),
+        }
+        .check(case);
+    }
+
+    /// The table may have another use, as a tied one does, and the lookup then adds to that one's gradient.
     #[test]
     fn embedding(
         [rows, width, batch, length] in [1..30_usize, 1..70, 1..4, 1..40],

@@ -26,7 +26,9 @@ pub(crate) struct Kernels;
 impl UpdateKernels for Kernels {
     fn cast(&self, tensor: Tensor<1>, dtype: FloatDType) -> Tensor<1> {
         match (tensor.dtype(), dtype) {
-            (DType::F32, FloatDType::BF16) | (DType::BF16, FloatDType::F32) => {
+            (DType::F32, FloatDType::BF16) | (DType::BF16, FloatDType::F32)
+                if tensor.shape().num_elements() > 0 =>
+            {
                 Tensor::from_primitive::<Flex>(internal::cast(&storage(tensor), dtype.into()))
             }
             _ => tensor.cast(dtype),

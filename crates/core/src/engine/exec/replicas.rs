@@ -141,12 +141,17 @@ impl Executor for ReplicaExecutor {
         if let (true, Some(only)) = (scaling.is_one_micro_batch, &losses[0]) {
             scaling.expected_weight = only.weight;
         }
+        let is_whole_batch = scaling.is_one_micro_batch;
         let (divisor, inputs) = (scaling.divisor(), losses.iter().cloned().zip(replicas).zip(sums));
         let outcomes = self.on_each_device(env.devices, inputs, |_, ((loss, replica), sum)| {
             let Some(loss) = loss else { return Ok(()) };
             sum.weight += loss.weight;
             guard(|| {
                 replica.take_gradients(&mut loss.scaled(divisor).backward(), &mut sum.gradients);
+                // A gradient that will be summed needs f32, and this thread has the device's own cores for that.
+                if !is_whole_batch {
+                    sum.gradients.finish_deferred();
+                }
                 Ok(())
             })
         });

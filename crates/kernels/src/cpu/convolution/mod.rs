@@ -1,12 +1,14 @@
-//! Convolution over images, with the channels last. The shapes alone decide among three methods.
+//! Convolution over images. There are four methods, of which three have the channels last.
 
 mod depthwise;
 mod im2col;
+mod planar;
+mod planes;
 mod winograd;
 
 use burn::tensor::{DType, Tensor};
 
-use super::sums::sum_of_rows;
+use super::channels::Channels;
 use super::windows::{Axis, Windows};
 use crate::floats::Floats;
 use crate::graph::{Input, record};
@@ -17,6 +19,10 @@ use crate::values::{Order, Values, transpose_each};
 const MOST_PARTIAL_SUMS: usize = 16;
 /// A larger sum would not stay in a core's cache. There is then only one, and all threads work on each term.
 const LARGEST_PARTIAL_SUM: usize = 1 << 17;
+/// With fewer, a pixel's channels do not fill the vectors.
+const LEAST_DEPTHWISE_CHANNELS: usize = 16;
+/// A group with no more channels and filters than this would leave half of a tile empty.
+const MOST_PLANAR_CHANNELS: usize = 8;
 
 pub(crate) fn conv2d(
     x: &Tensor<4>,
@@ -27,14 +33,12 @@ pub(crate) fn conv2d(
 ) -> Option<Tensor<4>> {
     let ([images, channels, ..], [filters, ..], dtype) = (x.dims(), weight.dims(), x.dtype());
     let inputs = [Input::new(x)?, Input::new(weight)?, Input::bias(bias, filters)?];
-    if groups > 1 && groups == channels && filters > channels {
-        return conv2d(&repeat_channels(x.clone(), filters / channels), weight, bias, axes, filters);
-    }
     let [wants_x, wants_weight, wants_bias] = inputs.each_ref().map(|input| input.wants_gradient);
     let microkernel = Microkernel::new(dtype);
     let it =
         Convolution { windows: Windows::new(axes), images, channels, filters, groups, dtype, microkernel };
-    let (method, x, weight) = (it.method(), inputs[0].values_in(Order::ChannelsLast), inputs[1].values());
+    let method = it.method();
+    let (x, weight) = (inputs[0].values_in(method.order()), inputs[1].values());
     let output = method.forward(
         &it,
         x.floats(),
@@ -44,7 +48,7 @@ pub(crate) fn conv2d(
     // The input is saved only for the weight's gradient, and the weight only for the input's.
     let (x, weight) = (wants_weight.then_some(x), wants_x.then_some(weight));
     let shape = [images, filters, down.output, across.output];
-    Some(record(inputs, (output.in_order(Order::ChannelsLast), shape), move |gradient| {
+    Some(record(inputs, (output.labelled(method.order()), shape), move |gradient| {
         let gradient = gradient.floats();
         let for_weight = x.map(|x| {
             let sums = method.weight_gradient(&it, x.floats(), gradient);
@@ -53,22 +57,24 @@ pub(crate) fn conv2d(
         let for_x = weight.map(|weight| {
             method
                 .input_gradient(&it, gradient, &it.taps_first(&weight).floats().widened())
-                .in_order(Order::ChannelsLast)
+                .labelled(method.order())
         });
-        [for_x, for_weight, wants_bias.then(|| Values::rounded(sum_of_rows(gradient, filters), dtype))]
+        [
+            for_x,
+            for_weight,
+            wants_bias
+                .then(|| Values::rounded(Channels::new(&shape, method.order()).sum_of(gradient), dtype)),
+        ]
     }))
-}
-
-/// It turns a depthwise convolution with several filters for each channel into one with a single filter.
-fn repeat_channels(x: Tensor<4>, times: usize) -> Tensor<4> {
-    let [images, channels, height, width] = x.dims();
-    let repeated =
-        x.permute([0, 2, 3, 1]).unsqueeze_dim::<5>(4).expand([images, height, width, channels, times]);
-    repeated.reshape([images, height, width, channels * times]).permute([0, 3, 1, 2])
 }
 
 /// The weight and its gradient are `[filters, taps, channels of a group]`, in f32.
 trait Method: Sync {
+    /// That of the images and their gradients.
+    fn order(&self) -> Order {
+        Order::ChannelsLast
+    }
+
     fn forward(&self, it: &Convolution, x: Floats, weight: &[f32], bias: &[f32]) -> Values;
     fn input_gradient(&self, it: &Convolution, gradient: Floats, weight: &[f32]) -> Values;
     fn weight_gradient(&self, it: &Convolution, x: Floats, gradient: Floats) -> Values;
@@ -86,8 +92,10 @@ struct Convolution {
 
 impl Convolution {
     fn method(&self) -> &'static dyn Method {
-        if self.groups > 1 && self.groups == self.channels {
+        if [self.channels, self.filters] == [self.groups; 2] && self.groups >= LEAST_DEPTHWISE_CHANNELS {
             &depthwise::Depthwise
+        } else if self.channels.max(self.filters) / self.groups <= MOST_PLANAR_CHANNELS {
+            &planar::Planar
         } else if winograd::suits(self) {
             &winograd::Winograd
         } else {

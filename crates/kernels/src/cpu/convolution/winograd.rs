@@ -71,14 +71,14 @@ impl Method for Winograd {
                         it.channels,
                         rows.clone(),
                         #[inline(always)]
-                        |it| input_transform(it),
+                        |line| input_transform(line),
                     );
                     let gradient = of_output.transform(
                         gradient,
                         it.filters,
                         rows.clone(),
                         #[inline(always)]
-                        |it| transposed_output_transform(it),
+                        |line| transposed_output_transform(line),
                     );
                     let store = if index == 0 { Store::Replace } else { Store::Add };
                     threads::map(sums.targets().into_iter(), |index, target| {
@@ -106,7 +106,7 @@ impl Method for Winograd {
                             transform(
                                 sums.of_row(row),
                                 #[inline(always)]
-                                |it| transposed_filter_transform(it),
+                                |line| transposed_filter_transform(line),
                                 #[inline(always)]
                                 |y, x, lane, value| {
                                     let sum = &mut filter[(3 * y + x) * count + lane];
@@ -158,14 +158,14 @@ impl Tiling {
         let mut output = Output::new(self.output_row(count) * row, it.dtype);
         let mut rest = output.matrix(row);
         let tasks = ranges(count, count.div_ceil(tasks))
-            .map(|rows| (rest.split_off(0, self.output_row(rows.end) - self.output_row(rows.start)), rows));
+            .map(|rows| (rest.take_first(0, self.output_row(rows.end) - self.output_row(rows.start)), rows));
         threads::map(tasks, |_, (block, rows)| {
             let x = self.transform(
                 x,
                 channels,
                 rows.clone(),
                 #[inline(always)]
-                |it| input_transform(it),
+                |line| input_transform(line),
             );
             let mut products = Components::new(rows.len() * across, filters);
             for (index, (weight, target)) in weight.iter().zip(products.targets()).enumerate() {
@@ -240,7 +240,7 @@ impl Tiling {
                 transform(
                     products.of_row(index * across + column),
                     #[inline(always)]
-                    |it| output_transform(it),
+                    |line| output_transform(line),
                     #[inline(always)]
                     |y, x, lane, value| {
                         if top + y < bottom && 2 * column + x < width {
@@ -272,7 +272,7 @@ fn transform_filters(weight: &[f32], channels: usize, is_turned: bool) -> Compon
                     transform(
                         from_fn(|y| from_fn(|x| tap(3 * y + x))),
                         #[inline(always)]
-                        |it| filter_transform(it),
+                        |line| filter_transform(line),
                         #[inline(always)]
                         |y, x, lane, value| row[(4 * y + x) * spacing + lane] = value,
                     );

@@ -1,38 +1,21 @@
-//! Max pooling over images, with the channels last.
+//! Pooling all channels of a pixel at once.
 
-use burn::tensor::Tensor;
-
-use super::windows::{Axis, Windows};
+use crate::cpu::windows::Windows;
 use crate::floats::Floats;
-use crate::graph::{Input, record};
 use crate::matrix::ranges;
 use crate::output::Output;
 use crate::threads::{self, ELEMENTS_IN_TASK};
 use crate::values::{Order, Values};
 
-/// Also returns `None` if a window holds only padding, or is too large for its taps to be counted in 16 bits.
-pub(crate) fn max_pool2d(x: &Tensor<4>, axes @ [down, across]: [Axis; 2]) -> Option<Tensor<4>> {
-    let (input, [images, channels, ..], windows) = (Input::new(x)?, x.dims(), Windows::new(axes));
-    if !windows.all_see_a_pixel() || u16::try_from(windows.taps()).is_err() {
-        return None;
-    }
-    let pooling = Pooling { windows, images, channels };
-    let (output, chosen) = pooling.forward(input.values_in(Order::ChannelsLast).floats());
-    let shape = [images, channels, down.output, across.output];
-    Some(record([input], (output, shape), move |gradient| {
-        [Some(pooling.backward(gradient.floats(), &chosen))]
-    }))
-}
-
-struct Pooling {
-    windows: Windows,
-    images: usize,
-    channels: usize,
+pub(super) struct Pooling {
+    pub(super) windows: Windows,
+    pub(super) images: usize,
+    pub(super) channels: usize,
 }
 
 impl Pooling {
-    /// Also gives the tap that each value comes from: the first with the largest value, or with a NaN.
-    fn forward(&self, x: Floats) -> (Values, Vec<u16>) {
+    /// Also gives the tap that each value comes from.
+    pub(super) fn forward(&self, x: Floats) -> (Values, Vec<u16>) {
         let (windows, channels, count) =
             (&self.windows, self.channels, self.images * self.windows.in_image());
         let (mut output, mut chosen) = (Output::new(count * channels, x.dtype()), vec![0; count * channels]);
@@ -64,10 +47,10 @@ impl Pooling {
                 },
             );
         });
-        (Values::from(output).in_order(Order::ChannelsLast), chosen)
+        (Values::from(output).labelled(Order::ChannelsLast), chosen)
     }
 
-    fn backward(&self, gradient: Floats, chosen: &[u16]) -> Values {
+    pub(super) fn backward(&self, gradient: Floats, chosen: &[u16]) -> Values {
         let (windows, channels) = (&self.windows, self.channels);
         let images = ELEMENTS_IN_TASK.div_ceil(windows.pixels_in_image() * channels);
         let [from, to] = [windows.pixels_in_image(), windows.in_image()].map(|pixels| pixels * channels);
@@ -92,7 +75,7 @@ impl Pooling {
                 },
             );
         });
-        Values::from(for_x).in_order(Order::ChannelsLast)
+        Values::from(for_x).labelled(Order::ChannelsLast)
     }
 }
 
