@@ -166,7 +166,7 @@ impl Tensors {
     }
 
     pub(crate) fn into_present(mut self) -> impl Iterator<Item = (usize, Tensor<1>)> {
-        (0..self.values.len()).filter_map(move |index| self.has(index).then(|| (index, self.take_at(index))))
+        Vec::from_iter(self.indices()).into_iter().map(move |index| (index, self.take_at(index)))
     }
 
     /// The parameters whose tensors are present.

@@ -23,8 +23,8 @@ pub(super) fn combine<const N: usize>(
                 for input in 0..N {
                     slices[input] = &inputs[input][..output.len()];
                 }
-                for place in 0..output.len() {
-                    output[place] = function(at(slices, place));
+                for (place, value) in output.iter_mut().enumerate() {
+                    *value = function(at(slices, place));
                 }
             },
         );

@@ -37,6 +37,7 @@ pub(crate) fn transpose(rows: &[f32], width: usize, columns: &mut [f32]) {
 
 /// Gives `take` each column of lines that are equally long, with its index.
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "each index goes through all the lines")]
 pub(super) fn for_each_column(arch: Arch, lines: [&[f32]; LINES], mut take: impl FnMut(usize, Strip)) {
     let length = lines[0].len();
     let mut strips: [&[Strip]; LINES] = [&[]; LINES];

@@ -50,7 +50,10 @@ impl BuiltGroup {
     fn new(name: String, rule: &Rule, lr: f64, processor: Option<&dyn Processor>) -> Result<Self> {
         let lr = not_negative("lr", lr).map_err(Error::Config)?;
         let fused = processor.and_then(|processor| rule.fuse(&*processor.update_kernels()?));
-        let optimizer = fused.clone().map_or_else(|| rule.build(processor), |fused| fused);
+        let optimizer = match &fused {
+            Some(fused) => fused.clone(),
+            None => rule.build(processor),
+        };
         Ok(Self { name, rule: rule.name(), settings: rule.settings(), optimizer, fused, lr })
     }
 }

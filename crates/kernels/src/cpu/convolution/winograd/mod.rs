@@ -4,10 +4,16 @@
 //! A *tile* is 2×2 pixels of the output. The 4×4 pixels that it reads, and each filter, are transformed into 16
 //! *components*. Each component of the output is then a matrix product, over the channels.
 
+mod transforms;
+
 use std::array::from_fn;
-use std::ops::{Add, Range, Sub};
+use std::ops::Range;
 
 use burn::tensor::DType;
+use transforms::{
+    LANES, Lanes, filter_transform, input_transform, lanes, lanes_mut, output_transform, transform,
+    transposed_filter_transform, transposed_output_transform,
+};
 
 use super::{Convolution, Method, terms_in_partial_sum};
 use crate::cpu::windows::Axis;
@@ -17,9 +23,8 @@ use crate::output::Output;
 use crate::scratch::Scratch;
 use crate::threads::{self, ELEMENTS_IN_TASK};
 use crate::values::Values;
-use crate::vector::{self, vectorized};
+use crate::vector::vectorized;
 
-const LANES: usize = 8;
 const COMPONENTS: usize = 16;
 /// With fewer, the transforms cost more than they save.
 const LEAST_CHANNELS: usize = 16;
@@ -66,20 +71,9 @@ impl Method for Winograd {
             |_, blocks| {
                 let mut sums = Components::new(it.filters, it.channels);
                 for (index, rows) in blocks.iter().enumerate() {
-                    let x = tiling.transform(
-                        x,
-                        it.channels,
-                        rows.clone(),
-                        #[inline(always)]
-                        |line| input_transform(line),
-                    );
-                    let gradient = of_output.transform(
-                        gradient,
-                        it.filters,
-                        rows.clone(),
-                        #[inline(always)]
-                        |line| transposed_output_transform(line),
-                    );
+                    let x = tiling.transform(x, it.channels, rows.clone(), input_transform);
+                    let gradient =
+                        of_output.transform(gradient, it.filters, rows.clone(), transposed_output_transform);
                     let store = if index == 0 { Store::Replace } else { Store::Add };
                     threads::map(sums.targets().into_iter(), |index, target| {
                         it.microkernel.multiply(
@@ -105,8 +99,7 @@ impl Method for Winograd {
                             let count = it.channels / LANES;
                             transform(
                                 sums.of_row(row),
-                                #[inline(always)]
-                                |line| transposed_filter_transform(line),
+                                transposed_filter_transform,
                                 #[inline(always)]
                                 |y, x, lane, value| {
                                     let sum = &mut filter[(3 * y + x) * count + lane];
@@ -160,13 +153,7 @@ impl Tiling {
         let tasks = ranges(count, count.div_ceil(tasks))
             .map(|rows| (rest.take_first(0, self.output_row(rows.end) - self.output_row(rows.start)), rows));
         threads::map(tasks, |_, (block, rows)| {
-            let x = self.transform(
-                x,
-                channels,
-                rows.clone(),
-                #[inline(always)]
-                |line| input_transform(line),
-            );
+            let x = self.transform(x, channels, rows.clone(), input_transform);
             let mut products = Components::new(rows.len() * across, filters);
             for (index, (weight, target)) in weight.iter().zip(products.targets()).enumerate() {
                 weight.multiply(x.matrix(index), Store::Replace, target);
@@ -239,8 +226,7 @@ impl Tiling {
             for column in 0..across {
                 transform(
                     products.of_row(index * across + column),
-                    #[inline(always)]
-                    |line| output_transform(line),
+                    output_transform,
                     #[inline(always)]
                     |y, x, lane, value| {
                         if top + y < bottom && 2 * column + x < width {
@@ -271,8 +257,7 @@ fn transform_filters(weight: &[f32], channels: usize, is_turned: bool) -> Compon
                     let row = lanes_mut(row);
                     transform(
                         from_fn(|y| from_fn(|x| tap(3 * y + x))),
-                        #[inline(always)]
-                        |line| filter_transform(line),
+                        filter_transform,
                         #[inline(always)]
                         |y, x, lane, value| row[(4 * y + x) * spacing + lane] = value,
                     );
@@ -323,112 +308,5 @@ impl Components {
             *component = &row[index * self.spacing / LANES..][..self.channels / LANES];
         }
         components
-    }
-}
-
-/// Applies `along_axis` down and then across a square of channels, and gives `take` each result with its row, its
-/// column and its place among the channels.
-#[inline(always)]
-fn transform<const FROM: usize, const TO: usize>(
-    mut square: [[&[Lanes]; FROM]; FROM],
-    along_axis: impl Fn([Lanes; FROM]) -> [Lanes; TO],
-    mut take: impl FnMut(usize, usize, usize, Lanes),
-) {
-    let count = square[0][0].len();
-    for channels in square.as_flattened_mut() {
-        *channels = &channels[..count];
-    }
-    for lane in 0..count {
-        let mut rows = [[Lanes::ZERO; FROM]; TO];
-        for x in 0..FROM {
-            let mut column = [Lanes::ZERO; FROM];
-            for y in 0..FROM {
-                column[y] = square[y][x][lane];
-            }
-            let column = along_axis(column);
-            for y in 0..TO {
-                rows[y][x] = column[y];
-            }
-        }
-        for y in 0..TO {
-            let row = along_axis(rows[y]);
-            for x in 0..TO {
-                take(y, x, lane, row[x]);
-            }
-        }
-    }
-}
-
-#[inline(always)]
-fn input_transform([a, b, c, d]: [Lanes; 4]) -> [Lanes; 4] {
-    [a - c, b + c, c - b, b - d]
-}
-
-#[inline(always)]
-fn filter_transform([a, b, c]: [Lanes; 3]) -> [Lanes; 4] {
-    [a, (a + c + b).half(), (a + c - b).half(), c]
-}
-
-#[inline(always)]
-fn output_transform([a, b, c, d]: [Lanes; 4]) -> [Lanes; 2] {
-    [a + b + c, b - c - d]
-}
-
-#[inline(always)]
-fn transposed_output_transform([a, b]: [Lanes; 2]) -> [Lanes; 4] {
-    [a, a + b, a - b, Lanes::ZERO - b]
-}
-
-#[inline(always)]
-fn transposed_filter_transform([a, b, c, d]: [Lanes; 4]) -> [Lanes; 3] {
-    [a + (b + c).half(), (b - c).half(), (b + c).half() + d]
-}
-
-/// Neighbouring channels, which the compiler keeps in a vector.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(transparent)]
-struct Lanes([f32; LANES]);
-
-#[inline(always)]
-fn lanes(values: &[f32]) -> &[Lanes] {
-    bytemuck::cast_slice(values)
-}
-
-#[inline(always)]
-fn lanes_mut(values: &mut [f32]) -> &mut [Lanes] {
-    bytemuck::cast_slice_mut(values)
-}
-
-impl Lanes {
-    const ZERO: Self = Self([0.0; LANES]);
-
-    #[inline(always)]
-    fn half(mut self) -> Self {
-        vector::scale(&mut self.0, 0.5);
-        self
-    }
-}
-
-impl Add for Lanes {
-    type Output = Self;
-
-    #[inline(always)]
-    fn add(mut self, other: Self) -> Self {
-        for lane in 0..LANES {
-            self.0[lane] += other.0[lane];
-        }
-        self
-    }
-}
-
-impl Sub for Lanes {
-    type Output = Self;
-
-    #[inline(always)]
-    fn sub(mut self, other: Self) -> Self {
-        for lane in 0..LANES {
-            self.0[lane] -= other.0[lane];
-        }
-        self
     }
 }
