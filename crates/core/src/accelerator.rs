@@ -6,7 +6,7 @@ use anyhow::Result;
 use burn::optim::DynOptimizer;
 use burn::tensor::Device;
 
-use crate::optim::{AdamSettings, UpdateKernels};
+use crate::update_kernels::{AdamSettings, UpdateKernels};
 use crate::{Error, Interconnect, Peers, Seat};
 
 /// A piece of work that may be moved to another thread for the length of a call.

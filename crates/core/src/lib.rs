@@ -47,6 +47,7 @@ mod task;
 mod timeline;
 mod topology;
 mod trainer;
+mod update_kernels;
 mod weights;
 
 pub use accelerator::{Accelerator, Inventory, Processor, Work};

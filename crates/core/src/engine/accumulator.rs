@@ -8,8 +8,8 @@ use burn::tensor::{Device, Tensor};
 use super::buffers::{Buffers, Statistics};
 use crate::error::Result;
 use crate::model::Model;
-use crate::optim::UpdateKernels;
 use crate::precision::{Precision, widen};
+use crate::update_kernels::UpdateKernels;
 use crate::{Loss, Parameter, Tensors};
 
 /// The mean loss of a micro-batch that was not skipped, and how much it counts.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use burn::tensor::{Device, StreamId};
 
 use crate::error::{Result, refuse};
-use crate::optim::UpdateKernels;
 use crate::options::Options;
+use crate::update_kernels::UpdateKernels;
 use crate::{Companions, Processor, Stage, seed};
 
 pub(crate) struct LocalDevice {

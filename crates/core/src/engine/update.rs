@@ -4,9 +4,9 @@ use burn::tensor::Tensor;
 
 use super::{Engine, RankState};
 use crate::error::Result;
-use crate::optim::Clip;
 use crate::options::ClipAlgorithm;
 use crate::seed::{self, Purpose};
+use crate::update_kernels::Clip;
 use crate::{Activity, Progress, Tensors};
 
 impl Engine {

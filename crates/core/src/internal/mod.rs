@@ -13,7 +13,7 @@ pub use crate::checkpoint::check_weights_name;
 pub use crate::comm::{Group, TensorCollectives, with_interconnect};
 pub use crate::engine::{GradientSums, GradientSync, RankState, SyncContext, WeightedSum};
 pub use crate::fs::WholeFile;
-pub use crate::optim::fused::{Clip, FusedOptimizer, SgdSettings, Update, UpdateKernels, Weight};
 pub use crate::requests::Label;
 pub use crate::suggest::suggest;
+pub use crate::update_kernels::{Clip, FusedOptimizer, SgdSettings, Update, UpdateKernels, Weight};
 pub use crate::{__refuse as refuse, __with_rank as with_rank};

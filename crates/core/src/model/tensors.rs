@@ -6,9 +6,9 @@ use burn::tensor::{DType, Device, FloatDType, Tensor};
 
 use super::{Layout, Parameter};
 use crate::error::{Result, refuse};
-use crate::optim::UpdateKernels;
 use crate::precision::widen;
 use crate::suggest::suggest;
+use crate::update_kernels::UpdateKernels;
 
 /// One flattened tensor for some or all of a model's [`Parameter`]s, on the device and without
 /// autodiff. 16-bit values are widened to f32. Cloning shares the storage.

@@ -8,7 +8,7 @@ use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{DType, FloatDType, Tensor};
 
 use super::Model;
-use crate::optim::UpdateKernels;
+use crate::update_kernels::UpdateKernels;
 
 /// For each parameter, a copy for each of its slots, since frozen weights may share an id and not their values. It
 /// is empty under other precisions.

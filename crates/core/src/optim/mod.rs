@@ -18,7 +18,6 @@
 //!
 //! A pattern names a parameter or a module above it by its path, and `*` stands for any characters.
 
-pub(crate) mod fused;
 mod phase;
 mod plateau;
 mod rule;
@@ -26,14 +25,13 @@ mod schedule;
 
 use burn::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::optim::Optimizer;
-pub(crate) use fused::{Clip, FusedOptimizer, SgdSettings, Update, UpdateKernels, Weight};
 pub(crate) use phase::{Phase, SavedPhase};
 pub use plateau::Plateau;
-pub use rule::AdamSettings;
 use rule::Rule;
 use schedule::{Cosine, FromBurn, LinearDecay, OneCycle, StepDecay};
 pub use schedule::{Moment, Schedule};
 
+pub use crate::update_kernels::AdamSettings;
 use crate::{Bound, Span};
 
 /// How a model is updated. Mistakes in it are reported when `fit` starts.

@@ -6,29 +6,9 @@ use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
 use burn::optim::{AdamConfig, AdamWConfig, DynOptimizer, Optimizer, SgdConfig};
 
-use super::{FusedOptimizer, SgdSettings, UpdateKernels};
 use crate::Processor;
 use crate::error::short_type_name;
-
-/// The settings of Adam or AdamW, for an accelerator with a fused update. The defaults are PyTorch's Adam.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct AdamSettings {
-    /// The decay rates of the two moments.
-    pub betas: (f64, f64),
-    /// The term that keeps the denominator above 0.
-    pub epsilon: f64,
-    /// The weight decay.
-    pub weight_decay: f64,
-    /// Whether the decay shrinks the weight (AdamW) or is added to the gradient (Adam).
-    pub is_decoupled: bool,
-}
-
-impl Default for AdamSettings {
-    fn default() -> Self {
-        Self { betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.0, is_decoupled: false }
-    }
-}
+use crate::update_kernels::{AdamSettings, FusedOptimizer, SgdSettings, UpdateKernels};
 
 #[derive(Clone)]
 pub(super) enum Rule {

@@ -10,13 +10,14 @@ use burn::tensor::{DType, Device};
 pub(crate) use saved::SavedPhase;
 
 use super::rule::{Rule, not_negative};
-use super::{FusedOptimizer, Moment, Optimization, PhaseSpec, Schedule};
+use super::{Moment, Optimization, PhaseSpec, Schedule};
 use crate::error::{Error, Result, guard_hook, refuse};
 use crate::metrics::Metrics;
 use crate::model::Layout;
 use crate::pattern::matches;
 use crate::precision::{LossScale, is_half};
 use crate::suggest::suggest;
+use crate::update_kernels::FusedOptimizer;
 use crate::{Plan, Processor, Progress, Span};
 
 pub(crate) struct Phase {

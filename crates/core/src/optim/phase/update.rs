@@ -5,9 +5,9 @@ use burn::tensor::{DType, Tensor};
 
 use super::Phase;
 use crate::model::{Model, flatten_any, unflatten};
-use crate::optim::{Clip, Update, Weight};
 use crate::precision::{is_half, round_stochastically, widen};
 use crate::seed::{self, Purpose};
+use crate::update_kernels::{Clip, Update, Weight};
 use crate::{Progress, Tensors};
 
 impl Phase {

@@ -6,8 +6,6 @@ use burn::optim::{DynOptimizer, DynState};
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{FloatDType, Tensor};
 
-use super::AdamSettings;
-
 /// A synchronous device's kernels for everything between the backward pass and the new weights.
 ///
 /// With them the engine leaves a bf16 gradient as it is, and defers scaling and clipping to the optimizer's pass.
@@ -33,6 +31,26 @@ pub trait UpdateKernels: Send + Sync {
 pub trait FusedOptimizer: DynOptimizer {
     /// Updates a parameter that has `rank` dimensions.
     fn step_fused(&self, rank: usize, update: Update, state: Option<DynState>) -> (Weight, DynState);
+}
+
+/// The settings of Adam or AdamW, for an accelerator with a fused update. The defaults are PyTorch's Adam.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct AdamSettings {
+    /// The decay rates of the two moments.
+    pub betas: (f64, f64),
+    /// The term that keeps the denominator above 0.
+    pub epsilon: f64,
+    /// The weight decay.
+    pub weight_decay: f64,
+    /// Whether the decay shrinks the weight (AdamW) or is added to the gradient (Adam).
+    pub is_decoupled: bool,
+}
+
+impl Default for AdamSettings {
+    fn default() -> Self {
+        Self { betas: (0.9, 0.999), epsilon: 1e-8, weight_decay: 0.0, is_decoupled: false }
+    }
 }
 
 /// The settings of SGD, with PyTorch's meanings.
@@ -78,7 +96,7 @@ pub enum Clip<Factor> {
 }
 
 impl Clip<Tensor<1>> {
-    pub(super) fn apply(&self, gradient: Tensor<1>) -> Tensor<1> {
+    pub(crate) fn apply(&self, gradient: Tensor<1>) -> Tensor<1> {
         match self {
             Self::Clamp(limit) => gradient.clamp(-limit, *limit),
             Self::Multiply(factor) => {
@@ -89,7 +107,7 @@ impl Clip<Tensor<1>> {
     }
 
     /// It waits for the device.
-    pub(super) fn read(&self) -> Clip<f32> {
+    pub(crate) fn read(&self) -> Clip<f32> {
         match self {
             Self::Clamp(limit) => Clip::Clamp(*limit),
             Self::Multiply(factor) => Clip::Multiply(factor.clone().into_scalar()),
