@@ -85,6 +85,7 @@ impl Channels {
         term: impl Fn([f32; N], [f32; M]) -> f32 + Sync + Copy,
     ) -> Vec<f32> {
         let (run, vectors) = self.runs(vectors);
+        let run = run.min(inputs[0].len());
         let length =
             (2 * ELEMENTS_IN_TASK).next_multiple_of(if self.plane == 1 { ROWS_IN_F32 * run } else { run });
         let totals = threads::map(0..inputs[0].len().div_ceil(length), |task, _| {

@@ -22,9 +22,11 @@ pub(crate) use transpose::transpose;
 use view::grid;
 pub(crate) use view::{Matrix, ranges};
 
-use crate::output::{Output, Written};
+use crate::output::{Block, Output, Written};
 use crate::threads;
 
+/// Up to so many multiplications, packing takes longer than multiplying one element at a time.
+const MOST_UNPACKED: usize = 256;
 /// With fewer multiplications, waking another thread takes longer than the task.
 const LEAST_IN_TASK: usize = 1 << 19;
 /// A task passes over its result once for each block of the depth, so that should stay in the L3 cache.
@@ -34,15 +36,36 @@ const PACKING_COST: usize = 12;
 
 /// `left × right` in `dtype`, plus `bias` in each row, on all threads.
 pub(crate) fn product(left: Matrix, right: Matrix, bias: Option<&[f32]>, dtype: DType) -> Written {
-    let (microkernel, shape @ [height, width]) =
-        (microkernel_for(left, right), [left.shape()[0], right.shape()[1]]);
-    let (mut output, task) = (Output::new(height * width, dtype), microkernel.task_shape(left, right));
+    let shape @ [height, width] = [left.shape()[0], right.shape()[1]];
+    let mut output = Output::new(height * width, dtype);
+    if height * left.shape()[1] * width <= MOST_UNPACKED {
+        write_unpacked(left, right, bias, output.matrix(width));
+        return output.finish();
+    }
+    let microkernel = microkernel_for(left, right);
+    let task = microkernel.task_shape(left, right);
     let blocks = Vec::from_iter(output.matrix(width).rows(task[0]).flat_map(|rows| rows.columns(task[1])));
     threads::map(blocks.into_iter().zip(grid(shape, task)), |_, (block, [rows, columns])| {
         let bias = bias.map(|bias| &bias[columns.clone()]);
         microkernel.write(left.rows(rows), right.columns(columns), bias, block);
     });
     output.finish()
+}
+
+fn write_unpacked(left: Matrix, right: Matrix, bias: Option<&[f32]>, block: Block) {
+    let [depth, width] = right.shape();
+    block.write(
+        #[inline(always)]
+        |values| {
+            for (row, values) in values.chunks_mut(width).enumerate() {
+                for (column, value) in values.iter_mut().enumerate() {
+                    let sum =
+                        (0..depth).fold(0.0, |sum, k| left.at(row, k).mul_add(right.at(k, column), sum));
+                    *value = bias.map_or(sum, |bias| bias[column] + sum);
+                }
+            }
+        },
+    );
 }
 
 /// Adds `left × right` to `target`, on all threads.

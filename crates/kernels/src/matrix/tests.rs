@@ -5,8 +5,9 @@ use burn::tensor::{DType, bf16};
 use pulp::{Scalar128b, Scalar256b, Scalar512b, Simd};
 
 use super::microkernel::Work;
-use super::{Matrix, Microkernel, Store, Target, transpose};
+use super::{Matrix, Microkernel, Store, Target, product, transpose};
 use crate::floats::{Floats, round, widen};
+use crate::values::Values;
 
 unsafe fn in_f32(simd: impl Simd, work: Work) {
     // SAFETY: the caller's promise.
@@ -119,6 +120,22 @@ fn the_product_is_right_on_this_processor() {
         check(for_bf16)
     } else {
         eprintln!("vdpbf16ps: skipped, since it needs AMD's Zen 4 or later")
+    }
+}
+
+#[test]
+fn a_product_that_is_too_small_to_pack_is_right() {
+    let ([height, depth, width], bias) = ([3, 7, 5], [4.0, 3.0, 2.0, 1.0, 0.0]);
+    let element = |row, column| {
+        bias[column] + (0..depth).map(|k| Factor::element(row, k) * Factor::element(k, column)).sum::<f32>()
+    };
+    let expected = Vec::from_iter((0..height * width).map(|at| element(at / width, at % width)));
+    for variant in 0..16 {
+        let is_set = |bit: usize| variant >> bit & 1 == 1;
+        let (left, right) =
+            (Factor::new([height, depth], is_set(0), 1), Factor::new([depth, width], is_set(1), 2));
+        let found = product(left.matrix(is_set(2)), right.matrix(is_set(3)), Some(&bias), DType::F32);
+        assert_eq!(Values::from(found).to_vec(), expected, "{variant:04b}");
     }
 }
 

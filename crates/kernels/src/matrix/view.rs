@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::floats::Floats;
+use crate::floats::{Floats, widen};
 
 /// A matrix of contiguous lines, which are its rows until it is transposed.
 #[derive(Clone, Copy)]
@@ -39,6 +39,15 @@ impl<'a> Matrix<'a> {
 
     pub(crate) fn columns(self, columns: Range<usize>) -> Self {
         self.transposed().rows(columns).transposed()
+    }
+
+    #[inline(always)]
+    pub(super) fn at(self, row: usize, column: usize) -> f32 {
+        let index = if self.is_transposed { column * self.stride + row } else { row * self.stride + column };
+        match self.values {
+            Floats::F32(values) => values[index],
+            Floats::Bf16(values) => widen(values[index]),
+        }
     }
 
     #[inline(always)]
