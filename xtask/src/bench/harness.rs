@@ -51,7 +51,7 @@ pub(super) const WORKLOADS: [Workload; 10] = [
 ];
 
 /// The last line that either side prints.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize)]
 pub(super) struct Timing {
     pub(super) ms_per_step: f64,
     pub(super) last_loss: f64,
@@ -210,15 +210,7 @@ mod tests {
 
     #[test]
     fn a_ratio_pairs_the_rounds_and_shows_their_range() {
-        let rounds = |times: [f64; 3]| {
-            times.map(|ms_per_step| Timing {
-                ms_per_step,
-                last_loss: 0.0,
-                first_step_s: 0.0,
-                peak_rss_mib: 0.0,
-                gflop_per_step: 0.0,
-            })
-        };
+        let rounds = |times: [f64; 3]| times.map(|ms_per_step| Timing { ms_per_step, ..Timing::default() });
         assert_eq!(
             Ratio::of(&rounds([8.0, 9.0, 30.0]), &rounds([2.0, 9.0, 10.0])).to_string(),
             "3.00 (1.00–4.00)"

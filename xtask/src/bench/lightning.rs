@@ -44,11 +44,19 @@ impl<'a> Side<'a> {
         Self { name, time: Box::new(time), layout: &[], rounds: Vec::new() }
     }
 
-    /// Takes the `other` layout if a trial finds it faster. The trials do not count as rounds.
+    /// Takes the `other` layout if it wins two of three trials, since noise often decides one. The trials do not
+    /// count as repetitions.
     fn or(self, other: Option<&'a [&'a str]>) -> Result<Self> {
         let Some(other) = other else { return Ok(self) };
-        let is_faster = (self.time)(other)?.ms_per_step < (self.time)(self.layout)?.ms_per_step;
-        Ok(Self { layout: if is_faster { other } else { self.layout }, ..self })
+        let (layouts, mut wins) = ([self.layout, other], [0, 0]);
+        loop {
+            let [own, others] = layouts.map(&self.time);
+            let winner = usize::from(others?.ms_per_step < own?.ms_per_step);
+            wins[winner] += 1;
+            if wins[winner] == 2 {
+                return Ok(Self { layout: layouts[winner], ..self });
+            }
+        }
     }
 
     fn median(&self) -> Timing {
@@ -141,17 +149,19 @@ fn compare_pretrained(
     repetitions: u8,
 ) -> Result<[Row; 2]> {
     let ours = |name, flags: &'static [&str]| {
-        Side::new(name, move |layout| harness.ours(workload, &[flags, layout].concat())).or(Some(replicas))
+        Side::new(name, move |layout| harness.ours(workload, &[flags, layout].concat()))
     };
     let theirs = |name, flags: &'static [&str]| {
         let time = move |layout: &[&str]| harness.peer(PRETRAINED_PEER, workload, &[flags, layout].concat());
         Side::new(name, time).or(Some(TWO_RANKS))
     };
-    let mut sides =
-        vec![ours("Fulmen, f32", &[])?, theirs("Lightning, f32", &[])?, ours("Fulmen, bf16", &[BF16])?];
+    let mut sides = vec![ours("Fulmen, f32", &[]).or(Some(replicas))?, theirs("Lightning, f32", &[])?];
+    let in_bf16 = ours("Fulmen, bf16", &[BF16]);
     if has_bf16_instructions() {
-        sides.push(theirs("Lightning, bf16", &[BF16])?);
+        sides.extend([in_bf16.or(Some(replicas))?, theirs("Lightning, bf16", &[BF16])?]);
     } else {
+        // Only the cost over f32 is of interest here, so the layout is f32's.
+        sides.push(Side { layout: sides[0].layout, ..in_bf16 });
         println!(
             "Lightning in bf16: skipped, since this processor has no avx512_bf16. Its f32 stands in for it."
         );
@@ -198,4 +208,26 @@ fn has_bf16_instructions() -> bool {
     return is_x86_feature_detected!("avx512bf16");
     #[cfg(not(target_arch = "x86_64"))]
     false
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    #[test]
+    fn one_slow_run_does_not_decide_the_layout() -> Result<()> {
+        let chosen = |times: &[f64]| -> Result<bool> {
+            let times = RefCell::new(times.iter());
+            let time = |_: &[&str]| {
+                Ok(Timing { ms_per_step: *times.borrow_mut().next().unwrap(), ..Timing::default() })
+            };
+            Ok(Side::new("", time).or(Some(TWO_RANKS))?.layout == TWO_RANKS)
+        };
+        assert!(!chosen(&[9.0, 2.0, 1.0, 2.0, 1.0, 2.0])?);
+        assert!(chosen(&[2.0, 9.0, 2.0, 1.0, 2.0, 1.0])?);
+        assert!(chosen(&[2.0, 1.0, 2.0, 1.0])?);
+        Ok(())
+    }
 }
