@@ -1,9 +1,11 @@
 //! The `classify_text` and `finetune` examples.
 
 use std::fs;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fulmen::checkpoint::{Load, export_for_pytorch};
 use fulmen::models::{Architecture, Bert, ModelConfig, Pretrained, ResNet};
+use fulmen::options::Precision;
 use fulmen::prelude::*;
 use serde_json::json;
 
@@ -60,6 +62,40 @@ fn finetuning_changes_the_backbone_only_when_asked() -> Result<()> {
         )?;
         assert_eq!(fs::read(scratch.path("before"))? == fs::read(scratch.path("after"))?, is_kept);
     }
+    Ok(())
+}
+
+/// A second pass would mean that the trainer had fallen back to running statistics in 16 bits.
+#[test]
+fn a_resnet_has_one_forward_pass_a_step_in_a_mixed_precision() -> Result<()> {
+    #[derive(Default)]
+    struct Passes(AtomicUsize);
+
+    impl Task for Passes {
+        type Model = ResNet;
+        type Batch = Vec<u8>;
+
+        fn configure_model(&self, device: &Device) -> Result<ResNet> {
+            let config =
+                json!({ "model_type": "resnet", "depths": [1], "hidden_sizes": [8], "embedding_size": 4 });
+            ResNet::from_config(&ModelConfig::parse(&config.to_string())?, device)
+        }
+
+        fn configure_optimizers(&self, _: &ResNet, _: &Plan) -> Result<Optimization> {
+            Ok(Optimization::sgd(0.1))
+        }
+
+        fn training_step(&self, model: &ResNet, _: Vec<u8>, step: &mut Step) -> Result<Loss> {
+            self.0.fetch_add(1, Ordering::Relaxed);
+            Ok(model.forward(Tensor::<4>::ones([2, 3, 8, 8], step.device()).cast(step.dtype())).mean().into())
+        }
+    }
+
+    let builder = Trainer::builder().precision(Precision::MixedBf16).max_epochs(1).enable_logging(false);
+    let mut trainer =
+        builder.enable_checkpointing(false).enable_progress_bar(false).enable_model_summary(false).build()?;
+    let loader = Source::items(vec![0; 3]).collate(|items, _| items);
+    assert_eq!(seeded(|_| trainer.fit(Passes::default(), loader))?.task.0.into_inner(), 3);
     Ok(())
 }
 

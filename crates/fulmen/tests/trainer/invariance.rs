@@ -3,6 +3,7 @@
 use burn::nn::{BatchNorm, BatchNormConfig};
 use burn::tensor::FloatDType;
 use fulmen::callbacks::LearningRateFinder;
+use fulmen::kernels::Tuned;
 use fulmen::options::Options;
 use fulmen::options::Precision::{Mixed16, MixedBf16};
 use fulmen::prelude::*;
@@ -71,14 +72,19 @@ fn an_input_that_the_stages_make_themselves_trains_batch_norm_under_any_strategy
 
 #[test]
 fn a_mixed_precision_rounds_no_small_change_of_a_statistic_away() {
-    for calls in [1, 2] {
-        let task = Script::new(norm(0.01), move |norm, _, step| {
-            let forward = |_| norm.forward(column([2.0, 4.0], step.device(), step.dtype()));
-            Ok(loss(Tensor::cat((0..calls).map(forward).collect(), 0)))
-        });
-        for precision in [MixedBf16, Mixed16] {
-            let mean = running_mean(quiet().precision(precision), task.clone(), numbers(500 / calls));
-            assert!((mean - 2.98).abs() < 0.012, "{precision}, {calls} calls a step: {mean}");
+    type Call = fn(&BatchNorm, Tensor<2>) -> Tensor<2>;
+    let layers: [(_, Call); 2] = [("forward", BatchNorm::forward), ("tuned", BatchNorm::tuned)];
+    for (name, layer) in layers {
+        for (calls, precision, recomputes) in
+            [(1, MixedBf16, false), (2, MixedBf16, true), (1, Mixed16, true), (2, Mixed16, false)]
+        {
+            let task = Script::new(norm(0.01), move |norm, _, step| {
+                let forward = |_| layer(norm, column([2.0, 4.0], step.device(), step.dtype()));
+                Ok(loss(Tensor::cat((0..calls).map(forward).collect(), 0)))
+            });
+            let builder = quiet().precision(precision).activation_checkpointing(recomputes);
+            let mean = running_mean(builder, task, numbers(500 / calls));
+            assert!((mean - 2.98).abs() < 0.012, "{name} in {precision}, {calls} calls a step: {mean}");
         }
     }
 }

@@ -40,17 +40,22 @@ impl<const D: usize> Tuned<Tensor<D>> for BatchNorm {
 
     fn tuned(&self, input: Tensor<D>) -> Tensor<D> {
         let (device, weight, bias) = (input.device(), self.gamma.val(), self.beta.val());
-        if !(device.is_autodiff() && self.training.is_enabled()) {
+        let Some(checkpointing) =
+            device.gradient_checkpointing_strategy().filter(|_| self.training.is_enabled())
+        else {
             let [mean, variance] =
                 [&self.running_mean, &self.running_var].map(|it| it.value().to_device(&device));
             return ops::batch_norm_with(input, weight, bias, Statistics { mean, variance }, self.epsilon);
-        }
+        };
         let (output, batch) = ops::batch_norm(input, weight, bias, self.epsilon);
         for (running, batch) in [(&self.running_mean, batch.mean), (&self.running_var, batch.variance)] {
             let old = running.value_sync().to_device(&device);
             let dtype = old.dtype();
             let new = old.cast(batch.dtype()) * (1.0 - self.momentum) + batch * self.momentum;
-            running.update(new.cast(dtype).detach());
+            // With autodiff, as `forward` leaves it. That is how the trainer recognizes an update in 16 bits.
+            running.update(
+                new.cast(dtype).autodiff().with_gradient_checkpointing_strategy(checkpointing).detach(),
+            );
         }
         output
     }

@@ -95,18 +95,21 @@ fn normalize(
     op: impl FnOnce(Tensor<4>, Tensor<1>, Tensor<1>, Option<Statistics>) -> (Tensor<4>, Statistics),
 ) -> Tensor<4> {
     let (device, weight, bias) = (x.device(), norm.gamma.val(), norm.beta.val());
-    if !(device.is_autodiff() && norm.training.is_enabled()) {
+    let Some(checkpointing) = device.gradient_checkpointing_strategy().filter(|_| norm.training.is_enabled())
+    else {
         let [mean, variance] =
             [&norm.running_mean, &norm.running_var].map(|it| it.value().to_device(&device));
         return op(x, weight, bias, Some(Statistics { mean, variance })).0;
-    }
+    };
     let count = (x.shape().num_elements() / x.dims()[1]) as f64;
     let (output, batch) = op(x, weight, bias, None);
     let unbiased = batch.variance * (count / (count - 1.0).max(1.0));
     for (running, new) in [(&norm.running_mean, batch.mean), (&norm.running_var, unbiased)] {
         let old = running.value_sync();
         let (dtype, old) = (old.dtype(), old.cast(new.dtype()));
-        running.update((old * (1.0 - norm.momentum) + new * norm.momentum).cast(dtype).detach());
+        let new = (old * (1.0 - norm.momentum) + new * norm.momentum).cast(dtype);
+        // With autodiff, as burn leaves it. That is how the trainer recognizes an update in 16 bits.
+        running.update(new.autodiff().with_gradient_checkpointing_strategy(checkpointing).detach());
     }
     output
 }
