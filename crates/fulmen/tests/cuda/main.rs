@@ -2,6 +2,11 @@
 //! names, which say what hardware they need.
 #![cfg(target_os = "linux")]
 
+#[path = "../devices/ops.rs"]
+mod ops;
+#[path = "../devices/probe.rs"]
+#[allow(dead_code, reason = "the lazy device's tests use the rest")]
+mod probe;
 #[path = "../examples/process.rs"]
 #[allow(dead_code, reason = "the examples' tests use the rest")]
 mod process;

@@ -5,10 +5,13 @@ mod examples;
 mod ipu;
 mod operations;
 mod plugins;
-mod probe;
 mod recording;
 mod trajectory;
 
+#[path = "../devices/ops.rs"]
+mod ops;
+#[path = "../devices/probe.rs"]
+mod probe;
 #[path = "../examples/process.rs"]
 #[allow(dead_code, reason = "the examples' tests use the rest")]
 mod process;

@@ -18,18 +18,40 @@ use burn::tensor::ops::{
     AttentionModuleOptions, AvgPoolOptions, ConvOptions, ConvTransposeOptions, MaxPoolOptions, PadMode,
 };
 
-use crate::probe::{Probe, compare, see, with_xla};
+use crate::ops;
+use crate::probe::{Comparison, Probe, see, tolerance};
+use crate::support::{each_step, numbers, steady};
+use crate::{stat, trainer};
+
+/// Calls `work` with an open XLA device, and holds that nothing fell back.
+fn with_xla(mut work: impl FnMut(&Device) + Send + 'static) {
+    let hook = each_step(move |ctx, _| {
+        work(&ctx.device().clone().without_autodiff());
+        assert_eq!(stat(ctx, "fallbacks"), 0);
+        Ok(())
+    });
+    trainer().max_steps(1).callback(hook).build().unwrap().fit(steady(), numbers(1)).unwrap();
+}
 
 macro_rules! families {
-    ($($test:ident: $cases:literal of $operations:ident in $dtype:ident, gradients: $has_gradients:literal;)*) => {$(
+    ($($test:ident: $cases:literal of $($operations:ident)::+ in $dtype:ident, gradients: $has_gradients:literal;)*) => {$(
         #[test]
         fn $test() {
-            compare($cases, $dtype, $has_gradients, $operations);
+            let comparison = Comparison {
+                cases: $cases,
+                dtype: $dtype,
+                has_gradients: $has_gradients,
+                tolerance: tolerance($dtype),
+                operations: $($operations)::+,
+            };
+            with_xla(move |xla| comparison.assert_on(xla));
         }
     )*};
 }
 
 families! {
+    fulmens_ops_without_products_match_the_cpus: 1 of ops::without_products in F32, gradients: true;
+    fulmens_ops_with_products_match_the_cpus: 1 of ops::with_products in F32, gradients: true;
     arithmetic_matches_flex: 4 of arithmetic in F32, gradients: true;
     functions_match_flex: 2 of functions in F32, gradients: true;
     activations_match_flex: 4 of activations in F32, gradients: true;

@@ -1,5 +1,11 @@
 //! What one GPU can show.
 
+mod memory;
+mod models;
+mod operations;
+mod resume;
+mod strategies;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -25,17 +31,23 @@ fn trajectories_match_pytorch() -> Result<()> {
     replay::replay(TrainerBuilder::batch_size)
 }
 
-#[test]
-#[ignore = "needs an NVIDIA GPU"]
-fn classify_learns_in_every_mixed_precision_and_the_cpu_reads_its_checkpoint() {
-    for precision in ["32-true", "16-mixed", "bf16-mixed"] {
-        let scratch = Scratch::new();
-        scratch.run(&format!("classify --accelerator cuda --devices 1 --precision {precision}"));
-        assert!(
-            printed(&scratch.run("classify validate --accelerator cpu"), "val_acc") >= 0.95,
-            "{precision}"
-        );
-    }
+macro_rules! precisions {
+    ($($test:ident: $precision:literal;)*) => {$(
+        #[test]
+        #[ignore = "needs an NVIDIA GPU"]
+        fn $test() {
+            let scratch = Scratch::new();
+            scratch.run(concat!("classify --accelerator cuda --devices 1 --precision ", $precision));
+            let accuracy = printed(&scratch.run("classify validate --accelerator cpu"), "val_acc");
+            assert!(accuracy >= 0.95, "{accuracy}");
+        }
+    )*};
+}
+
+precisions! {
+    classify_learns_in_f32_and_the_cpu_reads_its_checkpoint: "32-true";
+    classify_learns_in_f16_and_the_cpu_reads_its_checkpoint: "16-mixed";
+    classify_learns_in_bf16_and_the_cpu_reads_its_checkpoint: "bf16-mixed";
 }
 
 #[test]

@@ -1,12 +1,9 @@
-//! Runs the same tensor code on XLA and on Flex, and compares every result and gradient.
+//! Runs the same tensor code on a device and on Flex, and compares every result and gradient.
 
 use burn::prelude::*;
 use burn::tensor::FloatDType;
 use fulmen::rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-
-use crate::support::{each_step, numbers, steady};
-use crate::{stat, trainer};
 
 /// Seeded shapes and values, and the results so far.
 pub(crate) struct Probe {
@@ -108,40 +105,52 @@ impl<const D: usize> Numbers<D> for Tensor<D, Bool> {
     }
 }
 
-/// Calls `work` with an open XLA device, and holds that nothing fell back.
-pub(crate) fn with_xla(mut work: impl FnMut(&Device) + Send + 'static) {
-    let hook = each_step(move |ctx, _| {
-        work(&ctx.device().clone().without_autodiff());
-        assert_eq!(stat(ctx, "fallbacks"), 0);
-        Ok(())
-    });
-    trainer().max_steps(1).callback(hook).build().unwrap().fit(steady(), numbers(1)).unwrap();
+/// How far a result may be from Flex's, as a share of its largest value or of 1.
+pub(crate) fn tolerance(dtype: FloatDType) -> f32 {
+    if dtype == FloatDType::F32 { 1e-4 } else { 4e-2 }
 }
 
-/// Autodiff turns some operations into others, so half of the cases run without it.
-pub(crate) fn compare(cases: u64, dtype: FloatDType, has_gradients: bool, operations: fn(&mut Probe)) {
-    let tolerance = if dtype == FloatDType::F32 { 1e-4 } else { 4e-2 };
-    with_xla(move |xla| {
-        for seed in 0..cases {
-            let [found, expected] = [xla.clone(), Device::flex()].map(|device| {
-                let device = if has_gradients && seed % 2 == 0 { device.autodiff() } else { device };
-                let rng = ChaCha8Rng::seed_from_u64(seed);
+/// What to run, and how close its results must be.
+#[derive(Clone, Copy)]
+pub(crate) struct Comparison {
+    pub(crate) cases: u64,
+    pub(crate) dtype: FloatDType,
+    /// Autodiff turns some operations into others, so half of the cases run without it even so.
+    pub(crate) has_gradients: bool,
+    pub(crate) tolerance: f32,
+    pub(crate) operations: fn(&mut Probe),
+}
+
+impl Comparison {
+    pub(crate) fn assert_on(self, device: &Device) {
+        let (mut wrong, mut largest) = (Vec::new(), 0.0);
+        for seed in 0..self.cases {
+            let [found, expected] = [device.clone(), Device::flex()].map(|device| {
+                let device = if self.has_gradients && seed % 2 == 0 { device.autodiff() } else { device };
+                let (rng, dtype) = (ChaCha8Rng::seed_from_u64(seed), self.dtype);
                 let mut probe = Probe { device, rng, dtype, leaves: Vec::new(), results: Vec::new() };
-                operations(&mut probe);
+                (self.operations)(&mut probe);
                 probe.finish()
             });
             assert!(!found.is_empty() && found.len() == expected.len());
             for ((name, shape, found), (_, expected_shape, expected)) in found.into_iter().zip(expected) {
-                let scale = expected
-                    .iter()
-                    .filter(|value| value.is_finite())
-                    .fold(1.0, |most, value| value.abs().max(most));
-                let is_close = |(a, b): (&f32, &f32)| a == b || (a - b).abs() <= tolerance * scale;
-                assert!(
-                    shape == expected_shape && found.iter().zip(&expected).all(is_close),
-                    "`{name}` of {shape:?} with seed {seed}:\n  got      {found:?}\n  expected {expected:?}"
-                );
+                assert_eq!(shape, expected_shape, "`{name}` with seed {seed}");
+                let error = error(&found, &expected);
+                largest = error.max(largest);
+                if error > self.tolerance {
+                    wrong.push(format!("`{name}` of {shape:?} with seed {seed} is off by {error:.1e}"));
+                }
             }
         }
-    });
+        println!("within {largest:.1e}");
+        assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+    }
+}
+
+/// The largest difference, in the unit of [`tolerance`]. A NaN makes it infinite.
+fn error(found: &[f32], expected: &[f32]) -> f32 {
+    let scale =
+        expected.iter().filter(|value| value.is_finite()).fold(1.0, |most, value| value.abs().max(most));
+    let differences = found.iter().zip(expected).filter(|(a, b)| a != b).map(|(a, b)| (a - b).abs());
+    differences.map(|gap| if gap.is_nan() { f32::INFINITY } else { gap / scale }).fold(0.0, f32::max)
 }
