@@ -75,16 +75,16 @@ fn a_mixed_precision_rounds_no_small_change_of_a_statistic_away() {
     type Call = fn(&BatchNorm, Tensor<2>) -> Tensor<2>;
     let layers: [(_, Call); 2] = [("forward", BatchNorm::forward), ("tuned", BatchNorm::tuned)];
     for (name, layer) in layers {
-        for (calls, precision, recomputes) in
-            [(1, MixedBf16, false), (2, MixedBf16, true), (1, Mixed16, true), (2, Mixed16, false)]
-        {
+        for (calls, recomputes) in [(1, false), (2, false), (1, true), (2, true)] {
             let task = Script::new(norm(0.01), move |norm, _, step| {
                 let forward = |_| layer(norm, column([2.0, 4.0], step.device(), step.dtype()));
                 Ok(loss(Tensor::cat((0..calls).map(forward).collect(), 0)))
             });
-            let builder = quiet().precision(precision).activation_checkpointing(recomputes);
-            let mean = running_mean(builder, task, numbers(500 / calls));
-            assert!((mean - 2.98).abs() < 0.012, "{name} in {precision}, {calls} calls a step: {mean}");
+            for precision in [MixedBf16, Mixed16] {
+                let builder = quiet().precision(precision).activation_checkpointing(recomputes);
+                let mean = running_mean(builder, task.clone(), numbers(500 / calls));
+                assert!((mean - 2.98).abs() < 0.012, "{name} in {precision}, {calls} calls a step: {mean}");
+            }
         }
     }
 }
