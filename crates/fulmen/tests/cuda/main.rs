@@ -4,6 +4,8 @@
 
 #[path = "../devices/ops.rs"]
 mod ops;
+#[path = "../devices/out_of_memory.rs"]
+mod out_of_memory;
 #[path = "../devices/probe.rs"]
 #[allow(dead_code, reason = "the lazy device's tests use the rest")]
 mod probe;

@@ -110,14 +110,13 @@ pub(crate) fn tolerance(dtype: FloatDType) -> f32 {
     if dtype == FloatDType::F32 { 1e-4 } else { 4e-2 }
 }
 
-/// What to run, and how close its results must be.
+/// What to run on both devices.
 #[derive(Clone, Copy)]
 pub(crate) struct Comparison {
     pub(crate) cases: u64,
     pub(crate) dtype: FloatDType,
     /// Autodiff turns some operations into others, so half of the cases run without it even so.
     pub(crate) has_gradients: bool,
-    pub(crate) tolerance: f32,
     pub(crate) operations: fn(&mut Probe),
 }
 
@@ -137,7 +136,7 @@ impl Comparison {
                 assert_eq!(shape, expected_shape, "`{name}` with seed {seed}");
                 let error = error(&found, &expected);
                 largest = error.max(largest);
-                if error > self.tolerance {
+                if error > tolerance(self.dtype) {
                     wrong.push(format!("`{name}` of {shape:?} with seed {seed} is off by {error:.1e}"));
                 }
             }

@@ -19,7 +19,7 @@ use burn::tensor::ops::{
 };
 
 use crate::ops;
-use crate::probe::{Comparison, Probe, see, tolerance};
+use crate::probe::{Comparison, Probe, see};
 use crate::support::{each_step, numbers, steady};
 use crate::{stat, trainer};
 
@@ -41,7 +41,6 @@ macro_rules! families {
                 cases: $cases,
                 dtype: $dtype,
                 has_gradients: $has_gradients,
-                tolerance: tolerance($dtype),
                 operations: $($operations)::+,
             };
             with_xla(move |xla| comparison.assert_on(xla));

@@ -3,14 +3,15 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use burn::tensor::Distribution;
-use fulmen::callbacks::{BatchSizeFinder, DeviceStatsMonitor};
+use fulmen::TrainerBuilder;
+use fulmen::callbacks::DeviceStatsMonitor;
 use fulmen::prelude::*;
-use fulmen::{Error, TrainerBuilder};
 use tempfile::tempdir;
 
+use crate::out_of_memory::assert_is_reported_and_survived;
 use crate::support::noisy::{Net, assert_close, values};
 use crate::support::process::{part, run_part};
-use crate::support::{Script, assert_fails, each_step, notes, numbers, script, silent, steady};
+use crate::support::{Script, each_step, notes, numbers, script, silent, steady};
 use crate::trainer;
 
 /// Batch norm and Adam. It has no dropout, for which each backend draws its own numbers.
@@ -135,11 +136,5 @@ fn a_tensor_too_large_for_the_device_is_an_error_and_the_device_works_afterwards
             Ok(loss.into())
         })
     };
-    let mut trainer = trainer().max_steps(2).build()?;
-    let outcome = trainer.fit(greedy(), numbers(16).batch_size(8));
-    let error = assert_fails(outcome, &["batch_size = 4 with accumulate_grad_batches = 2"]);
-    assert!(matches!(error, Error::OutOfMemory { .. }));
-    assert_eq!(BatchSizeFinder::new().run(&trainer, greedy, numbers(16))?, 4);
-    assert_eq!(trainer.fit(greedy(), numbers(16).batch_size(4))?.model.values(), [-2.0, 0.0]);
-    Ok(())
+    assert_is_reported_and_survived(greedy)
 }

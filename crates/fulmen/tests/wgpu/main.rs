@@ -7,6 +7,8 @@ mod ops;
 mod pipeline;
 mod trajectory;
 
+#[path = "../devices/out_of_memory.rs"]
+mod out_of_memory;
 #[path = "../examples/process.rs"]
 #[allow(dead_code, reason = "the examples' tests use the rest")]
 mod process;

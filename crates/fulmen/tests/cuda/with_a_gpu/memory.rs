@@ -1,12 +1,10 @@
 //! Running out of the GPU's memory.
 
 use burn::tensor::Distribution;
-use fulmen::Error;
-use fulmen::callbacks::BatchSizeFinder;
 use fulmen::prelude::*;
 
-use crate::support::{Script, assert_fails, numbers, script};
-use crate::trainer;
+use crate::out_of_memory::assert_is_reported_and_survived;
+use crate::support::{Script, script};
 
 /// From 5 items on, a step asks for `count` tensors of `rows` times 4 MiB at once. It logs nothing, so the
 /// trainer has no other reason to read from the GPU.
@@ -19,16 +17,6 @@ fn greedy(count: usize, rows: usize) -> Script {
         let corners = tensors.iter().map(|tensor| tensor.clone().slice([0..1, 0..1]).flatten::<1>(0, 1));
         Ok(pair.slope(1.0).mul(Tensor::cat(corners.collect(), 0).sum() * 0.0 + 1.0).into())
     })
-}
-
-fn assert_is_reported_and_survived(task: impl Fn() -> Script) -> Result<()> {
-    let mut trainer = trainer().max_steps(2).build()?;
-    let outcome = trainer.fit(task(), numbers(16).batch_size(8));
-    let error = assert_fails(outcome, &["batch_size = 4 with accumulate_grad_batches = 2"]);
-    assert!(matches!(error, Error::OutOfMemory { .. }));
-    assert_eq!(BatchSizeFinder::new().run(&trainer, &task, numbers(16))?, 4);
-    assert_eq!(trainer.fit(task(), numbers(16).batch_size(4))?.model.values(), [-2.0, 0.0]);
-    Ok(())
 }
 
 #[test]

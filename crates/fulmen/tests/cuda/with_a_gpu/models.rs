@@ -10,6 +10,7 @@ use fulmen::prelude::*;
 use fulmen_models::{Architecture, AutoCausalLm, Bert, CausalLm, Lora, Pretrained, ResNet};
 use serde_json::{Value, json};
 
+use crate::probe::tolerance;
 use crate::support::noisy::values;
 use crate::support::{Script, each_step, notes, numbers, quiet};
 
@@ -97,7 +98,8 @@ fn assert_trains_as_on_the_cpu<M: Subject>(
 
     let expected = train::<M>(&base, lora.clone(), "cpu", Precision::True32)?;
     let found = train::<M>(&base, lora, "cuda", precision)?;
-    let tolerance = if precision == Precision::True32 { 1e-4 } else { 4e-2 };
+    let tolerance =
+        tolerance(if precision == Precision::True32 { FloatDType::F32 } else { FloatDType::BF16 });
     let losses = &expected[0];
     println!("{:?} and {losses:?}", found[0]);
     assert!(losses[0] - losses[losses.len() - 1] > 2.0 * tolerance, "not training would pass: {losses:?}");
