@@ -8,14 +8,16 @@ use cargo_metadata::{Dependency, DependencyKind, Metadata, Package};
 use crate::metadata;
 use crate::shell::Shell;
 
+const AUTODIFF: &str = "fulmen-autodiff";
 const CORE: &str = "fulmen-core";
 
 /// The Fulmen crates that the crates under each folder may depend on; `None` allows all. The first
 /// path that matches counts.
 const LAYERS: &[(&str, Option<&[&str]>)] = &[
-    ("crates/core", Some(&[])),
+    ("crates/autodiff", Some(&[])),
+    ("crates/core", Some(&[AUTODIFF])),
     ("crates/collectives", Some(&[])),
-    ("crates/kernels", Some(&[])),
+    ("crates/kernels", Some(&[AUTODIFF])),
     ("crates/plot", Some(&[])),
     (
         "crates/accelerators/Cargo.toml",
@@ -25,7 +27,7 @@ const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/accelerators/ipu", Some(&[CORE, "fulmen-lazy"])),
     ("crates/accelerators/tpu", Some(&[CORE, "fulmen-xla"])),
     ("crates/accelerators/xla", Some(&[CORE, "fulmen-lazy"])),
-    ("crates/accelerators", Some(&[CORE])),
+    ("crates/accelerators", Some(&[AUTODIFF, CORE])),
     ("crates/callbacks", Some(&[CORE, "fulmen-plot"])),
     ("crates/loggers", Some(&[CORE, "fulmen-plot"])),
     ("crates/models", Some(&[CORE, "fulmen-kernels"])),

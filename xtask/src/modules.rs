@@ -28,7 +28,7 @@ const RULES: &[Rules] = &[
         source: "crates/core/src",
         orders: &[
             ("", &["internal", "trainer", "run", "task", "callback", "context", "strategy", "engine", "checkpoint"]),
-            ("engine", &["builder", "select", "saved", "optimizers", "gradients", "loss_scaling", "update", "initial_model", "exec", "sync"]),
+            ("engine", &["builder", "select", "saved", "optimizers", "gradients", "loss_scaling", "update", "weights", "initial_model", "exec", "sync"]),
         ],
         // The kind of parallelism is chosen once, at set-up.
         confined: &[("Division", &["topology.rs", "engine/select.rs"])],

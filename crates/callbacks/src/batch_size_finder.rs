@@ -102,7 +102,7 @@ impl Callback for MemoryCheck {
     /// Reads results back, because an asynchronous device reports a failed allocation only on a read.
     fn on_train_batch_end(&mut self, ctx: &mut Context, report: &StepReport) -> anyhow::Result<()> {
         report.read_loss();
-        if let Some(norm) = ctx.norm(&ctx.weights())? {
+        if let Some(norm) = ctx.norm(&ctx.weight_shards())? {
             norm.try_into_data()?;
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use fulmen_core::internal::{check_weights_name, refuse};
-use fulmen_core::{Callback, Context, Planner, Span, Stage, State, StepReport, Tensors};
+use fulmen_core::{Callback, Context, Parameter, Planner, Span, Stage, State, StepReport, Tensors};
 
 use crate::monitoring::check_interval;
 
@@ -85,7 +85,7 @@ impl WeightAveraging {
     fn take_sample(&mut self, ctx: &mut Context) {
         self.samples += 1;
         let share = self.decay.map_or(1.0 / self.samples as f64, |decay| 1.0 - decay);
-        let mut blend = ctx.weights();
+        let mut blend = ctx.weight_shards();
         if let Some(average) = self.average.take() {
             blend.update(|parameter, sample| match average.get(parameter.path()) {
                 // This form of the formula keeps the exact value of a weight that never changes.
@@ -135,7 +135,7 @@ impl Callback for WeightAveraging {
         let is_premature = ctx.stage() == Stage::Fit && !ctx.progress().reached(&self.start_after);
         let samples = if is_premature { 0 } else { samples };
         if samples > 0 {
-            let weights = ctx.weights();
+            let weights = ctx.weight_shards();
             let mut average = weights.clone();
             // The average of a weight that has never changed is that weight, and need not have been saved.
             for (parameter, _) in
@@ -164,16 +164,16 @@ impl Callback for WeightAveraging {
     }
 
     fn on_save_checkpoint(&mut self, ctx: &mut Context) -> Result<Option<State>> {
-        let (omitted, saved): (Vec<_>, Vec<_>) =
-            self.average.iter().flat_map(Tensors::iter).partition(|(it, _)| ctx.checkpoint_omits(it));
-        let omitted: Vec<_> = omitted.iter().map(|(parameter, _)| parameter.path()).collect();
+        let averaged = self.average.iter().flat_map(Tensors::iter).map(|(parameter, _)| parameter);
+        let omitted: Vec<_> = averaged.filter(|it| ctx.checkpoint_omits(it)).map(Parameter::path).collect();
         let mut state = if omitted.is_empty() {
             State::new(1, &self.samples)?
         } else {
             State::new(2, &(self.samples, omitted))?
         };
-        for (parameter, tensor) in saved {
-            state.insert_tensor(parameter.path(), tensor);
+        if let Some(mut saved) = self.average.clone() {
+            saved.retain(|parameter| !ctx.checkpoint_omits(parameter));
+            state.insert_tensors(&saved);
         }
         Ok(Some(state))
     }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use crate::checkpoint::{LocalStorage, Storage, check_name, check_weights_name};
 use crate::current_hook::CurrentHook;
 use crate::engine::Engine;
-use crate::error::{Result, refuse};
+use crate::error::{Result, raise, refuse};
 use crate::logger::Image;
 use crate::media::Media;
 use crate::metrics::Metrics;
@@ -174,22 +174,32 @@ impl Context {
 /// The model.
 impl Context {
     /// The model in training mode, if `M` is the task's model type.
+    ///
+    /// Under `fsdp` it gathers each weight when that is used, also if only one rank does so, and until the weights
+    /// next change. A visitor sees placeholders; burn's `materialize` makes a whole copy.
     pub fn model<M: Module + 'static>(&self) -> Option<&M> {
-        (self.engine.model.module() as &dyn Any).downcast_ref()
+        (self.engine.model.view() as &dyn Any).downcast_ref()
     }
 
-    /// A copy of the model as evaluation sees it, if `M` is the task's model type.
+    /// A copy of the model as evaluation sees it, if `M` is the task's model type. Under `fsdp` it gathers
+    /// as [`model`](Self::model) does.
     pub fn evaluation_model<M: Module + 'static>(&self) -> Option<M> {
         self.model::<M>().map(|_| {
-            self.model_to_evaluate().for_evaluation_in(self.options.precision.compute_dtype()).into_module()
+            self.model_to_evaluate()
+                .for_evaluation_in(self.options.precision.compute_dtype())
+                .gathering()
+                .into_module()
         })
     }
 
     /// Goes on with another model of the same type, paths and shapes. Optimizer state is kept.
     pub fn replace_model<M: Module + 'static>(&mut self, model: M) -> Result<()> {
-        let module = self.engine.place(Box::new(model));
-        let new = self.seeded(|| Model::new(module.as_ref(), self.options.precision.weight_dtype()));
-        self.override_frozen(None, |model| model.replace(new))
+        let module = self.engine.whole_module(Box::new(model));
+        let new = self.seeded(|| self.engine.model_from(module))?;
+        let Self { engine, overrides, current_hook, .. } = self;
+        engine.change_weights(|engine| {
+            overrides.change_frozen(&mut engine.model, current_hook, None, |it| it.replace(new))
+        })?
     }
 
     /// The model's weights and buffers, each once.
@@ -197,26 +207,39 @@ impl Context {
         &self.engine.model.layout().parameters
     }
 
-    /// The current value of every weight and buffer.
+    /// The current value of every weight and buffer. Under `fsdp` that gathers the whole model on this rank.
     pub fn weights(&self) -> Tensors {
+        self.engine.model.whole_tensors().unwrap_or_else(|error| raise(error))
+    }
+
+    /// The same as this rank holds them, which under `fsdp` is its [range](Tensors::range) of each weight. Every
+    /// method that takes `Tensors` takes these too.
+    pub fn weight_shards(&self) -> Tensors {
         self.engine.model.tensors(|parameter| parameter.dtype.is_float())
     }
 
+    /// Joins the ranks' shards of weights or gradients, on every rank. A collective, unless they are whole already.
+    pub fn gather(&self, tensors: &Tensors) -> Result<Tensors> {
+        self.engine.gather(tensors)
+    }
+
     /// The Euclidean norm of all of `tensors` together, summed in a fixed order, unless there are none.
-    /// For the gradients of a sharded run it is a collective.
+    /// For shards it is a collective.
     pub fn norm(&self, tensors: &Tensors) -> Result<Option<Tensor<1>>> {
         self.engine.norm(tensors)
     }
 
     /// Sets the model's weights and buffers.
     pub fn set_weights(&mut self, weights: &Tensors) {
-        self.engine.model.set_tensors(weights);
+        self.engine
+            .change_weights(|engine| engine.model.set_tensors(weights))
+            .unwrap_or_else(|error| raise(error));
     }
 
     /// Makes evaluation use `weights`, such as an average, and `None` the model's own. Set it by
     /// `on_evaluation_start`. It is not saved.
     pub fn evaluate_with(&mut self, weights: Option<Tensors>) {
-        self.evaluation_weights = weights;
+        self.evaluation_weights = self.engine.evaluate_with(weights).unwrap_or_else(|error| raise(error));
     }
 
     /// Freezes the weights, dropout and batch norm under a [pattern](crate::optim). This is saved, and
@@ -256,6 +279,7 @@ impl Context {
         let mut model = self.engine.model.for_evaluation();
         if let Some(weights) = &self.evaluation_weights {
             model.set_tensors(weights);
+            model.mark_for_evaluation();
         }
         model
     }
@@ -292,7 +316,7 @@ impl Context {
     /// reads `best` gets the weights that this step validated, while a resume goes on with training's own.
     ///
     /// From `on_exception` it saves at once, and only the weights if the step had begun to update
-    /// them. Such a checkpoint is never chosen by `resume = "auto"`.
+    /// them. Such a checkpoint is never chosen by `resume = "auto"`. Under `fsdp` one rank cannot save.
     pub fn save_checkpoint(&mut self, name: &str) -> Result<()> {
         self.check_request(name)?;
         self.requests.checkpoints.insert(name.to_owned());

@@ -1,5 +1,6 @@
 //! The trainer's errors, and the guard that turns a panic into one.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
@@ -83,16 +84,30 @@ impl Error {
 /// Runs code that may panic. burn reports shape mismatches that way, and the other ranks, the
 /// exception hooks and the run folder must all be told.
 pub(crate) fn guard<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+    let was_guarded = IS_GUARDED.replace(true);
+    let outcome = catch_unwind(AssertUnwindSafe(work));
+    IS_GUARDED.set(was_guarded);
+    outcome.unwrap_or_else(|payload| {
+        let payload = payload.downcast().map_or_else(Ok, |raised: Box<anyhow::Error>| Err(*raised))?;
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
         Err(anyhow::anyhow!("panicked: {text}"))
     })
 }
 
+thread_local! {
+    static IS_GUARDED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Fails where a signature allows no error. A [`guard`] gets the error whole, and without one it is a panic.
+pub(crate) fn raise(error: Error) -> ! {
+    assert!(IS_GUARDED.get(), "{error}");
+    fulmen_autodiff::internal::raise(error.into())
+}
+
 /// [`guard`] for the trainer's own code.
 pub(crate) fn guard_own<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    guard(|| Ok(work())).map_err(Error::Internal)?
+    guard(|| Ok(work())).map_err(|cause| Error::unwrap_or(cause, Error::Internal))?
 }
 
 /// [`guard`] for a user's hook, named only if it fails.

@@ -67,7 +67,7 @@ pub use run::{Fit, Fitted};
 pub use seed::HostRng;
 pub use span::{Bound, Span};
 pub use state::State;
-pub use step::{Logged, Loss, Step, Value};
+pub use step::{Gathered, Logged, Loss, Step, Value};
 pub use strategy::{Single, Strategy};
 pub use task::{Predict, Task};
 pub use timeline::{Activity, Timing};

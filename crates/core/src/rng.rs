@@ -1,10 +1,13 @@
 //! Shares burn's random generator, of which a process has only one, among the threads of a run.
 
+use std::cell::RefCell;
+use std::marker::PhantomData;
 use std::sync::MutexGuard;
 
 use burn::tensor::{Device, Distribution, Tensor};
+use fulmen_autodiff::internal::Replay;
 
-use crate::seed;
+use crate::seed::{self, Purpose};
 
 /// Whether a task's steps draw from the generator.
 ///
@@ -30,43 +33,116 @@ pub(crate) enum RngMode {
     Shared,
 }
 
-/// One thread's use of the generator.
-pub(crate) struct RngGuard<'a> {
-    device: &'a Device,
+/// One thread's use of the generator. Its state is the thread's, so that code inside a model can [`reseed`].
+pub(crate) struct RngGuard<'a>(PhantomData<MutexGuard<'a, ()>>);
+
+struct Held {
+    device: Device,
     mode: RngMode,
-    seed: Option<u64>,
+    position: Position,
+    /// The latest seed, while draws since then are still to be checked for.
+    unchecked: Option<u64>,
     has_drawn: bool,
-    _lock: Option<MutexGuard<'static, ()>>,
+    lock: Option<MutexGuard<'static, ()>>,
 }
 
-impl<'a> RngGuard<'a> {
-    pub(crate) fn take(device: &'a Device, mode: RngMode, seed: u64) -> Self {
-        let lock = (mode != RngMode::Shared).then(seed::lock_generator);
-        let mut guard = Self { device, mode, seed: None, has_drawn: false, _lock: lock };
-        guard.seed(seed);
-        guard
+#[derive(Clone, Copy)]
+struct Position {
+    seed: u64,
+    reseeds: u64,
+}
+
+thread_local! {
+    /// Innermost last.
+    static HELD: RefCell<Vec<Held>> = const { RefCell::new(Vec::new()) };
+}
+
+fn with_innermost<T>(work: impl FnOnce(&mut Held) -> T) -> Option<T> {
+    HELD.with_borrow_mut(|all| all.last_mut().map(work))
+}
+
+impl RngGuard<'_> {
+    pub(crate) fn take(device: &Device, mode: RngMode, seed: u64) -> Self {
+        Self::at(device.clone(), mode, Position { seed, reseeds: 0 })
+    }
+
+    fn at(device: Device, mode: RngMode, position: Position) -> Self {
+        let is_nested = HELD.with_borrow(|all| !all.is_empty());
+        let lock = (mode != RngMode::Shared && !is_nested).then(seed::lock_generator);
+        let mut held = Held { device, mode, position, unchecked: None, has_drawn: false, lock };
+        held.go_to(position);
+        HELD.with_borrow_mut(|all| all.push(held));
+        Self(PhantomData)
     }
 
     pub(crate) fn seed(&mut self, seed: u64) {
-        if self.mode != RngMode::Shared {
-            self.check_for_draws();
-            self.device.seed(seed);
-            self.seed = Some(seed);
-        }
+        with_innermost(|held| held.go_to(Position { seed, reseeds: 0 }));
     }
 
     /// Releases the generator, and says whether a check found that it was drawn from.
-    pub(crate) fn end(mut self) -> bool {
-        self.check_for_draws();
-        self.has_drawn
+    pub(crate) fn end(self) -> bool {
+        with_innermost(Held::check_for_draws) == Some(true)
+    }
+}
+
+impl Drop for RngGuard<'_> {
+    fn drop(&mut self) {
+        HELD.with_borrow_mut(Vec::pop);
+    }
+}
+
+/// Gives the generator the next seed of this thread's step.
+pub(crate) fn reseed() -> Replay {
+    let Some((device, mode, position)) = with_innermost(|held| {
+        held.go_to(Position { reseeds: held.position.reseeds + 1, ..held.position });
+        (held.device.clone(), held.mode, held.position)
+    }) else {
+        return Box::new(|work| work());
+    };
+    Box::new(move |work| {
+        // Within the step itself, the draws so far are checked first, and the later ones get a new seed.
+        with_innermost(Held::check_for_draws);
+        let guard =
+            RngGuard::at(device, if mode == RngMode::Shared { mode } else { RngMode::Exclusive }, position);
+        work();
+        drop(guard);
+        drop(reseed());
+    })
+}
+
+/// Lets other threads have the generator during `wait`. The caller must [`reseed`] afterwards.
+pub(crate) fn unlocked<T>(wait: impl FnOnce() -> T) -> T {
+    let had_lock = with_innermost(|held| {
+        held.check_for_draws();
+        held.lock.take().is_some()
+    });
+    let outcome = wait();
+    if had_lock == Some(true) {
+        with_innermost(|held| held.lock = Some(seed::lock_generator()));
+    }
+    outcome
+}
+
+impl Held {
+    fn go_to(&mut self, position: Position) {
+        self.position = position;
+        if self.mode != RngMode::Shared {
+            self.check_for_draws();
+            let Position { seed, reseeds } = position;
+            let seed = if reseeds == 0 { seed } else { seed::derive(seed, Purpose::Block, &[reseeds]) };
+            self.device.seed(seed);
+            self.unchecked = (self.mode == RngMode::ExclusiveChecked).then_some(seed);
+        }
     }
 
     /// burn hides the generator's state, so this compares its next numbers with those right after the seed.
-    fn check_for_draws(&mut self) {
-        let Some(seed) = self.seed.filter(|_| self.mode == RngMode::ExclusiveChecked) else { return };
-        let draw = || Tensor::<1>::random([4], Distribution::Default, self.device).into_data();
-        let next = draw();
-        self.device.seed(seed);
-        self.has_drawn |= next.as_bytes() != draw().as_bytes();
+    fn check_for_draws(&mut self) -> bool {
+        if let Some(seed) = self.unchecked.take() {
+            let draw = || Tensor::<1>::random([4], Distribution::Default, &self.device).into_data();
+            let next = draw();
+            self.device.seed(seed);
+            self.has_drawn |= next.as_bytes() != draw().as_bytes();
+        }
+        self.has_drawn
     }
 }

@@ -22,6 +22,7 @@ pub(crate) enum Purpose {
     Hook = 8,
     Rounding = 9,
     Stage = 10,
+    Block = 11,
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, position: &[u64]) -> u64 {

@@ -89,6 +89,15 @@ impl Logged<'_> {
     }
 }
 
+/// The result of [`Step::gather`].
+#[non_exhaustive]
+pub struct Gathered<const D: usize> {
+    /// Every device's rows, in the order of the devices.
+    pub tensor: Tensor<D>,
+    /// The index of this device's first row.
+    pub offset: usize,
+}
+
 /// What all micro-batches of one round have in common.
 #[derive(Clone, Copy)]
 pub(crate) struct StepInfo<'a> {
@@ -166,7 +175,8 @@ impl<'a> Step<'a> {
         self.items
     }
 
-    /// This process's rank. Collectives are for hooks: a rank with an empty micro-batch runs no step.
+    /// This process's rank. A rank with an empty micro-batch runs no step, so the only collective that a
+    /// step may make is [`gather`](Self::gather).
     pub fn rank(&self) -> usize {
         self.info.rank
     }
@@ -174,6 +184,16 @@ impl<'a> Step<'a> {
     /// Processes in the job.
     pub fn world_size(&self) -> usize {
         self.info.world_size
+    }
+
+    /// Joins `rows` with those of the micro-batches that the other devices run at the same time, along the first
+    /// axis, as for the negatives of a contrastive loss. Each device's loss sends gradients to all of them.
+    ///
+    /// The devices may have different numbers of rows. One that has no items, or whose step does not call this,
+    /// adds none. It does not reach across `accumulate_grad_batches`, and a pipeline refuses it.
+    #[doc(alias = "all_gather")]
+    pub fn gather<const D: usize>(&self, rows: Tensor<D>) -> Result<Gathered<D>> {
+        fulmen_autodiff::internal::gather(rows).map(|(tensor, offset)| Gathered { tensor, offset })
     }
 
     /// A host generator derived from the seed, the step, the phase and the micro-batch.

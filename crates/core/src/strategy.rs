@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use burn::tensor::Tensor;
 
 use crate::comm::{Backend, Mesh, TensorCollectives, distributed, with_interconnect};
-use crate::engine::{self, GradientSync, Parallelism};
+use crate::engine::{self, GradientSync, Parallelism, Sharding, StrategyParts};
 use crate::options::Options;
 use crate::{Error, Place, Topology, Work};
 
@@ -55,6 +55,7 @@ pub trait Strategy: Send + Sync {
 
     /// Replaces each tensor by its sum over the processes, with the same bits on all of them. The tensors are
     /// flat. The gradients come in one call for each update, and buffers and norms in calls of their own.
+    /// Under `fsdp` they go to [`reduce_scatter`](Self::reduce_scatter) a block at a time, from another thread.
     fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
         defer(self, "all_reduce", |route| route.all_reduce(tensors))
     }
@@ -86,6 +87,19 @@ pub trait Strategy: Send + Sync {
     #[doc(hidden)]
     fn gradient_sync(&self) -> Option<Box<dyn GradientSync>> {
         self.inner().and_then(Strategy::gradient_sync)
+    }
+
+    /// With [`Division::Shards`](crate::Division::Shards), how to shard the weights too. This contract is no part
+    /// of the API yet.
+    #[doc(hidden)]
+    fn sharding(&self) -> Option<Arc<dyn Sharding>> {
+        self.inner().and_then(Strategy::sharding)
+    }
+
+    /// Whether the gradients may come in several calls, from another thread. A wrapper does not inherit it.
+    #[doc(hidden)]
+    fn takes_buckets(&self) -> bool {
+        false
     }
 
     /// Tells the other processes that this one has failed. It must not block.
@@ -137,8 +151,14 @@ pub(crate) fn parallelism(
     topology: &Topology,
     options: &Options,
 ) -> Parallelism {
-    let (own_sync, strategy) = (strategy.gradient_sync(), strategy.clone());
-    engine::select(topology, options, Box::new(move |replicas| strategy.run_replicas(replicas)), own_sync)
+    let runner = strategy.clone();
+    let parts = StrategyParts {
+        run_replicas: Box::new(move |replicas| runner.run_replicas(replicas)),
+        gradient_sync: strategy.gradient_sync(),
+        sharding: strategy.sharding(),
+        takes_buckets: strategy.takes_buckets(),
+    };
+    engine::select(topology, options, parts)
 }
 
 /// A pointer to a strategy, as the layers below see it.

@@ -5,16 +5,14 @@ use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use burn::backend::autodiff::checkpoint::base::Checkpointer;
-use burn::backend::autodiff::checkpoint::strategy::{
-    BalancedCheckpointing, CheckpointStrategy, NoCheckpointing,
-};
+use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops};
 use burn::backend::flex::FlexTensor;
-use burn::backend::{
-    Autodiff, AutodiffBackend, DispatchKindConversion, DispatchTensor, Flex, TensorMetadata,
-};
-use burn::tensor::{DType, Device, GradientCheckpointingStrategy, Tensor};
+use burn::backend::{Autodiff, AutodiffBackend, Flex, TensorMetadata};
+use burn::tensor::GradientCheckpointingStrategy::{self, Disabled};
+use burn::tensor::{DType, Device, Tensor};
+use fulmen_autodiff::internal::{Source, regather};
 
 use crate::values::{Order, Values};
 
@@ -24,30 +22,53 @@ type AutodiffTensor = burn::backend::tensor::FloatTensor<AutodiffFlex>;
 /// A tensor that the kernels can take.
 pub(crate) struct Input {
     tensor: AutodiffTensor,
-    has_autodiff: bool,
+    /// There is none without autodiff.
+    checkpointing: Option<GradientCheckpointingStrategy>,
+    /// For a gathered weight, which must not be kept.
+    source: Option<Arc<dyn Source>>,
     pub(crate) wants_gradient: bool,
 }
 
 impl Input {
-    /// Also `None` under activation checkpointing, since a kernel keeps its inputs and so would save no memory.
     pub(crate) fn new<const D: usize>(tensor: &Tensor<D>) -> Option<Self> {
-        let has_autodiff = tensor.is_autodiff();
         let is_known_type = matches!(tensor.dtype(), DType::F32 | DType::BF16);
         if !is_on_flex(tensor) || !is_known_type || tensor.shape().num_elements() == 0 {
             return None;
         }
-        let wants_gradient = has_autodiff && tensor.is_tracked();
-        let tensor = match has_autodiff {
-            true => tensor.clone().try_into_primitive::<AutodiffFlex>().ok()?,
-            false => AutodiffFlex::from_inner(tensor.clone().try_into_primitive::<Flex>().ok()?),
+        let (checkpointing, gathered) = (tensor.gradient_checkpointing_strategy(), regather(tensor));
+        let has_node = checkpointing.is_some() && gathered.as_ref().is_none_or(|it| !it.is_frozen);
+        let wants_gradient = has_node && tensor.is_tracked();
+        let tensor = match has_node {
+            // The strategy is only a label beside the tensor, and a kernel does the same under either.
+            true => tensor
+                .clone()
+                .with_gradient_checkpointing_strategy(Disabled)
+                .try_into_primitive::<AutodiffFlex>()
+                .ok()?,
+            false => {
+                AutodiffFlex::from_inner(tensor.clone().without_autodiff().try_into_primitive::<Flex>().ok()?)
+            }
         };
-        Some(Self { tensor, has_autodiff, wants_gradient })
+        Some(Self { tensor, checkpointing, source: gathered.map(|it| it.source), wants_gradient })
     }
 
     /// Zeros that want no gradient, which stand in for an input that is absent.
     pub(crate) fn zeros(length: usize) -> Self {
         let tensor = AutodiffFlex::from_inner(FlexTensor::zeros([length].into(), DType::F32));
-        Self { tensor, has_autodiff: false, wants_gradient: false }
+        Self { tensor, checkpointing: None, source: None, wants_gradient: false }
+    }
+
+    /// Keeps a weight's `values` for the backward pass. A gathered weight is gathered and `read` again instead.
+    pub(crate) fn save<T, F: FnOnce(&Self) -> T>(
+        &self,
+        values: T,
+        read: F,
+    ) -> impl FnOnce() -> T + use<T, F> {
+        let saved = self.source.clone().ok_or(values);
+        move || match saved {
+            Ok(source) => read(&Self::new(&source.read()).expect("the kernel has taken it before")),
+            Err(values) => values,
+        }
     }
 
     pub(crate) fn bias(bias: Option<&Tensor<1>>, length: usize) -> Option<Self> {
@@ -104,7 +125,7 @@ pub(crate) fn record_accumulating<const D: usize>(
     let size = |tensor: &AutodiffTensor| tensor.shape().num_elements();
     let handle = HELD.with_borrow_mut(|held| {
         let held_size = held.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map_or(0, size);
-        if !input.wants_gradient || size(&input.tensor) < held_size {
+        if !input.wants_gradient || input.source.is_some() || size(&input.tensor) < held_size {
             return Weak::new();
         }
         *held = Arc::new(Mutex::new(Some(input.tensor.clone())));
@@ -123,9 +144,9 @@ fn record_step<const N: usize, const D: usize>(
     backward: impl FnOnce(Values, &mut Gradients) -> [Option<Values>; N] + Send + 'static,
 ) -> Tensor<D> {
     let (order, output) = (output.order(), output.into_tensor(shape.into()));
-    if !inputs.iter().any(|input| input.has_autodiff) {
+    let Some(checkpointing) = inputs.iter().find_map(|input| input.checkpointing) else {
         return Tensor::from_primitive::<Flex>(output);
-    }
+    };
     let shapes = inputs.each_ref().map(|input| input.tensor.shape());
     let step = BackwardFn(Box::new(move |gradient, gradients| {
         let mut found = backward(Values::new(&gradient, order), gradients);
@@ -133,40 +154,7 @@ fn record_step<const N: usize, const D: usize>(
     }));
     let prepared = step.prepare::<NoCheckpointing>(inputs.map(|input| input.tensor.node()));
     Tensor::from_primitive::<AutodiffFlex>(prepared.compute_bound().stateless(output))
-}
-
-/// Records `output` as a function of `x`, which is tracked and on Flex. Unlike [`record`] it takes every float type
-/// and works under activation checkpointing. `output` and the tensors of `backward` have no autodiff.
-pub(crate) fn record_unary<const D: usize>(
-    x: Tensor<D>,
-    output: Tensor<D>,
-    backward: impl FnOnce(Tensor<D>) -> Tensor<D> + Send + 'static,
-) -> Tensor<D> {
-    fn primitive<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
-        tensor.try_into_primitive::<Flex>().expect("it is on Flex, without autodiff")
-    }
-    fn with<C: CheckpointStrategy, const D: usize>(
-        x: Tensor<D>,
-        output: FlexTensor,
-        step: BackwardFn<1>,
-    ) -> Tensor<D>
-    where
-        DispatchTensor: DispatchKindConversion<Autodiff<Flex, C>>,
-    {
-        let x = x.try_into_primitive::<Autodiff<Flex, C>>().expect("it is on Flex, with this strategy");
-        Tensor::from_primitive::<Autodiff<Flex, C>>(
-            step.prepare::<C>([x.node()]).compute_bound().stateless(output),
-        )
-    }
-    let step = BackwardFn(Box::new(|gradient, _| {
-        [Some(primitive(backward(Tensor::from_primitive::<Flex>(gradient))))]
-    }));
-    match x.gradient_checkpointing_strategy() {
-        Some(GradientCheckpointingStrategy::Balanced) => {
-            with::<BalancedCheckpointing, D>(x, primitive(output), step)
-        }
-        _ => with::<NoCheckpointing, D>(x, primitive(output), step),
-    }
+        .with_gradient_checkpointing_strategy(checkpointing)
 }
 
 type Step<const N: usize> = dyn FnOnce(FlexTensor, &mut Gradients) -> [Option<FlexTensor>; N] + Send;

@@ -14,7 +14,7 @@
 //!
 //! The kernels take f32 and bf16 on Flex, use the widest vector instructions that the processor has, and share the
 //! work among the threads of the current rayon pool. The number of threads never changes a bit of a result.
-//! Everything else runs on burn's operations: other devices and types, activation checkpointing, and the
+//! Everything else runs on burn's operations: other devices and types, and the
 //! settings that an implementation of [`Tuned`] names.
 
 #[cfg(feature = "allocator")]

@@ -1,7 +1,8 @@
 //! The statistics that an export checks for each weight before it writes any.
 
-use burn::module::{Module, ModuleVisitor, Param};
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
+use fulmen_core::internal::gathered_values;
 
 pub(crate) struct WeightStats {
     pub(crate) path: String,
@@ -12,13 +13,14 @@ pub(crate) struct WeightStats {
 
 /// Quantized weights are left out: they are frozen and finite.
 pub(crate) fn weight_stats(model: &impl Module) -> Vec<WeightStats> {
-    let mut visitor = StatsVisitor::default();
+    let mut visitor =
+        StatsVisitor { path: Vec::new(), weights: Vec::new(), gathered: Box::new(gathered_values(model)) };
     model.valid().train().visit(&mut visitor);
     visitor.weights
 }
 
-#[derive(Default)]
 struct StatsVisitor {
+    gathered: Box<dyn Fn(ParamId) -> Option<Tensor<1>>>,
     path: Vec<String>,
     weights: Vec<WeightStats>,
 }
@@ -34,7 +36,8 @@ impl ModuleVisitor for StatsVisitor {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if param.dtype().is_float() {
-            let values = param.val().without_autodiff();
+            let values =
+                (self.gathered)(param.id).unwrap_or_else(|| param.val().without_autodiff().flatten(0, D - 1));
             let is_finite = values.clone().is_finite().all().into_scalar();
             let largest = if is_finite { values.abs().max().into_scalar() } else { f64::NAN };
             self.weights.push(WeightStats {

@@ -11,6 +11,7 @@
 //! Processes on one machine need nothing installed. Across machines they need the feature `mpi`.
 
 mod buckets;
+mod fsdp;
 mod launch;
 mod membership;
 mod parallel;

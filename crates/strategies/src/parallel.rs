@@ -1,17 +1,18 @@
 //! The strategies. They differ only in how devices are grouped into processes, and in what each holds.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use anyhow::{Result, ensure};
 use burn::tensor::Tensor;
 use fulmen_collectives::Group;
 use fulmen_collectives::internal::work_alone;
-use fulmen_core::internal::{refuse, suggest, with_interconnect};
+use fulmen_core::internal::{Sharding, refuse, suggest, with_interconnect};
 use fulmen_core::options::Options;
 use fulmen_core::{Division, Error, Place, Strategy, Topology, Work};
 
 use crate::buckets::{self, Buckets};
+use crate::fsdp::Fsdp;
 use crate::membership::{Membership, classify};
 
 /// Training on several devices.
@@ -28,6 +29,7 @@ enum Kind {
     DdpSpawn,
     Ddp2,
     Sharded,
+    Fsdp,
     Pipeline,
 }
 
@@ -37,8 +39,9 @@ struct Link {
 }
 
 impl Parallel {
-    const NAMES: &[&str] = &["dp", "ddp", "ddp_spawn", "ddp2", "sharded", "pipeline"];
-    const KINDS: [Kind; 6] = [Kind::Dp, Kind::Ddp, Kind::DdpSpawn, Kind::Ddp2, Kind::Sharded, Kind::Pipeline];
+    const NAMES: &[&str] = &["dp", "ddp", "ddp_spawn", "ddp2", "sharded", "fsdp", "pipeline"];
+    const KINDS: [Kind; 7] =
+        [Kind::Dp, Kind::Ddp, Kind::DdpSpawn, Kind::Ddp2, Kind::Sharded, Kind::Fsdp, Kind::Pipeline];
 
     /// The strategy called `name`:
     ///
@@ -47,6 +50,7 @@ impl Parallel {
     /// - `ddp_spawn`: the same, but the code after the last trainer call runs in the caller alone.
     /// - `ddp2`: a process for each node, with a thread for each of its devices.
     /// - `sharded`: `ddp`, in which each rank keeps only its share of the optimizer state.
+    /// - `fsdp`: the same for the weights and the gradients too. A block is gathered while it is used.
     /// - `pipeline`: a process for each pipeline, with the model's stages spread over its devices.
     pub fn named(name: &str) -> Result<Self, Error> {
         let Some(index) = Self::NAMES.iter().position(|known| *known == name) else {
@@ -96,7 +100,7 @@ impl Strategy for Parallel {
         Ok(match self.kind {
             Kind::Dp | Kind::Ddp2 => Topology::new(nodes, 1, devices),
             Kind::Ddp | Kind::DdpSpawn => Topology::new(nodes, devices, 1),
-            Kind::Sharded => Topology::new(nodes, devices, 1).divided_into(Division::Shards),
+            Kind::Sharded | Kind::Fsdp => Topology::new(nodes, devices, 1).divided_into(Division::Shards),
             Kind::Pipeline => Topology::new(nodes, devices / depth, depth).divided_into(Division::Stages),
         })
     }
@@ -145,6 +149,14 @@ impl Strategy for Parallel {
 
     fn broadcast(&self, bytes: &mut Vec<u8>) -> Result<()> {
         self.collective(|| (), |group, _| Ok(group.broadcast(0, bytes)?))
+    }
+
+    fn sharding(&self) -> Option<Arc<dyn Sharding>> {
+        (self.kind == Kind::Fsdp).then(|| Arc::new(Fsdp) as _)
+    }
+
+    fn takes_buckets(&self) -> bool {
+        true
     }
 
     fn abort(&self, cause: &str) {

@@ -21,6 +21,7 @@ pub(crate) struct RecordHeader {
     pub(super) is_exact: bool,
     pub(crate) progress: Progress,
     pub(super) run: Option<RunHeader>,
+    pub(super) ranks: Option<usize>,
     #[serde(default, with = "codec::exact")]
     labels: BTreeMap<String, Label>,
 }

@@ -1,18 +1,20 @@
 //! `manifest.json`: the format's version, and the size and checksum of every other file.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufReader, Read, Seek, Write};
+use std::io::{self, BufReader, Cursor, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
+use burn::store::burn_pack;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::names::{MANIFEST_FILE, REQUIRED_FILES, is_data_file, is_shard_file};
+use super::names::{MANIFEST_FILE, REQUIRED_FILES, is_data_file, shard_of};
 use super::storage::{Reader, Storage};
 use crate::error::{Error, Result};
+use crate::weights::safetensors;
 
 const FORMAT: &str = "fulmen-checkpoint";
-pub(super) const NEWEST_VERSION: u64 = 2;
+const NEWEST_VERSION: u64 = 3;
 const LARGEST_MANIFEST: u64 = 1 << 20;
 
 /// The part that every version of the format has.
@@ -69,31 +71,18 @@ pub(super) fn write_file(
     Ok(info.expect("the storage has filled the file"))
 }
 
-/// A checkpoint's files, which have passed their checksums.
-#[derive(Default)]
-pub(super) struct Verified {
-    pub(super) version: u64,
-    pub(super) files: BTreeMap<String, Vec<u8>>,
-    /// They are not held in memory, because together they may not fit.
-    pub(super) shards: BTreeMap<String, OpenFile>,
-}
+/// A checkpoint's files. They stay open, so that they can still be read if the run replaces the checkpoint, and are
+/// not held in memory, because together they may not fit.
+pub(super) type Files = BTreeMap<String, OpenFile>;
 
+/// The format's version, and the files, whose checksums are yet to be [checked](OpenFile::verify).
+///
 /// The manifest is not trusted: its sizes never size an allocation, and its names never lead out of the folder.
-pub(super) fn read_verified(storage: &dyn Storage, dir: &Path) -> Result<Verified> {
+pub(super) fn open_listed(storage: &dyn Storage, dir: &Path) -> Result<(u64, Files)> {
     let path = dir.join(MANIFEST_FILE);
     let manifest = read_manifest(storage, &path).map_err(|reason| Error::checkpoint(&path, reason))?;
-    let mut verified = Verified { version: manifest.header.version, ..Verified::default() };
-    // All are opened first, so that they can still be read if the run replaces the checkpoint meanwhile.
-    let open = |(name, info): (String, FileInfo)| Ok((info.open(storage, dir.join(&name))?, name));
-    for (mut file, name) in manifest.files.into_iter().map(open).collect::<Result<Vec<_>>>()? {
-        if is_shard_file(&name) {
-            file.copy(io::sink())?;
-            verified.shards.insert(name, file);
-        } else {
-            verified.files.insert(name, file.read()?);
-        }
-    }
-    Ok(verified)
+    let open = |(name, info): (String, FileInfo)| Ok((name.clone(), info.open(storage, dir.join(&name))?));
+    Ok((manifest.header.version, manifest.files.into_iter().map(open).collect::<Result<_>>()?))
 }
 
 fn read_manifest(storage: &dyn Storage, path: &Path) -> Result<Manifest, String> {
@@ -135,7 +124,7 @@ pub(super) struct OpenFile {
 
 impl FileInfo {
     fn open(self, storage: &dyn Storage, path: PathBuf) -> Result<OpenFile> {
-        let refused = |reason: String| Error::checkpoint(&path, reason);
+        let refused = |reason: String| refusal(&path, &reason);
         let (file, size) = storage.get(&path).map_err(|cause| refused(cause.to_string()))?;
         if size != self.bytes {
             return Err(refused(format!(
@@ -148,19 +137,49 @@ impl FileInfo {
 }
 
 impl OpenFile {
+    /// Bytes that another rank has verified.
+    pub(super) fn received(path: PathBuf, bytes: Vec<u8>) -> Self {
+        let info = FileInfo { bytes: bytes.len() as u64, sha256: String::new() };
+        Self { path, file: Box::new(Cursor::new(bytes)), info }
+    }
+
+    pub(super) fn verify(&mut self) -> Result<()> {
+        let is_intact = self.copy(Hashing::new(io::sink()))?.finish().1.sha256 == self.info.sha256;
+        let altered = || refusal(&self.path, "its checksum differs from the manifest's; one was altered");
+        is_intact.then_some(()).ok_or_else(altered)
+    }
+
     pub(super) fn read(&mut self) -> Result<Vec<u8>> {
         self.copy(Vec::with_capacity(self.info.bytes as usize))
     }
 
-    /// Copies the file to `out`, if it has its listed checksum.
-    fn copy<W: Write>(&mut self, out: W) -> Result<W> {
-        let (mut file, mut out) = (BufReader::with_capacity(1 << 20, &mut self.file), Hashing::new(out));
+    /// Handles that read their tensors when they are used.
+    pub(super) fn into_tensors(mut self) -> Result<Vec<burn_pack::Tensor>> {
+        let tensors = self
+            .file
+            .rewind()
+            .map_err(Into::into)
+            .and_then(|()| safetensors::list(self.info.bytes, self.file));
+        tensors.map_err(|cause| Error::checkpoint(&self.path, format!("{cause:#}")))
+    }
+
+    fn copy<W: Write>(&mut self, mut out: W) -> Result<W> {
+        let mut file = BufReader::with_capacity(1 << 20, &mut self.file);
         let copied = file.rewind().and_then(|()| io::copy(&mut file, &mut out));
-        copied.map_err(|cause| Error::checkpoint(&self.path, cause))?;
-        let (copy, found) = out.finish();
-        (found.sha256 == self.info.sha256).then_some(copy).ok_or_else(|| {
-            Error::checkpoint(&self.path, "its checksum differs from the manifest's; one was altered")
-        })
+        copied.map(|_| out).map_err(|cause| Error::checkpoint(&self.path, cause))
+    }
+}
+
+/// Shards are often copied apart from each other, so their errors say what to do about that.
+fn refusal(path: &Path, reason: &str) -> Error {
+    match path.file_name().and_then(|name| shard_of(name.to_str()?)) {
+        Some((_, rank)) => Error::checkpoint(
+            path,
+            format!(
+                "{reason}; put back the shard that rank {rank} wrote in this very save, or use another checkpoint"
+            ),
+        ),
+        None => Error::checkpoint(path, reason),
     }
 }
 

@@ -8,7 +8,10 @@ mod local;
 mod manifest;
 mod names;
 mod record;
+mod save;
 mod shard;
+mod sharing;
+mod snapshot;
 mod storage;
 #[cfg(test)]
 mod tests;
@@ -21,55 +24,74 @@ use std::path::{Path, PathBuf};
 use burn::module::Module;
 use burn::store::burn_pack;
 pub(crate) use local::{LocalStorage, Lock};
-use manifest::{OpenFile, Verified};
+use manifest::{Files, OpenFile};
 pub(crate) use names::check_name;
 #[doc(hidden)]
 pub use names::check_weights_name;
 pub use names::{BEST, LAST};
 use names::{MANIFEST_FILE, MODEL_FILE, RECORD_FILE, TENSORS_FILE, TRAINING_FILE, shard_file};
 pub(crate) use record::{Record, RunState, SavedSync, Settings, UnfinishedStep};
+pub(crate) use snapshot::{SavedWeights, Snapshot};
 pub(crate) use storage::Storage;
-pub(crate) use writer::{Snapshot, Writer, Writers};
+pub(crate) use writer::{Writer, Writers};
 
 use crate::Progress;
-use crate::comm::Mesh;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::state::TensorSource;
-use crate::weights::safetensors::decode;
+use crate::weights::Pieces;
 pub use crate::weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
 
-/// A checkpoint that has been read into memory and has passed its checksums.
+/// A checkpoint that has passed its checksums. It keeps its files open, and reads a tensor when that is needed.
 pub struct Checkpoint {
     pub(crate) path: PathBuf,
     pub(crate) record: Record,
-    files: BTreeMap<String, Vec<u8>>,
-    /// Only the rank that opened the checkpoint has them.
-    shards: BTreeMap<String, OpenFile>,
+    files: Files,
+    /// Which of the two sets of weights that a scored checkpoint may have is read.
+    weights_file: &'static str,
 }
 
 impl Checkpoint {
-    /// Reads the checkpoint in the folder `path`, or says which file is wrong and why.
+    /// Opens the checkpoint in the folder `path`, or says which file is wrong and why.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         LocalStorage::open(path.as_ref())
     }
 
     fn read(storage: &dyn Storage, path: &Path) -> Result<Self> {
-        let verified = manifest::read_verified(storage, path)?;
-        let (listed, checkpoint) = (verified.version, Self::from_files(path, verified)?);
+        let (listed, mut files) = manifest::open_listed(storage, path)?;
+        files.values_mut().try_for_each(OpenFile::verify)?;
+        let checkpoint = Self::from_files(path, files)?;
         let own = checkpoint.record.version.unwrap_or(1);
         if listed != own {
             let reason =
                 format!("it says version {listed}, and {RECORD_FILE} has version {own}; one was altered");
             return Err(Error::checkpoint(&path.join(MANIFEST_FILE), reason));
         }
+        checkpoint.require_all_shards()?;
         Ok(checkpoint)
     }
 
-    fn from_files(path: &Path, Verified { files, shards, .. }: Verified) -> Result<Self> {
-        let record = serde_json::from_slice(&files[RECORD_FILE]);
+    fn from_files(path: &Path, mut files: Files) -> Result<Self> {
+        let record = serde_json::from_slice(&files.get_mut(RECORD_FILE).expect("it is required").read()?);
         let record = record.map_err(|cause| Error::checkpoint(&path.join(RECORD_FILE), cause))?;
-        Ok(Self { path: path.to_owned(), record, files, shards })
+        Ok(Self { path: path.to_owned(), record, files, weights_file: MODEL_FILE })
+    }
+
+    /// The manifest has no checksum of its own, so a shard may have been struck from it.
+    fn require_all_shards(&self) -> Result<()> {
+        let files = [
+            (MODEL_FILE, true),
+            (TRAINING_FILE, self.files.contains_key(TRAINING_FILE)),
+            (TENSORS_FILE, self.is_resumable()),
+        ];
+        let of_ranks = |file| (0..self.record.ranks.unwrap_or(0)).map(move |rank| shard_file(file, rank));
+        let mut names =
+            files.into_iter().filter(|(_, is_needed)| *is_needed).flat_map(|(file, _)| of_ranks(file));
+        names.find(|name| !self.files.contains_key(name)).map_or(Ok(()), |name| Err(self.unlisted(&name)))
+    }
+
+    fn unlisted(&self, name: &str) -> Error {
+        Error::checkpoint(&self.path.join(name), "the manifest does not list it; one was altered")
     }
 
     /// Where training stood.
@@ -90,7 +112,7 @@ impl Checkpoint {
     /// Puts the saved weights into `model`, which must have exactly these parameters. If the checkpoint
     /// leaves out frozen weights, `model` must already have the same.
     pub fn load_into<M: Module>(mut self, model: M) -> Result<M> {
-        let tensors = self.take_tensors(MODEL_FILE)?;
+        let tensors = self.take_weights()?;
         Ok(Load::of_checkpoint(self.model_file()).apply_to_base(tensors, self.record.omitted, model)?.model)
     }
 
@@ -113,49 +135,38 @@ impl Checkpoint {
         self.path.join(MODEL_FILE)
     }
 
-    /// Keeps one set of weights, of the two that a scored checkpoint may have.
     pub(crate) fn choose_weights(&mut self, is_for_training: bool) {
-        if let Some(weights) = self.files.remove(TRAINING_FILE).filter(|_| is_for_training) {
-            self.files.insert(MODEL_FILE.to_owned(), weights);
+        if is_for_training && self.files.contains_key(TRAINING_FILE) {
+            self.weights_file = TRAINING_FILE;
         }
     }
 
     pub(crate) fn take_weights(&mut self) -> Result<Vec<burn_pack::Tensor>> {
-        self.take_tensors(MODEL_FILE)
+        Ok(self.take_weight_pieces()?.values().map(Pieces::whole).collect())
+    }
+
+    pub(crate) fn take_weight_pieces(&mut self) -> Result<BTreeMap<String, Pieces>> {
+        let shape = |(name, pieces): (String, Pieces)| match self.record.sharded.get(&name) {
+            Some(shape) => pieces.reshaped(shape).map(|pieces| (name, pieces)),
+            None => Ok((name, pieces)),
+        };
+        let shaped = take_joined(&mut self.files, &self.path, self.weights_file)?.into_iter().map(shape);
+        shaped.collect::<anyhow::Result<_>>().map_err(|cause| Error::checkpoint(&self.path, cause))
     }
 
     pub(crate) fn take_tensor_source(&mut self) -> Result<TensorSource> {
-        Ok(TensorSource::new(self.take_tensors(TENSORS_FILE)?, std::mem::take(&mut self.record.scalars)))
+        let tensors = take_joined(&mut self.files, &self.path, TENSORS_FILE)?;
+        Ok(TensorSource::new(tensors, std::mem::take(&mut self.record.scalars)))
     }
+}
 
-    /// The optimizer state that `rank` of a sharded run saved, which rank 0 reads for all. A collective.
-    pub(crate) fn shard(&mut self, rank: usize, mesh: &Mesh) -> Result<Vec<burn_pack::Tensor>> {
-        let name = shard_file(rank);
-        let (path, mut bytes) = (self.path.join(&name), Vec::new());
-        if mesh.is_first() {
-            let unlisted = || Error::checkpoint(&path, "the manifest does not list it; one was altered");
-            bytes = self.shards.get_mut(&name).ok_or_else(unlisted)?.read()?;
-        }
-        mesh.broadcast_bytes(&mut bytes)?;
-        decode(bytes).map_err(|cause| Error::checkpoint(&path, cause))
+/// The tensors of `file`, and those of its shards, joined in rank order.
+fn take_joined(files: &mut Files, dir: &Path, file: &str) -> Result<BTreeMap<String, Pieces>> {
+    let (whole, mut pieces) = (files.remove(file).map(OpenFile::into_tensors).transpose()?, Vec::new());
+    for shard in (0..).map_while(|rank| files.remove(&shard_file(file, rank))) {
+        pieces.extend(shard.into_tensors()?);
     }
-
-    fn take_tensors(&mut self, file: &str) -> Result<Vec<burn_pack::Tensor>> {
-        let tensors = self.files.remove(file).map_or(Ok(Vec::new()), decode);
-        tensors.map_err(|cause| Error::checkpoint(&self.path.join(file), format!("{cause:#}")))
-    }
-
-    /// Sends rank 0's checkpoint to the other ranks, which need not see its file system.
-    pub(crate) fn share(own: Option<Self>, mesh: &Mesh) -> Result<Option<Self>> {
-        let listing =
-            own.as_ref().map(|own| (own.path.clone(), own.files.keys().cloned().collect::<Vec<_>>()));
-        let Some((path, names)) = mesh.broadcast(listing)? else { return Ok(None) };
-        let mut all = own
-            .map(|own| Verified { files: own.files, shards: own.shards, ..Default::default() })
-            .unwrap_or_default();
-        for name in names {
-            mesh.broadcast_bytes(all.files.entry(name).or_default())?;
-        }
-        Self::from_files(&path, all).map(Some)
-    }
+    let mut all = Pieces::join(pieces).map_err(|cause| Error::checkpoint(dir, cause))?;
+    all.extend(Pieces::of_whole(whole.unwrap_or_default()));
+    Ok(all)
 }

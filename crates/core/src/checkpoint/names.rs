@@ -17,18 +17,24 @@ pub(super) const TENSORS_FILE: &str = "state.safetensors";
 pub(super) const TRAINING_FILE: &str = "training.safetensors";
 pub(super) const REQUIRED_FILES: [&str; 3] = [MODEL_FILE, RECORD_FILE, TENSORS_FILE];
 
-pub(super) fn shard_file(rank: usize) -> String {
-    format!("optimizer-{rank}.safetensors")
+/// It exists only as shards.
+pub(super) const OPTIMIZER_FILE: &str = "optimizer.safetensors";
+
+/// The name of the part of `file` that `rank` writes.
+pub(super) fn shard_file(file: &str, rank: usize) -> String {
+    file.replacen('.', &format!("-{rank}."), 1)
 }
 
-pub(super) fn is_shard_file(name: &str) -> bool {
-    let rank = name.strip_prefix("optimizer-").and_then(|rest| rest.strip_suffix(".safetensors"));
-    rank.and_then(|rank| rank.parse().ok()).is_some_and(|rank| shard_file(rank) == name)
+/// Undoes [`shard_file`].
+pub(super) fn shard_of(name: &str) -> Option<(&'static str, usize)> {
+    let rank = name.split_once('-')?.1.split_once('.')?.0.parse().ok()?;
+    let mut files = [MODEL_FILE, TRAINING_FILE, TENSORS_FILE, OPTIMIZER_FILE].into_iter();
+    files.find(|file| shard_file(file, rank) == name).map(|file| (file, rank))
 }
 
 /// Whether a manifest may list a file of this name.
 pub(super) fn is_data_file(name: &str) -> bool {
-    REQUIRED_FILES.contains(&name) || name == TRAINING_FILE || is_shard_file(name)
+    REQUIRED_FILES.contains(&name) || name == TRAINING_FILE || shard_of(name).is_some()
 }
 
 pub(crate) fn check_name(name: &str) -> Result<()> {

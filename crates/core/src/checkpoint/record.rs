@@ -36,6 +36,12 @@ pub(crate) struct Record {
     /// The frozen weights that are not saved.
     #[serde(default, skip_serializing_if = "Fingerprints::is_empty")]
     pub(crate) omitted: Fingerprints,
+    /// Under `fsdp`, how many ranks have written shards.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) ranks: Option<usize>,
+    /// The whole shape of each weight that is saved in shards.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) sharded: BTreeMap<String, Vec<usize>>,
     /// By name.
     #[serde(default, with = "codec::exact", skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) labels: BTreeMap<String, Label>,
@@ -74,6 +80,9 @@ pub(crate) struct RunState {
     /// The `phases` of each rank after the first, if the ranks train independently.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) other_ranks: Vec<Vec<SavedPhase>>,
+    /// How often `auto_micro_batches` has halved the micro-batches, if at all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) halvings: Option<u32>,
 }
 
 /// The settings that affect a run's result but that a resume may change, as text.

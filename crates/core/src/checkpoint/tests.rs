@@ -92,7 +92,8 @@ fn checkpoints_are_saved_chosen_and_read_through_the_storage_alone() -> Result<(
     let mut writer = Writer::new(storage.clone(), mesh, Writers::FirstRank, Default::default(), false);
     for (name, value) in [("older", 1_f32), ("newer", 2.0)] {
         let record = Record { names: vec![name.to_owned()], is_exact: true, ..Record::default() };
-        let weights = vec![bridge::from_data(TensorData::from([value]), "weight".to_owned(), None)];
+        let whole = vec![bridge::from_data(TensorData::from([value]), "weight".to_owned(), None)];
+        let weights = SavedWeights { whole, shards: Vec::new() };
         writer.start(
             vec![Snapshot { record, weights, training_weights: None }],
             TensorSink::default(),

@@ -1,24 +1,19 @@
 //! Writes snapshots in the background, one at a time.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use burn::store::burn_pack::{self, Scalar};
-use burn::tensor::DType;
-
 use super::listing::next_sequence;
-use super::manifest::{FileInfo, Manifest, NEWEST_VERSION, write_file};
-use super::names::{MODEL_FILE, RECORD_FILE, TENSORS_FILE, TRAINING_FILE};
+use super::names::{OPTIMIZER_FILE, TENSORS_FILE};
+use super::save::Save;
 use super::shard::Shard;
-use super::{Record, Storage};
+use super::{Snapshot, Storage};
 use crate::comm::Mesh;
 use crate::error::{Error, Result, guard_own, refuse};
 use crate::state::TensorSink;
 use crate::weights::Translation;
-use crate::weights::safetensors::encode;
 
 /// How long a shard that has been written may take to show on a network file system.
 const SHARD_TIMEOUT: Duration = Duration::from_secs(120);
@@ -32,25 +27,8 @@ pub(crate) enum Writers {
     /// Each writes its own optimizer state, and rank 0 the rest too. The writer's methods are then
     /// collectives, unless they say otherwise.
     EveryRank,
-}
-
-/// A run at one step. It holds handles and not copies, so taking it costs the loop next to nothing.
-struct Save {
-    /// One for each set of names that have the same content.
-    snapshots: Vec<Snapshot>,
-    /// The state that the resumable ones share.
-    tensor_sink: TensorSink,
-    /// In a sharded run, this rank's optimizer state, which is then not in `tensor_sink`.
-    shard: Option<Shard>,
-    /// The checkpoints to remove afterwards.
-    removals: Vec<String>,
-}
-
-pub(crate) struct Snapshot {
-    pub(crate) record: Record,
-    pub(crate) weights: Vec<burn_pack::Tensor>,
-    /// The weights to resume with, if they differ from `weights`.
-    pub(crate) training_weights: Option<Vec<burn_pack::Tensor>>,
+    /// The same, and each also writes its shards of the weights.
+    EveryRankWithWeights,
 }
 
 pub(crate) struct Writer {
@@ -96,7 +74,7 @@ impl Writer {
 
     /// Checks at the start of a run, and not at its first save, that every writing rank sees rank 0's `run_dir`.
     pub(crate) fn require_shared_folder(&self, run_dir: &Path) -> Result<()> {
-        if self.writers == Writers::EveryRank
+        if self.writers != Writers::FirstRank
             && let Some(rank) = self.mesh.gather(self.storage.is_shared())?.iter().position(|sees| !sees)
         {
             refuse!(
@@ -112,13 +90,18 @@ impl Writer {
     /// Call [`wait`](Self::wait) before taking them, so that only one extra copy of the state ever exists.
     pub(crate) fn start(
         &mut self,
-        snapshots: Vec<Snapshot>,
+        mut snapshots: Vec<Snapshot>,
         mut state: TensorSink,
         removals: Vec<String>,
     ) -> Result<()> {
         let has_state = snapshots.iter().any(|snapshot| snapshot.record.run.is_some());
-        let is_sharded = has_state && self.writers == Writers::EveryRank;
-        match is_sharded.then(|| self.split_off_shard(&mut state)).transpose()? {
+        let is_sharded = match self.writers {
+            Writers::FirstRank => false,
+            Writers::EveryRank => has_state,
+            Writers::EveryRankWithWeights => !snapshots.is_empty(),
+        };
+        let shared = has_state.then_some(&mut state);
+        match is_sharded.then(|| self.split_off_shard(&mut snapshots, shared)).transpose()? {
             shard if self.mesh.is_first() => {
                 self.start_save(Save { snapshots, tensor_sink: state, shard, removals })
             }
@@ -127,10 +110,22 @@ impl Writer {
         }
     }
 
-    fn split_off_shard(&self, state: &mut TensorSink) -> Result<Shard> {
+    fn split_off_shard(&self, snapshots: &mut [Snapshot], state: Option<&mut TensorSink>) -> Result<Shard> {
         let folder = if self.mesh.is_first() { self.storage.stage_shards()? } else { Default::default() };
-        let (folder, tensor_sink) = (self.mesh.broadcast(folder)?, state.take_shard());
-        Ok(Shard { folder, rank: self.mesh.rank(), ranks: self.mesh.size(), tensor_sink })
+        let (has_weights, mut weights) = (self.writers == Writers::EveryRankWithWeights, Vec::new());
+        for (index, snapshot) in snapshots.iter_mut().enumerate().filter(|_| has_weights) {
+            snapshot.record.ranks = Some(self.mesh.size());
+            weights.extend(snapshot.files().map(|(file, it)| (index, file, std::mem::take(&mut it.shards))));
+        }
+        let state =
+            state.map(|state| (if has_weights { TENSORS_FILE } else { OPTIMIZER_FILE }, state.take_shard()));
+        Ok(Shard {
+            folder: self.mesh.broadcast(folder)?,
+            rank: self.mesh.rank(),
+            ranks: self.mesh.size(),
+            weights,
+            state,
+        })
     }
 
     fn start_save(&mut self, mut save: Save) -> Result<()> {
@@ -148,7 +143,7 @@ impl Writer {
                 return save.removals.iter().try_for_each(|name| storage.remove(name));
             };
             last.record.supersedes = std::mem::take(&mut save.removals);
-            guard_own(|| write(storage.as_ref(), save, &timeout)).inspect_err(|_| storage.abort())?;
+            guard_own(|| save.write(storage.as_ref(), &timeout)).inspect_err(|_| storage.abort())?;
             storage.commit()
         })
     }
@@ -183,7 +178,7 @@ impl Writer {
 
     /// Waits for the write in flight. Rank 0 waits for the other ranks in a barrier, where it hears of their failure.
     pub(crate) fn wait(&mut self) -> Result<()> {
-        if self.writers == Writers::EveryRank {
+        if self.writers != Writers::FirstRank {
             if !self.mesh.is_first() {
                 self.join(Duration::ZERO)?;
             }
@@ -204,91 +199,5 @@ impl Writer {
         let written = self.in_flight.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(died));
         self.pinned.iter_mut().for_each(Vec::clear);
         written
-    }
-}
-
-fn write(storage: &dyn Storage, save: Save, timeout: &OnceLock<Duration>) -> Result<()> {
-    let Save { snapshots, tensor_sink, shard, .. } = save;
-    let (mut unwritten, mut state) = (Some((tensor_sink, shard)), None);
-    for (dir, snapshot) in storage.stage(snapshots.len())?.into_iter().zip(snapshots) {
-        let mut manifest = Manifest::new(snapshot.version());
-        let Snapshot { mut record, weights, training_weights } = snapshot;
-        record.version = Some(manifest.version()).filter(|&version| version > 1);
-        let no_state = record.run.is_none().then(Vec::new);
-        for (file, tensors) in
-            [(MODEL_FILE, Some(weights)), (TRAINING_FILE, training_weights), (TENSORS_FILE, no_state)]
-        {
-            if let Some(tensors) = tensors {
-                manifest.list(file, write_file(storage, &dir.join(file), |out| encode(tensors, out))?);
-            }
-        }
-        if record.run.is_some() {
-            if let Some((tensor_sink, shard)) = unwritten.take() {
-                state = Some(WrittenState::write(storage, &dir, tensor_sink, shard, timeout)?);
-            }
-            record.scalars =
-                state.as_ref().expect("it is written").share_with(storage, &dir, &mut manifest)?;
-        }
-        let fill = |out: &mut dyn std::io::Write| Ok(serde_json::to_writer_pretty(out, &record)?);
-        manifest.list(RECORD_FILE, write_file(storage, &dir.join(RECORD_FILE), fill)?);
-        manifest.write(storage, &dir)?;
-    }
-    Ok(())
-}
-
-impl Snapshot {
-    /// The oldest format version that can hold it, so that earlier releases open as much as they can.
-    fn version(&self) -> u64 {
-        let Self { record, weights, training_weights } = self;
-        let fits_version_1 = !weights.iter().any(|tensor| matches!(tensor.dtype, DType::QFloat(_)))
-            && training_weights.is_none()
-            && record.omitted.is_empty()
-            && record.pytorch.fits_version_1()
-            && record.run.as_ref().is_none_or(|run| {
-                run.unfinished.is_none() && run.gradient_sync.is_none() && run.other_ranks.is_empty()
-            });
-        if fits_version_1 { 1 } else { NEWEST_VERSION }
-    }
-}
-
-/// The state's files, in the first checkpoint of a save that has them.
-struct WrittenState {
-    dir: PathBuf,
-    files: Vec<(String, FileInfo)>,
-    scalars: BTreeMap<String, Scalar>,
-}
-
-impl WrittenState {
-    fn write(
-        storage: &dyn Storage,
-        dir: &Path,
-        tensor_sink: TensorSink,
-        shard: Option<Shard>,
-        timeout: &OnceLock<Duration>,
-    ) -> Result<Self> {
-        let (tensors, mut scalars) = tensor_sink.unpack();
-        let info = write_file(storage, &dir.join(TENSORS_FILE), |out| encode(tensors, out))?;
-        let mut files = vec![(TENSORS_FILE.to_owned(), info)];
-        if let Some(mut shard) = shard {
-            shard.write(storage)?;
-            scalars.extend(shard.collect(storage, dir, &mut files, timeout)?);
-        }
-        Ok(Self { dir: dir.to_owned(), files, scalars })
-    }
-
-    /// Puts the files into `dir` and its manifest, and returns the numbers for its record.
-    fn share_with(
-        &self,
-        storage: &dyn Storage,
-        dir: &Path,
-        manifest: &mut Manifest,
-    ) -> Result<BTreeMap<String, Scalar>> {
-        for (name, info) in &self.files {
-            if dir != self.dir {
-                storage.copy(&self.dir.join(name), &dir.join(name))?;
-            }
-            manifest.list(name, info.clone());
-        }
-        Ok(self.scalars.clone())
     }
 }

@@ -3,6 +3,8 @@
 use anyhow::Result;
 use burn::tensor::Tensor;
 
+use crate::error::{Error, guard};
+
 /// Sums and gathers of tensors over the ranks, with one list of tensors from each.
 #[allow(missing_docs, reason = "`Strategy` describes them")]
 pub trait TensorCollectives {
@@ -22,4 +24,8 @@ pub(crate) trait Backend: TensorCollectives + Send + Sync {
 
     /// Whether the strategy wraps another, and so must see each tensor collective even on an interconnect.
     fn is_wrapper(&self) -> bool;
+}
+
+pub(crate) fn distributed<T>(call: impl FnOnce() -> Result<T>) -> Result<T, Error> {
+    guard(call).map_err(|cause| Error::unwrap_or(cause, Error::Distributed))
 }

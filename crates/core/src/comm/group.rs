@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::interconnect::{DeviceCollectives, guard_interconnect};
-use super::mesh::distributed;
-use super::{Interconnect, Mesh, TensorCollectives};
+use super::{Backend, Interconnect, TensorCollectives, distributed};
+use crate::codec;
 use crate::error::Result;
 use crate::model::Tensors;
 
@@ -22,8 +22,13 @@ pub(crate) enum Axis {
 }
 
 /// The replicas that gradients are summed over. Every rank must make the same calls, in the same order.
+///
+/// Its collectives bypass the coordinator, which must have no request open on any rank.
+#[derive(Clone)]
 pub struct Group {
-    mesh: Mesh,
+    backend: Arc<dyn Backend>,
+    rank: usize,
+    size: usize,
     interconnect: Option<Arc<DeviceCollectives>>,
 }
 
@@ -31,30 +36,43 @@ impl Group {
     /// The group along `axis`. If that is of several devices, `connect` may give them an interconnect.
     pub(crate) fn along(
         axis: Axis,
-        mesh: &Mesh,
+        (backend, rank, size): (Arc<dyn Backend>, usize, usize),
         devices: Vec<Device>,
         connect: impl FnOnce() -> anyhow::Result<Option<Box<dyn Interconnect>>>,
     ) -> Result<Self> {
-        let is_of_several_devices = axis == Axis::Devices && mesh.size() * devices.len() > 1;
+        let is_of_several_devices = axis == Axis::Devices && size * devices.len() > 1;
         let interconnect =
             if is_of_several_devices { guard_interconnect("connect the devices", connect)? } else { None };
         let interconnect = interconnect.map(|inner| Arc::new(DeviceCollectives { inner, devices }));
-        Ok(Self { mesh: mesh.clone(), interconnect })
+        Ok(Self { backend, rank, size, interconnect })
     }
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.mesh.rank()
+        self.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.mesh.size()
+        self.size
+    }
+
+    pub(crate) fn has_interconnect(&self) -> bool {
+        self.interconnect.is_some()
     }
 
     /// Every rank's `value`, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        self.mesh.gather(value)
+        if self.size == 1 {
+            return Ok(vec![value]);
+        }
+        distributed(|| {
+            self.backend
+                .all_gather(&codec::to_bytes(&value)?)?
+                .iter()
+                .map(|it| codec::from_bytes(it))
+                .collect()
+        })
     }
 
     /// Replaces each tensor by its sum over the ranks, which must all have the same parameters in `tensors`.
@@ -78,7 +96,7 @@ impl Group {
     ) -> Result<Tensors> {
         const ACTION: &str = "sum the gradients over the devices";
         // A wrapper is shown one sum for the whole process, as it is without an interconnect.
-        let is_wrapped = self.size() > 1 && self.mesh.backend.is_wrapper();
+        let is_wrapped = self.size() > 1 && self.backend.is_wrapper();
         if let Some(interconnect) = self.interconnect.as_ref().filter(|_| !is_wrapped && !present.is_empty())
         {
             return guard_interconnect(ACTION, || interconnect.all_reduce_per_device(sums, present));
@@ -92,17 +110,13 @@ impl Group {
     }
 
     /// Replaces `parts[r]` on rank `r` by its sum over the ranks. The other parts may be emptied.
-    pub(crate) fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
+    pub fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
         self.run("sum the gradients over the devices", |route| route.reduce_scatter(parts))
     }
 
     /// Replaces `parts[r]` by rank `r`'s. The host writes into the tensors' own storage if nothing else holds it,
     /// so on that route `release` is called first, to drop the caller's other handles.
-    pub(crate) fn all_gather_parts(
-        &self,
-        parts: &mut [Vec<Tensor<1>>],
-        release: impl FnOnce(),
-    ) -> Result<()> {
+    pub fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>], release: impl FnOnce()) -> Result<()> {
         if self.interconnect.is_none() {
             release();
         }
@@ -115,7 +129,7 @@ impl Group {
         action: &str,
         collective: impl FnOnce(&dyn TensorCollectives) -> anyhow::Result<()>,
     ) -> Result<()> {
-        let host = self.mesh.backend.as_ref();
+        let host = self.backend.as_ref();
         match &self.interconnect {
             _ if self.size() == 1 => Ok(()),
             None => distributed(|| collective(host)),

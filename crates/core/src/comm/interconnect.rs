@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use burn::tensor::{Device, Tensor};
 
-use super::{Backend, Mesh, TensorCollectives};
+use super::{Backend, TensorCollectives};
 use crate::error::{Error, guard};
 use crate::model::Tensors;
 use crate::options::Options;
@@ -46,15 +46,10 @@ pub struct Peers {
     /// How long a collective may take: the `collective_timeout` option.
     pub timeout: Duration,
     /// There is none in a job of one process.
-    backend: Option<Arc<dyn Backend>>,
+    pub(super) backend: Option<Arc<dyn Backend>>,
 }
 
 impl Peers {
-    pub(crate) fn new(mesh: &Mesh, seats: Vec<Seat>, timeout: Duration) -> Self {
-        let backend = (mesh.size() > 1).then(|| mesh.backend.clone());
-        Self { seats, place: mesh.place, world_size: mesh.size(), timeout, backend }
-    }
-
     /// A job of one process with the devices at `indices`, for using an interconnect without a trainer.
     #[doc(hidden)]
     pub fn alone(indices: &[usize]) -> Self {

@@ -2,29 +2,31 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use burn::tensor::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Backend;
-use crate::error::{Error, Result, guard, refuse};
-use crate::{Place, Topology, codec};
+use super::{Axis, Backend, Coordinator, Group, Interconnect, Peers, distributed};
+use crate::error::{Error, Result, refuse};
+use crate::{Place, Seat, Topology, codec};
 
 /// The job's processes and devices, and this process's place among them.
 #[derive(Clone)]
 pub(crate) struct Mesh {
     pub(super) backend: Arc<dyn Backend>,
+    /// There is none in a job of one process.
+    pub(crate) coordinator: Option<Arc<Coordinator>>,
     pub(crate) topology: Topology,
     pub(crate) place: Place,
 }
 
-pub(crate) fn distributed<T>(call: impl FnOnce() -> anyhow::Result<T>) -> Result<T> {
-    guard(call).map_err(|cause| Error::unwrap_or(cause, Error::Distributed))
-}
-
 impl Mesh {
     pub(crate) fn new(backend: Arc<dyn Backend>, topology: Topology, place: Place) -> Self {
-        Self { backend, topology, place }
+        let coordinator =
+            (topology.world_size() > 1).then(|| Arc::new(Coordinator::new(backend.clone(), place.rank)));
+        Self { backend, coordinator, topology, place }
     }
 
     pub(crate) fn rank(&self) -> usize {
@@ -35,11 +37,33 @@ impl Mesh {
         self.topology.world_size()
     }
 
+    pub(crate) fn peers(&self, seats: Vec<Seat>, timeout: Duration) -> Peers {
+        let backend = (self.size() > 1).then(|| self.backend.clone());
+        Peers { seats, place: self.place, world_size: self.size(), timeout, backend }
+    }
+
+    /// The [group along](Group::along) `axis`, which the coordinator then uses too.
+    pub(crate) fn group(
+        &self,
+        axis: Axis,
+        devices: Vec<Device>,
+        connect: impl FnOnce() -> anyhow::Result<Option<Box<dyn Interconnect>>>,
+    ) -> Result<Group> {
+        let first = devices[0].clone();
+        let group = Group::along(axis, (self.backend.clone(), self.rank(), self.size()), devices, connect)?;
+        if let Some(coordinator) = &self.coordinator {
+            coordinator.use_devices(group.clone(), first);
+        }
+        Ok(group)
+    }
+
     pub(crate) fn disconnect(&self) -> Result<()> {
+        self.coordinator.iter().for_each(|coordinator| coordinator.end());
         distributed(|| self.backend.disconnect())
     }
 
     pub(crate) fn abort(&self, error: &Error) {
+        self.coordinator.iter().for_each(|coordinator| coordinator.close(error));
         self.backend.abort(&error.to_string());
     }
 
@@ -55,12 +79,10 @@ impl Mesh {
     }
 
     pub(crate) fn gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        if self.size() == 1 {
-            return Ok(vec![value]);
-        }
+        let Some(coordinator) = &self.coordinator else { return Ok(vec![value]) };
         distributed(|| {
-            self.backend
-                .all_gather(&codec::to_bytes(&value)?)?
+            coordinator
+                .all_gather(codec::to_bytes(&value)?)?
                 .iter()
                 .map(|bytes| codec::from_bytes(bytes))
                 .collect()
@@ -97,7 +119,9 @@ impl Mesh {
     }
 
     pub(crate) fn broadcast_bytes(&self, bytes: &mut Vec<u8>) -> Result<()> {
-        if self.size() == 1 { Ok(()) } else { distributed(|| self.backend.broadcast(bytes)) }
+        let Some(coordinator) = &self.coordinator else { return Ok(()) };
+        coordinator.settle()?;
+        distributed(|| self.backend.broadcast(bytes))
     }
 
     /// Refuses a job whose ranks differ in any of these named facts.

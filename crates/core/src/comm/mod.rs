@@ -1,16 +1,24 @@
 //! Communication between the ranks and devices of a job.
 //!
 //! A [`Mesh`] passes small host values between the ranks. A [`Group`] sums and gathers tensors, and decides
-//! whether they travel through the host or through an [`Interconnect`].
+//! whether they travel through the host or through an [`Interconnect`]. The [`Coordinator`] orders the
+//! collectives that steps and hooks ask for on their own.
 
 mod backend;
+mod coordinator;
 mod group;
 mod interconnect;
+mod meeting;
 mod mesh;
+mod protocol;
 
-pub(crate) use backend::Backend;
 pub use backend::TensorCollectives;
+pub(crate) use backend::{Backend, distributed};
+pub(crate) use coordinator::{Coordinator, Fetch};
 pub(crate) use group::Axis;
 pub use group::Group;
 pub use interconnect::{Interconnect, Peers, with_interconnect};
-pub(crate) use mesh::{Mesh, distributed};
+pub(crate) use meeting::Meeting;
+pub(crate) use mesh::Mesh;
+pub(crate) use protocol::BlockKey;
+pub use protocol::ReduceBucket;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use anyhow::anyhow;
@@ -12,7 +13,7 @@ use super::sampler::{Sampler, SamplerConfig, StepItems};
 use super::workers::Workers;
 use super::{AnyBatch, Batching, Loader};
 use crate::error::{Error, Result};
-use crate::options::Options;
+use crate::options::{MOST_ITEMS, Options};
 use crate::seed::{self, Purpose};
 use crate::{Stage, Topology};
 
@@ -24,6 +25,7 @@ pub(crate) struct LocalBatch {
     pub(crate) positions: Range<u64>,
     /// Whether this process has, or may have, items after this step.
     pub(crate) has_more: bool,
+    halvings: u32,
 }
 
 /// The items for one call of the task's step. There is at least one.
@@ -52,6 +54,25 @@ impl MicroBatch {
 }
 
 impl LocalBatch {
+    pub(crate) fn can_be_halved(&self) -> bool {
+        self.rounds.iter().flatten().any(|micro_batch| micro_batch.items() > 1)
+    }
+
+    /// Turns each round into two, until that has been done so many times.
+    fn halve(&mut self, halvings: u32) {
+        for _ in self.halvings..halvings {
+            let halves = |round: Vec<MicroBatch>| {
+                let half = |items: &[ItemRef]| MicroBatch { items: items.to_vec(), prefetched: None };
+                let pairs = round.iter().map(|it| it.items.split_at(it.items().div_ceil(2)));
+                let (first, mut second): (Vec<_>, Vec<_>) = pairs.map(|(a, b)| (half(a), half(b))).unzip();
+                second.retain(|micro_batch| micro_batch.items() > 0);
+                [first, second]
+            };
+            self.rounds = self.rounds.drain(..).flat_map(halves).filter(|round| !round.is_empty()).collect();
+        }
+        self.halvings = halvings;
+    }
+
     /// The size of the global batch. A stream that has ended leaves some of those positions empty.
     pub(crate) fn global_items(&self) -> f64 {
         (self.positions.end - self.positions.start) as f64
@@ -72,6 +93,8 @@ pub(crate) struct Feed {
     config: SamplerConfig,
     threads: Option<Threads>,
     epoch: Option<Epoch>,
+    /// How often a lack of memory has halved the micro-batches. The reader thread shares it.
+    halvings: Arc<AtomicU32>,
 }
 
 struct Threads {
@@ -121,11 +144,26 @@ impl Feed {
             config,
             threads: None,
             epoch: None,
+            halvings: Arc::default(),
         })
     }
 
     pub(crate) fn batching(&self) -> Batching {
         self.config.batching
+    }
+
+    pub(crate) fn halvings(&self) -> u32 {
+        self.halvings.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_halvings(&self, halvings: u32) {
+        self.halvings.store(halvings.min(MOST_ITEMS.ilog2()), Ordering::Relaxed);
+    }
+
+    /// Halves the micro-batches of `batch`, and of all later ones.
+    pub(crate) fn halve(&self, batch: &mut LocalBatch) {
+        self.set_halvings(self.halvings() + 1);
+        batch.halve(self.halvings());
     }
 
     /// Starts an epoch at `position`, ending it after `at_most` batches.
@@ -152,12 +190,14 @@ impl Feed {
 
     pub(crate) fn next(&mut self) -> Result<LocalBatch> {
         let batch = match self.epoch.as_mut().expect("an epoch is open") {
-            Epoch::Inline(sampler) => sampler.next().map(|step| local_batch(step, |_, _| None)),
+            Epoch::Inline(sampler) => sampler.next().map(local_batch),
             Epoch::Prefetched(batches) => {
                 batches.recv().unwrap_or_else(|_| Err(anyhow!("the reader thread has ended")))
             }
         };
-        batch.map_err(|cause| self.failed(cause))
+        let mut batch = batch.map_err(|cause| self.failed(cause))?;
+        batch.halve(self.halvings());
+        Ok(batch)
     }
 
     /// The batches of one round. Batches need not be `Clone`, so a second call loads them again.
@@ -185,18 +225,21 @@ impl Feed {
             sync_channel((2 * workers).div_ceil(batches_per_step * batching.rounds * devices));
         let (collators, load, devices) =
             (threads.collators.clone(), self.loader.load.clone(), self.devices.clone());
+        let halvings = self.halvings.clone();
         threads.reader.submit(move || {
-            let start = |items: &[ItemRef], device: usize| {
-                Some(start_loading(
-                    &collators,
-                    load.clone(),
-                    items.to_vec(),
-                    epoch_seed,
-                    devices[device].clone(),
-                ))
+            let start = |mut batch: LocalBatch| {
+                batch.halve(halvings.load(Ordering::Relaxed));
+                for (micro_batch, device) in
+                    batch.rounds.iter_mut().flat_map(|round| round.iter_mut().zip(&*devices))
+                {
+                    let items = micro_batch.items.clone();
+                    micro_batch.prefetched =
+                        Some(start_loading(&collators, load.clone(), items, epoch_seed, device.clone()));
+                }
+                batch
             };
             loop {
-                let next = sampler.next().map(|step| local_batch(step, start));
+                let next = sampler.next().map(local_batch).map(start);
                 let has_failed = next.is_err();
                 if sender.send(next).is_err() || has_failed {
                     return;
@@ -229,10 +272,8 @@ fn start_loading(
     pending
 }
 
-fn local_batch(step: StepItems, start: impl Fn(&[ItemRef], usize) -> Option<Pending>) -> LocalBatch {
-    let micro_batch =
-        |(device, items): (usize, Vec<ItemRef>)| MicroBatch { prefetched: start(&items, device), items };
-    let rounds =
-        step.rounds.into_iter().map(|round| round.into_iter().enumerate().map(micro_batch).collect());
-    LocalBatch { rounds: rounds.collect(), positions: step.positions, has_more: step.has_more }
+fn local_batch(step: StepItems) -> LocalBatch {
+    let micro_batch = |items| MicroBatch { items, prefetched: None };
+    let rounds = step.rounds.into_iter().map(|round| round.into_iter().map(micro_batch).collect());
+    LocalBatch { rounds: rounds.collect(), positions: step.positions, has_more: step.has_more, halvings: 0 }
 }

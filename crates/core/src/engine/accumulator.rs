@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use burn::tensor::{Device, Tensor};
+use fulmen_autodiff::internal::Tape;
 
 use super::buffers::{Buffers, Statistics};
+use super::overlap::Overlap;
 use crate::error::Result;
 use crate::model::Model;
 use crate::precision::{Precision, widen};
@@ -64,6 +66,11 @@ pub(crate) struct Accumulator {
     /// One for each replica, unless the model has no buffers.
     buffers: Vec<Buffers>,
     before: Option<BuffersBefore>,
+    /// Counting the one that is running.
+    pub(super) rounds_left: usize,
+    overlap: Option<Arc<Overlap>>,
+    /// What each forward pass of the round has left for its backward pass.
+    pub(super) tapes: Vec<Tape>,
 }
 
 pub(super) struct ReplicaSum {
@@ -93,17 +100,34 @@ impl Accumulator {
     pub(super) fn new(
         model: &Model,
         mut replicas: Vec<Model>,
+        counts_norms: bool,
         precision: Precision,
         scaling: Scaling,
     ) -> Self {
+        replicas.iter_mut().for_each(Model::intercept_adapters);
         let with_buffers = replicas.iter_mut().filter(|replica| replica.layout().has_buffers());
-        let buffers: Vec<_> = with_buffers.map(|replica| Buffers::of(replica, model, precision)).collect();
+        let buffers: Vec<_> =
+            with_buffers.map(|replica| Buffers::of(replica, model, precision, counts_norms)).collect();
         let before = buffers.first().map(|first| BuffersBefore {
             of_model: model.tensors(Parameter::is_buffer),
             of_replicas: first.values.clone(),
         });
         let empty = |_| ReplicaSum { gradients: Tensors::empty(model.layout().clone()), weight: 0.0 };
-        Self { sums: replicas.iter().map(empty).collect(), replicas, scaling, buffers, before }
+        let sums = replicas.iter().map(empty).collect();
+        Self { sums, replicas, scaling, buffers, before, rounds_left: 0, overlap: None, tapes: Vec::new() }
+    }
+
+    /// Makes the replicas report their gradients. `overlap` is given the parameter of each leaf that does.
+    pub(super) fn with_overlap(mut self, overlap: impl FnOnce(Vec<usize>) -> Overlap) -> Self {
+        self.replicas.iter_mut().for_each(Model::intercept);
+        let watched = self.replicas[0].intercepted_leaves().into_iter().map(|(_, parameter)| parameter);
+        Self { overlap: Some(Arc::new(overlap(watched.collect()))), ..self }
+    }
+
+    /// There is one if the running round's gradients are summed beside its backward pass. Whole gradients can be
+    /// accumulated until the last round, and a sharded model has no room for them.
+    pub(super) fn overlap(&self) -> Option<Arc<Overlap>> {
+        self.overlap.clone().filter(|_| self.rounds_left == 1 || self.replicas[0].part().is_some())
     }
 
     pub(super) fn with_kernels(mut self, kernels: &Option<Arc<dyn UpdateKernels>>) -> Self {

@@ -28,9 +28,9 @@ pub(super) struct Buffers {
 }
 
 impl Buffers {
-    pub(super) fn of(replica: &mut Model, model: &Model, precision: Precision) -> Self {
+    pub(super) fn of(replica: &mut Model, model: &Model, precision: Precision, counts_norms: bool) -> Self {
         let mut values = replica.tensors(Parameter::is_buffer);
-        if precision.compute_dtype() != precision.weight_dtype() {
+        if counts_norms || precision.compute_dtype() != precision.weight_dtype() {
             replica.count_norm_calls();
             let mut exact = model.tensors(Parameter::is_buffer);
             for index in statistics(replica).into_keys() {

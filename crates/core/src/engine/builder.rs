@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use super::device::LocalDevice;
 use super::initial_model::{self, InitialModel, Origin};
+use super::sharded_weights::ShardedWeights;
 use super::{AnyTask, Engine, Parallelism};
 use crate::checkpoint::Checkpoint;
-use crate::comm::{Group, Mesh};
+use crate::comm::{Axis, Meeting, Mesh};
 use crate::error::{Error, Result, guard, guard_hook};
+use crate::model::Part;
 use crate::options::Options;
 use crate::seed::{self, Purpose};
 use crate::weights::Fingerprints;
-use crate::{Accelerator, Companions, Inventory, Peers, Seat};
+use crate::{Accelerator, Companions, Inventory, Seat};
 
 pub(crate) struct EngineBuilder<'a> {
     pub(crate) options: Arc<Options>,
@@ -32,16 +34,26 @@ impl EngineBuilder<'_> {
     ) -> Result<(Engine, Fingerprints)> {
         let devices = self.open_devices()?;
         let Self { options, accelerator, seats, mesh, parallelism, task } = self;
-        let Parallelism { mut executor, sync, axis } = parallelism;
+        let Parallelism { mut executor, sync, axis, sharding, takes_buckets } = parallelism;
         let (is_fit, is_restored) = (matches!(origin, Origin::Training), checkpoint.is_some());
-        let InitialModel { model, stages, constants } =
-            initial_model::build(task, origin, checkpoint, &options, executor.as_mut(), &devices)?;
-        let model = initial_model::broadcast_weights(model, is_restored, &mesh, &options)?;
+        let part = sharding.as_ref().map(|_| Part { rank: mesh.rank(), ranks: mesh.size() });
+        let InitialModel { model, stages, constants, whole } =
+            initial_model::build(task, origin, checkpoint, &options, executor.as_mut(), &devices, part)?;
+        let mut model = initial_model::make_equal(model, &whole, is_restored, &mesh, &options)?;
 
-        let peers = Peers::new(&mesh, seats, options.resolved_collective_timeout());
-        // Only training sums tensors.
-        let connect = || if is_fit { accelerator.interconnect(peers) } else { Ok(None) };
-        let group = Group::along(axis, &mesh, devices.iter().map(|it| it.device.clone()).collect(), connect)?;
+        let sharded = sharding.zip(mesh.coordinator.clone()).map(|(sharding, coordinator)| {
+            ShardedWeights::new(sharding, coordinator, model.layout(), &devices[0], &options)
+        });
+        let sharded = sharded.transpose()?;
+        sharded.iter().for_each(|sharded| sharded.publish(&mut model));
+
+        let peers = mesh.peers(seats, options.resolved_collective_timeout());
+        // Evaluation passes tensors only to gather weights.
+        let connect = || if is_fit || sharded.is_some() { accelerator.interconnect(peers) } else { Ok(None) };
+        let group = mesh.group(axis, devices.iter().map(|it| it.device.clone()).collect(), connect)?;
+        // To read a bucket from a device that queues its work would end the step's program early.
+        let reads_freely = group.has_interconnect() || devices[0].processor.is_synchronous();
+        let meeting = (axis == Axis::Devices).then(|| Arc::new(Meeting::new(mesh.coordinator.clone())));
         let engine = Engine {
             options,
             mesh,
@@ -53,6 +65,9 @@ impl EngineBuilder<'_> {
             phase: 0,
             executor,
             sync,
+            sharded,
+            takes_buckets: takes_buckets && reads_freely,
+            meeting,
             training_rng_use: Default::default(),
             evaluation_rng_use: Default::default(),
             timeline: Default::default(),
@@ -74,7 +89,12 @@ impl EngineBuilder<'_> {
         for &seat in &self.seats {
             let processor = guard(|| self.accelerator.open(seat))
                 .map_err(|cause| Error::unwrap_or(cause, Error::Device))?;
-            devices.push(LocalDevice::new(processor, &self.options, &devices)?);
+            devices.push(LocalDevice::new(
+                processor,
+                &self.options,
+                self.parallelism.shards_weights(),
+                &devices,
+            )?);
         }
         let (task, with_steps) = (self.task, self.parallelism.executor.batch_devices());
         let seed = seed::derive(self.options.seed, Purpose::Companions, &[]);

@@ -22,7 +22,12 @@ pub(crate) struct LocalDevice {
 }
 
 impl LocalDevice {
-    pub(super) fn new(processor: Box<dyn Processor>, options: &Options, earlier: &[Self]) -> Result<Self> {
+    pub(super) fn new(
+        processor: Box<dyn Processor>,
+        options: &Options,
+        is_sharded: bool,
+        earlier: &[Self],
+    ) -> Result<Self> {
         let (device, precision) = (processor.device(), options.precision);
         let dtype = precision.compute_dtype();
         if !device.supports_dtype(dtype) {
@@ -32,7 +37,8 @@ impl LocalDevice {
             );
         }
         let mut training_device = device.clone().autodiff();
-        if options.activation_checkpointing {
+        // Only then can burn get a gathered weight again, in place of keeping it for the backward pass.
+        if options.activation_checkpointing || is_sharded {
             training_device = training_device.gradient_checkpointing();
         }
         let is_shared = earlier.iter().any(|other| other.device == device);

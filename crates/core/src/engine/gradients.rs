@@ -4,6 +4,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::accumulator::{Accumulated, Accumulator, Scaling, WeightedLoss};
+use super::overlap::{Overlap, Timing, buckets_of};
 use super::{Engine, GradientSums, Inputs, WeightedSum, loss_scaling};
 use crate::data::{LocalBatch, MicroBatch};
 use crate::error::Result;
@@ -32,14 +33,17 @@ struct Mean {
 
 impl Engine {
     /// Starts the running phase's gradient for `batch`.
-    pub(crate) fn accumulator(&mut self, batch: &LocalBatch) -> Accumulator {
+    pub(crate) fn accumulator(&mut self, batch: &LocalBatch, progress: &Progress) -> Result<Accumulator> {
         let first = &self.devices[0];
         if let (Precision::MixedBf16, Some(kernels)) = (self.options.precision, &first.update_kernels) {
             first.run_update(|| self.model.make_working_copies(kernels.as_ref()));
         }
-        let items = batch.global_items();
-        let loss_scale = self.phases[self.phase].loss_scale;
-        self.accumulator_expecting(batch, loss_scale.map_or(items, |scale| scale.expected_weight(items)))
+        let (items, loss_scale) = (batch.global_items(), self.phases[self.phase].loss_scale);
+        self.accumulator_expecting(
+            batch,
+            progress,
+            loss_scale.map_or(items, |scale| scale.expected_weight(items)),
+        )
     }
 
     /// Runs the task's training step on each micro-batch of a round. A skipped one has no loss.
@@ -49,13 +53,14 @@ impl Engine {
         round: &mut [MicroBatch],
         accumulator: &mut Accumulator,
     ) -> Result<(Vec<Option<WeightedLoss>>, Vec<StepLogs>)> {
+        self.begin_round();
         let (executor, mut env) = self.executor_and_env(inputs);
         let outputs = executor.forward(&mut env, round, accumulator)?;
         self.timeline.lap(Activity::Forward);
         Ok(outputs.into_iter().unzip())
     }
 
-    /// Adds the gradients of the round's `losses` to the accumulator.
+    /// Adds the gradients of the round's `losses` to the accumulator, or to the ranks' sum of the buckets.
     pub(crate) fn backward(
         &mut self,
         inputs: Inputs,
@@ -64,7 +69,15 @@ impl Engine {
         accumulator: &mut Accumulator,
     ) -> Result<()> {
         let (executor, mut env) = self.executor_and_env(inputs);
-        executor.backward(&mut env, round, losses, accumulator)
+        executor.backward(&mut env, round, losses, accumulator)?;
+        accumulator.rounds_left -= 1;
+        if let (Some(sharded), Some(coordinator)) = (&self.sharded, &self.mesh.coordinator) {
+            sharded.release_blocks();
+            // No rank may offer a bucket again before all have offered it once.
+            coordinator.barrier()?;
+            self.timeline.lap(Activity::Reduction);
+        }
+        Ok(())
     }
 
     /// Combines the ranks' sums into the gradients to update with, and applies the changes to the buffers. There
@@ -88,7 +101,13 @@ impl Engine {
         Ok((gradients, extra))
     }
 
-    fn accumulator_expecting(&self, batch: &LocalBatch, expected_weight: f64) -> Accumulator {
+    fn accumulator_expecting(
+        &mut self,
+        batch: &LocalBatch,
+        progress: &Progress,
+        expected_weight: f64,
+    ) -> Result<Accumulator> {
+        let buckets = self.start_buckets(progress)?;
         let phase = &self.phases[self.phase];
         let scaling = Scaling {
             expected_weight,
@@ -99,7 +118,39 @@ impl Engine {
         let widest_round = batch.rounds.iter().map(Vec::len).max().unwrap_or(0);
         let accumulator =
             self.executor.accumulator(&self.model, phase, &self.devices[..], widest_round, scaling);
-        accumulator.with_kernels(&self.devices[0].update_kernels)
+        let mut accumulator = accumulator.with_kernels(&self.devices[0].update_kernels);
+        accumulator.rounds_left = batch.rounds.len();
+        let (Some(buckets), Some(coordinator)) = (buckets, self.mesh.coordinator.clone()) else {
+            return Ok(accumulator);
+        };
+        let timing = match (self.options.overlaps(), &self.sharded) {
+            (true, _) => Timing::Beside,
+            (false, Some(_)) => Timing::InTurn,
+            (false, None) => Timing::Afterwards,
+        };
+        Ok(accumulator.with_overlap(|watched| Overlap::new(coordinator, buckets, watched, timing)))
+    }
+
+    /// The running phase's buckets, if its gradients are to be summed in some.
+    fn start_buckets(&mut self, progress: &Progress) -> Result<Option<Vec<Vec<usize>>>> {
+        let buckets = match &self.sharded {
+            Some(sharded) => sharded.blocks().to_vec(),
+            None if self.takes_buckets => {
+                let (parameters, phase) = (&self.model.layout().parameters, &self.phases[self.phase]);
+                let is_trained = |index: usize| parameters[index].is_trainable() && phase.owns(index);
+                buckets_of(parameters, is_trained, self.options.bucket_bytes())
+            }
+            None => return Ok(None),
+        };
+        // One bucket is complete only at the end of the pass. Among explicit sizes, all must give the same bits.
+        if self.sharded.is_none() && buckets.len() < 2 && self.options.bucket_cap_mb.is_none() {
+            return Ok(None);
+        }
+        let reducer = self.call_sync(progress, |sync, ctx| Ok(sync.bucket_reducer(ctx)))?;
+        Ok(reducer.zip(self.mesh.coordinator.as_ref()).map(|(reducer, coordinator)| {
+            coordinator.reduce_with(reducer);
+            buckets
+        }))
     }
 
     fn reduce<T: Serialize + DeserializeOwned>(
@@ -124,6 +175,10 @@ impl Engine {
         let sums = GradientSums { per_device: sums, present, own_weight, total_weight };
         let WeightedSum { mut tensors, weight } =
             self.call_sync(progress, |sync, ctx| sync.reduce(sums, ctx))?;
+        if let Some(early) = self.mesh.coordinator.as_ref().and_then(|coordinator| coordinator.take_reduced())
+        {
+            tensors.add_all(early);
+        }
         let divisor = scaling.divisor();
         if weight > 0.0 && weight != divisor {
             self.devices[0].run(|| tensors.scale(divisor / weight));
@@ -145,7 +200,7 @@ impl Engine {
         // overflow, the gradient is computed again with the true weight. That calls no hook and logs nothing.
         if expected > 2.0 * weight || (has_overflowed && expected < weight) {
             drop(mean);
-            let mut accumulator = self.accumulator_expecting(batch, weight);
+            let mut accumulator = self.accumulator_expecting(batch, inputs.progress, weight)?;
             for round in &mut batch.rounds {
                 let (losses, _) = self.forward(inputs, round, &mut accumulator)?;
                 self.backward(inputs, round, &losses, &mut accumulator)?;

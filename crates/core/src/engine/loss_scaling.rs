@@ -26,7 +26,7 @@ pub(super) fn has_overflowed(engine: &Engine, mean: &Tensors, scale: LossScale) 
     match engine.sync.rank_state() {
         RankState::Replicated => Ok(own),
         // The norm of shards is that of all of them.
-        RankState::Sharded if is_decided => Ok(own),
+        RankState::Sharded | RankState::FullySharded if is_decided => Ok(own),
         _ => engine.mesh.any(own),
     }
 }

@@ -13,16 +13,21 @@ mod exec;
 mod gradients;
 mod initial_model;
 mod loss_scaling;
+mod memory;
 mod optimizers;
+mod overlap;
 mod saved;
 mod select;
+mod sharded_weights;
+mod sharding;
 mod sync;
 mod task;
 mod update;
+mod weights;
 
 use std::sync::Arc;
 
-pub(crate) use accumulator::WeightedLoss;
+pub(crate) use accumulator::{Accumulator, WeightedLoss};
 pub(crate) use builder::EngineBuilder;
 use burn::tensor::{Device, Tensor};
 use device::LocalDevice;
@@ -31,14 +36,16 @@ pub(crate) use exec::Inputs;
 use exec::{Executor, StepEnv};
 pub(crate) use initial_model::Origin;
 pub(crate) use saved::SavedEngine;
-pub(crate) use select::{Parallelism, check_topology, select};
+pub(crate) use select::{Parallelism, StrategyParts, check_topology, select};
+use sharded_weights::ShardedWeights;
+pub use sharding::{Prefetcher, Sharding};
 pub use sync::{GradientSums, GradientSync, RankState, SyncContext, WeightedSum};
 pub(crate) use task::AnyTask;
 
-use crate::comm::{Group, Mesh};
+use crate::comm::{Group, Meeting, Mesh};
 use crate::data::MicroBatch;
 use crate::error::{Error, Result};
-use crate::model::{AnyModule, Model};
+use crate::model::Model;
 use crate::optim::Phase;
 use crate::options::Options;
 use crate::pipeline::AnyStages;
@@ -62,6 +69,11 @@ pub(crate) struct Engine {
     pub(crate) phase: usize,
     executor: Box<dyn Executor>,
     sync: Box<dyn GradientSync>,
+    sharded: Option<Arc<ShardedWeights>>,
+    /// Whether gradients may be summed beside the backward pass, if the sync can.
+    takes_buckets: bool,
+    /// Where steps gather across the devices. A pipeline has none.
+    meeting: Option<Arc<Meeting>>,
     training_rng_use: RngUse,
     evaluation_rng_use: RngUse,
     pub(crate) timeline: Timeline,
@@ -77,11 +89,6 @@ impl Engine {
     pub(crate) fn batch_devices(&self, stage: Stage) -> Vec<Device> {
         let indices = self.executor.batch_devices().into_iter();
         indices.map(|index| self.devices[index].for_stage(stage).clone()).collect()
-    }
-
-    /// Puts a module's parameters on the devices where the model's are.
-    pub(crate) fn place(&self, module: Box<dyn AnyModule>) -> Box<dyn AnyModule> {
-        self.executor.place(module, &self.devices)
     }
 
     /// Lets the executor move parameters between devices, and moves their optimizer state after them.
@@ -112,15 +119,32 @@ impl Engine {
         round: &mut [MicroBatch],
         replicas: &mut [Model],
     ) -> Result<Vec<(Rows, StepLogs)>> {
+        self.begin_round();
         let (executor, mut env) = self.executor_and_env(inputs);
         executor.evaluate(&mut env, round, replicas)
+    }
+
+    fn begin_round(&self) {
+        self.meeting.iter().for_each(|meeting| meeting.begin_round());
+        self.sharded.iter().for_each(|sharded| sharded.release_blocks());
+    }
+
+    /// Whether a step of the latest round has gathered across the devices.
+    pub(crate) fn has_gathered(&self) -> bool {
+        self.meeting.as_ref().is_some_and(|meeting| meeting.has_gathered())
+    }
+
+    pub(crate) fn may_overlap(&self) -> bool {
+        self.takes_buckets || self.sharded.is_some()
     }
 
     /// The Euclidean norm of `tensors`, unless there are none. For a shard of the gradients it is a collective.
     pub(crate) fn norm(&self, tensors: &Tensors) -> Result<Option<Tensor<1>>> {
         let first = &self.devices[0];
         let mut squares: Vec<_> = first.run(|| tensors.squares(&first.device)).into_iter().collect();
-        if tensors.is_remote.is_some() {
+        if tensors.is_partial() {
+            // Another rank's hook may still be gathering weights.
+            self.sharded.iter().try_for_each(|_| self.mesh.barrier())?;
             self.group.all_reduce_list(&mut squares)?;
         }
         Ok(squares.pop().map(|squares| squares.sum().sqrt()))
@@ -134,6 +158,8 @@ impl Engine {
             mesh: &self.mesh,
             devices: &self.devices,
             stages: self.stages.as_ref(),
+            meeting: self.meeting.as_ref(),
+            overlap: None,
             phase: is_training.then(|| (self.phase, &self.phases[self.phase])),
             rng_use: if is_training { &mut self.training_rng_use } else { &mut self.evaluation_rng_use },
             timeline: &mut self.timeline,

@@ -12,7 +12,7 @@ use crate::{Plan, Progress};
 
 impl Engine {
     pub(crate) fn configure_optimizers(&mut self, task: &dyn AnyTask, plan: &Plan) -> Result<()> {
-        let configure = || task.optimization(self.model.module(), plan);
+        let configure = || task.optimization(self.model.view(), plan);
         let optimization = guard_hook(|| "configure_optimizers".to_owned(), configure)?;
         let (layout, processor) = (self.model.layout(), &self.devices[0].processor);
         self.phases = Phase::all(optimization, layout, plan, processor.as_ref())?;

@@ -25,16 +25,20 @@ fn rank_prefix(rank: usize) -> String {
 impl Engine {
     /// The ranks that have a part of a checkpoint to write.
     pub(crate) fn checkpoint_writers(&self) -> Writers {
-        if self.sync.rank_state() == RankState::Replicated { Writers::FirstRank } else { Writers::EveryRank }
+        match self.sync.rank_state() {
+            RankState::Replicated => Writers::FirstRank,
+            RankState::Sharded | RankState::Independent => Writers::EveryRank,
+            RankState::FullySharded => Writers::EveryRankWithWeights,
+        }
     }
 
     /// A collective, if every rank writes.
     pub(crate) fn save_state(&mut self, progress: &Progress, sink: &mut TensorSink) -> Result<SavedEngine> {
-        let save = || self.phases.iter().map(|phase| phase.save(self.model.layout(), sink)).collect();
+        let save = || self.phases.iter().map(|phase| phase.save(&self.model, sink)).collect();
         let mut phases: Vec<SavedPhase> = guard_hook(|| "saving a schedule".to_owned(), save)?;
         let mut other_ranks = Vec::new();
         match self.sync.rank_state() {
-            RankState::Replicated => {}
+            RankState::Replicated | RankState::FullySharded => {}
             RankState::Sharded => phases.iter_mut().try_for_each(|phase| phase.list_shards(&self.mesh))?,
             RankState::Independent => {
                 phases.iter_mut().for_each(|phase| phase.assign_to_shard(self.mesh.rank()));
@@ -119,7 +123,7 @@ impl Engine {
         let device_of = |path: &str| &self.devices[self.executor.device_of(path)].device;
         for (index, (phase, saved)) in self.phases.iter_mut().zip(saved).enumerate() {
             let is_own = |parameter| self.sync.keeps_optimizer_state(index, parameter);
-            phase.load_states(saved, (shard, source), self.model.layout(), is_own, device_of)?;
+            phase.load_states(saved, (shard, source), &self.model, is_own, device_of)?;
         }
         Ok(())
     }

@@ -19,11 +19,12 @@ impl Engine {
         let rounding_seed = (options.stochastic_rounding && !first.rounds_stochastically).then(|| {
             seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, self.phase as u64])
         });
-        let (phase, model) = (&mut self.phases[self.phase], &mut self.model);
-        first.run_update(|| {
-            let _lock = rounding_seed.map(|_| seed::lock_generator());
-            phase.update(model, gradients, clip, progress, rounding_seed);
-        });
+        self.change_weights(|Self { phases, phase, model, devices, .. }| {
+            devices[0].run_update(|| {
+                let _lock = rounding_seed.map(|_| seed::lock_generator());
+                phases[*phase].update(model, gradients, clip, progress, rounding_seed);
+            });
+        })?;
         self.timeline.lap(Activity::Optimizer);
         self.call_sync(progress, |sync, ctx| sync.after_update(&updated, ctx))?;
         if self.sync.rank_state() != RankState::Replicated {

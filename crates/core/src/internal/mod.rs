@@ -10,10 +10,14 @@ pub use labels::{callback_key, label_checkpoint, labelled_checkpoints};
 pub use runs::{config_of_run, has_checkpoints, run_around};
 
 pub use crate::checkpoint::check_weights_name;
-pub use crate::comm::{Group, TensorCollectives, with_interconnect};
-pub use crate::engine::{GradientSums, GradientSync, RankState, SyncContext, WeightedSum};
+pub use crate::comm::{Group, ReduceBucket, TensorCollectives, with_interconnect};
+pub use crate::engine::{
+    GradientSums, GradientSync, Prefetcher, RankState, Sharding, SyncContext, WeightedSum,
+};
 pub use crate::fs::WholeFile;
+pub use crate::model::Part;
 pub use crate::requests::Label;
 pub use crate::suggest::suggest;
 pub use crate::update_kernels::{Clip, FusedOptimizer, SgdSettings, Update, UpdateKernels, Weight};
+pub use crate::weights::gathered_values;
 pub use crate::{__refuse as refuse, __with_rank as with_rank};

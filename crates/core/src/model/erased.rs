@@ -7,15 +7,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param};
+use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::store::{ModuleSnapshot, burn_pack};
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
+use fulmen_autodiff::internal::{Erased, Intercept, intercepts};
 
 use super::borrow::borrowing;
+use super::flat::flatten;
+use super::intercepts::{Attach, Leaves, SourceOf, Unreadable, intercept_adapters};
 use super::layout::Layout;
 use super::norms::{self, Calls, Counter, Counters, Norm};
 use super::place::{DeviceOf, ParamInfo, param_infos, place};
+use super::splitter::{Splitter, obstacle};
 use crate::error::Result;
 use crate::precision::recast;
 use crate::weights::{Fingerprints, Load, Translation, has_cloned_statistics};
@@ -44,7 +48,25 @@ pub(crate) trait AnyModule: Any + Send {
     fn constants(&self) -> Fingerprints;
     fn norms(&self) -> Vec<Norm>;
     /// Notes each use of the parameters at these paths.
-    fn counting(self: Box<Self>, calls: BTreeMap<String, Arc<Calls>>) -> Box<dyn AnyModule>;
+    fn counting(
+        self: Box<Self>,
+        calls: BTreeMap<String, Arc<Calls>>,
+        source_of: SourceOf<'_>,
+    ) -> Box<dyn AnyModule>;
+    /// Gives each parameter without a reparameterization an [`Intercept`].
+    fn intercepted(self: Box<Self>, source_of: SourceOf<'_>) -> Box<dyn AnyModule>;
+    fn with_adapters_intercepted(
+        self: Box<Self>,
+        scales: &BTreeMap<String, f32>,
+        source_of: SourceOf<'_>,
+    ) -> Box<dyn AnyModule>;
+    fn intercepts(&self) -> Vec<(ParamId, Intercept)>;
+    fn materialized(self: Box<Self>) -> Box<dyn AnyModule>;
+    /// Each slot's id, and its leaf if it gets a gradient.
+    fn leaves(&self) -> Vec<(ParamId, Option<Erased>)>;
+    fn unreadable(self: Box<Self>, wanted: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule>;
+    fn split(self: Box<Self>, splitter: &mut Splitter) -> Box<dyn AnyModule>;
+    fn obstacle_to_sharding(&self) -> Option<String>;
     fn updated_variances(&self) -> BTreeSet<String>;
     fn with_plain_variances(self: Box<Self>) -> Box<dyn AnyModule>;
     /// Offers each slot's value as it is stored, without autodiff.
@@ -109,8 +131,50 @@ impl<M: Module + 'static> AnyModule for M {
         norms::find(self)
     }
 
-    fn counting(self: Box<Self>, calls: BTreeMap<String, Arc<Calls>>) -> Box<dyn AnyModule> {
-        Box::new((*self).apply_reparameterization(Counters(calls)))
+    fn counting(
+        self: Box<Self>,
+        calls: BTreeMap<String, Arc<Calls>>,
+        source_of: SourceOf<'_>,
+    ) -> Box<dyn AnyModule> {
+        Box::new((*self).apply_reparameterization(Counters { calls, source_of }))
+    }
+
+    fn intercepted(self: Box<Self>, source_of: SourceOf<'_>) -> Box<dyn AnyModule> {
+        Box::new((*self).apply_reparameterization(Attach(source_of)))
+    }
+
+    fn with_adapters_intercepted(
+        self: Box<Self>,
+        scales: &BTreeMap<String, f32>,
+        source_of: SourceOf<'_>,
+    ) -> Box<dyn AnyModule> {
+        Box::new(intercept_adapters(*self, scales, source_of))
+    }
+
+    fn intercepts(&self) -> Vec<(ParamId, Intercept)> {
+        intercepts(self)
+    }
+
+    fn materialized(self: Box<Self>) -> Box<dyn AnyModule> {
+        Box::new((*self).materialize())
+    }
+
+    fn leaves(&self) -> Vec<(ParamId, Option<Erased>)> {
+        let mut leaves = Leaves::default();
+        self.visit(&mut leaves);
+        leaves.0
+    }
+
+    fn unreadable(self: Box<Self>, wanted: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule> {
+        Box::new((*self).map(&mut Unreadable { slot: 0, wanted }))
+    }
+
+    fn split(self: Box<Self>, splitter: &mut Splitter) -> Box<dyn AnyModule> {
+        Box::new((*self).map(splitter))
+    }
+
+    fn obstacle_to_sharding(&self) -> Option<String> {
+        obstacle(self)
     }
 
     fn updated_variances(&self) -> BTreeSet<String> {
@@ -165,48 +229,9 @@ impl<M: Module + 'static> AnyModule for M {
     }
 }
 
-/// Evaluates `$body` with the constant `$d` equal to `$rank`.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __with_rank {
-    ($rank:expr, $d:ident => $body:expr) => { $crate::__with_rank!($rank, $d => $body; 1 2 3 4 5 6 7 8) };
-    ($rank:expr, $d:ident => $body:expr; $($each:literal)*) => {
-        match $rank {
-            $($each => {
-                const $d: usize = $each;
-                $body
-            })*
-            rank => panic!("a parameter has {rank} dimensions; Fulmen trains those with 1 to 8"),
-        }
-    };
-}
-
 fn next(counter: &mut usize) -> usize {
     *counter += 1;
     *counter - 1
-}
-
-fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
-    if D == 1 {
-        return Tensor::from_bridge(tensor.into_bridge());
-    }
-    let elements = tensor.shape().num_elements();
-    tensor.reshape([elements])
-}
-
-pub(crate) fn flatten_any(tensor: BridgeTensor, rank: usize) -> Tensor<1> {
-    __with_rank!(rank, D => flatten(Tensor::<D>::from_bridge(tensor)))
-}
-
-pub(crate) fn unflatten(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
-    if shape.len() == 1 {
-        return flat.into_bridge();
-    }
-    __with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
-}
-
-pub(super) fn broadcast(one: Tensor<1>, shape: &[usize]) -> BridgeTensor {
-    __with_rank!(shape.len(), D => one.expand(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
 }
 
 struct Read<'a> {

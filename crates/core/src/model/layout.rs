@@ -53,6 +53,11 @@ impl Parameter {
     pub fn is_buffer(&self) -> bool {
         self.is_buffer
     }
+
+    /// Buffers stay whole under `fsdp`.
+    pub(crate) fn is_shardable(&self) -> bool {
+        !self.is_buffer && self.elements() > 0
+    }
 }
 
 #[derive(Default)]

@@ -3,25 +3,37 @@
 mod borrow;
 mod constants;
 mod erased;
+mod flat;
+mod intercepts;
 mod layout;
 mod norms;
+mod part;
 mod place;
+mod shards;
+mod splitter;
 mod tensors;
 mod working_copies;
 
 use std::any::Any;
+use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::{Arc, OnceLock};
 
 use burn::store::burn_pack;
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
-pub(crate) use erased::{AnyModule, Freezable, evaluation_copy_in, flatten_any, unflatten};
+pub(crate) use erased::{AnyModule, Freezable, evaluation_copy_in};
+use flat::placeholder;
+pub(crate) use flat::{flatten_any, unflatten};
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
 use norms::{Calls, Norm};
+pub use part::Part;
 use place::DeviceOf;
 pub(crate) use place::{ParamInfo, detach_to};
+use shards::Shards;
+pub(crate) use shards::{Gatherer, Variant};
+pub(crate) use splitter::{Selection, Splitter};
 pub use tensors::Tensors;
 use working_copies::WorkingCopies;
 
@@ -43,6 +55,9 @@ pub(crate) struct Model {
     /// The layers that [`count_norm_calls`](Self::count_norm_calls) watches.
     counted: Vec<(Norm, Arc<Calls>)>,
     working_copies: WorkingCopies,
+    shards: Option<Shards>,
+    /// With `shards`, the copy that hooks are shown, until the module changes.
+    view: Box<OnceCell<Box<dyn AnyModule>>>,
 }
 
 impl Model {
@@ -58,6 +73,8 @@ impl Model {
             norms: Arc::default(),
             counted: Vec::new(),
             working_copies: WorkingCopies::default(),
+            shards: None,
+            view: Box::default(),
         }
     }
 
@@ -83,6 +100,7 @@ impl Model {
     }
 
     fn take(&mut self) -> Box<dyn AnyModule> {
+        self.view.take();
         self.module.take().expect("the model was lost in an earlier panic")
     }
 
@@ -95,6 +113,8 @@ impl Model {
             norms: self.norms.clone(),
             counted: Vec::new(),
             working_copies: WorkingCopies::default(),
+            shards: self.shards.clone(),
+            view: Box::default(),
         }
     }
 
@@ -106,8 +126,12 @@ impl Model {
     /// The same, computing in `dtype`.
     pub(crate) fn for_evaluation_in(&self, dtype: FloatDType) -> Self {
         self.with(self.module().evaluation_copy().converted(&|slot, tensor| {
-            let copy =
-                self.working_copies.get(self.layout.slots[slot], slot).filter(|_| dtype == FloatDType::BF16);
+            let index = self.layout.slots[slot];
+            if self.is_sharded(index) && tensor.dtype() != dtype.into() {
+                let shape = &self.layout.parameters[index].shape;
+                return Tensor::from_bridge(placeholder(shape, &tensor.device(), dtype.into()));
+            }
+            let copy = self.working_copies.get(index, slot).filter(|_| dtype == FloatDType::BF16);
             copy.map_or_else(|| recast(tensor, dtype), |copy| Tensor::from_bridge(copy.clone()))
         }))
     }
@@ -195,23 +219,27 @@ impl Model {
             .take_gradients(found, &mut |slot, gradient| into.add(self.layout.slots[slot], gradient));
     }
 
-    /// The current values of the `wanted` parameters and buffers.
+    /// The current values of the `wanted` parameters and buffers, or this rank's shards of them.
     pub(crate) fn tensors(&self, wanted: impl Fn(&Parameter) -> bool) -> Tensors {
         self.tensors_at(|index| wanted(&self.layout.parameters[index]))
     }
 
     pub(crate) fn tensors_at(&self, wanted: impl Fn(usize) -> bool) -> Tensors {
         let mut tensors = Tensors::empty(self.layout.clone());
+        tensors.part = self.part();
         self.read_each(wanted, |index, tensor| tensors.values[index] = Some(tensor));
         tensors
     }
 
     /// Gives `take` one tensor at a time, so that a 16-bit model is never held whole in f32.
     pub(crate) fn read_each(&self, wanted: impl Fn(usize) -> bool, mut take: impl FnMut(usize, Tensor<1>)) {
+        for (index, shard) in self.shards.iter().flat_map(|shards| shards.values.iter().enumerate()) {
+            shard.iter().filter(|_| wanted(index)).for_each(|shard| take(index, widen(shard.clone())));
+        }
         // Visiting sees batch-norm statistics one update late, until a copy brings them up to date.
         self.module().evaluation_copy().read_stored(&mut |slot, read| {
             let index = self.layout.slots[slot];
-            if wanted(index) {
+            if wanted(index) && !self.is_sharded(index) {
                 take(index, widen(flatten_any(read(), self.layout.parameters[index].shape.len())));
             }
         });
@@ -220,12 +248,16 @@ impl Model {
     pub(crate) fn set_tensors(&mut self, tensors: &Tensors) {
         // Otherwise a pending batch-norm update would overwrite the new statistics.
         self.flush_buffers();
+        let (part, tensors) = (self.part(), &*tensors.in_part(self.part()));
         let (layout, unchanged) = (self.layout.clone(), self.omitted_and_equal_to(tensors));
         let wanted = |index: usize| tensors.has(index) && !unchanged.contains(&index);
         self.rewrite(&wanted, &mut |index, old| {
             let old = Tensor::<1>::from_bridge(old);
             let new = tensors.at(index).cloned().expect("only present values are wanted");
-            unflatten(new.to_device(&old.device()).cast(old.dtype()), &layout.parameters[index].shape)
+            unflatten(
+                new.to_device(&old.device()).cast(old.dtype()),
+                &Self::stored_shape(part, &layout.parameters[index]),
+            )
         });
     }
 
@@ -250,13 +282,12 @@ impl Model {
     pub(crate) fn release(&mut self, wanted: &dyn Fn(usize) -> bool) {
         let layout = self.layout.clone();
         self.rewrite(wanted, &mut |index, old| {
-            let (old, parameter) = (Tensor::<1>::from_bridge(old), &layout.parameters[index]);
-            let nan = Tensor::<1>::full([1], f32::NAN, (&old.device(), old.dtype()));
-            erased::broadcast(nan, &parameter.shape)
+            let old = Tensor::<1>::from_bridge(old);
+            placeholder(&layout.parameters[index].shape, &old.device(), old.dtype())
         });
     }
 
-    /// Replaces each `wanted` parameter by `change` of its value: once, however many layers share it.
+    /// Replaces each `wanted` parameter by `change` of its value or its shard: once, however many layers share it.
     pub(crate) fn rewrite(
         &mut self,
         wanted: &dyn Fn(usize) -> bool,
@@ -265,24 +296,33 @@ impl Model {
         self.revision += 1;
         let module = self.take();
         let Layout { slots, parameters, .. } = self.layout.as_ref();
-        let mut tied: Vec<(usize, BridgeTensor)> = Vec::new();
-        self.module = Some(module.rewritten(&|slot| wanted(slots[slot]), &mut |slot, old| {
-            let index = slots[slot];
-            if let Some((_, new)) = tied.iter().find(|(other, _)| *other == index) {
-                return new.clone();
-            }
+        let mut change = |index: usize, old| {
             for path in &parameters[index].paths {
                 if self.base.contains_key(path) {
                     Arc::make_mut(&mut self.base).remove(path);
                 }
             }
             self.working_copies.set(index, None);
-            let new = change(index, old);
-            if parameters[index].paths.len() > 1 {
-                tied.push((index, new.clone()));
-            }
-            new
-        }));
+            change(index, old)
+        };
+        let shards = self.shards.iter_mut().flat_map(|shards| shards.values.iter_mut().enumerate());
+        for (index, shard) in shards.filter(|(index, _)| wanted(*index)) {
+            *shard = shard.take().map(|old| Tensor::from_bridge(change(index, old.into_bridge())));
+        }
+        let is_whole = |index: usize| self.shards.is_none() || !parameters[index].is_shardable();
+        let mut tied: Vec<(usize, BridgeTensor)> = Vec::new();
+        self.module =
+            Some(module.rewritten(&|slot| wanted(slots[slot]) && is_whole(slots[slot]), &mut |slot, old| {
+                let index = slots[slot];
+                if let Some((_, new)) = tied.iter().find(|(other, _)| *other == index) {
+                    return new.clone();
+                }
+                let new = change(index, old);
+                if parameters[index].paths.len() > 1 {
+                    tied.push((index, new.clone()));
+                }
+                new
+            }));
     }
 
     /// Freezes or unfreezes the parameters, and the dropout and batch-norm layers, under `pattern`.
@@ -317,9 +357,21 @@ impl Model {
         self.module = Some(module);
     }
 
-    /// Handles to every tensor under burn-store's names. Nothing is read until they are written.
+    /// Handles to every tensor that is not sharded, under burn-store's names. Nothing is read until they are written.
     pub(crate) fn saved_tensors(&self) -> Vec<burn_pack::Tensor> {
-        self.module().evaluation_copy().saved_tensors()
+        let mut tensors = self.module().evaluation_copy().saved_tensors();
+        tensors
+            .retain(|tensor| !self.layout.index_of(&tensor.name).is_some_and(|index| self.is_sharded(index)));
+        tensors
+    }
+
+    pub(crate) fn base(&self) -> Arc<Fingerprints> {
+        self.base.clone()
+    }
+
+    /// Notes that the tensors at `paths` are no longer as `configure_model` built them.
+    pub(crate) fn remove_from_base(&mut self, paths: Vec<String>) {
+        paths.iter().for_each(|path| drop(Arc::make_mut(&mut self.base).remove(path)));
     }
 
     /// The fingerprints of the frozen weights that are still the base's, which checkpoints leave out.

@@ -12,7 +12,9 @@ use burn::module::{
     Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterization, Reparameterizer,
 };
 use burn::tensor::{Device, Tensor};
+use fulmen_autodiff::internal::Intercept;
 
+use super::intercepts::SourceOf;
 use super::{Model, Tensors};
 
 /// One of burn's `BatchNorm` layers.
@@ -43,7 +45,7 @@ impl Model {
         let norms = self.norms.get_or_init(|| self.module().norms()).iter().filter(is_training);
         self.counted = norms.map(|norm| (norm.clone(), Arc::default())).collect();
         let biases = self.counted.iter().map(|(norm, calls)| (norm.path_of("beta"), calls.clone())).collect();
-        self.module = Some(self.take().counting(biases));
+        self.module = Some(self.take().counting(biases, &|path, dtype| self.source(path, dtype?)));
     }
 
     pub(crate) fn norm_calls(&self) -> impl Iterator<Item = (&Norm, &Calls)> {
@@ -186,9 +188,12 @@ impl Calls {
 }
 
 /// Attaches a counter to the parameter at each of these paths.
-pub(super) struct Counters(pub(super) BTreeMap<String, Arc<Calls>>);
+pub(super) struct Counters<'a> {
+    pub(super) calls: BTreeMap<String, Arc<Calls>>,
+    pub(super) source_of: SourceOf<'a>,
+}
 
-impl Reparameterizer for Counters {
+impl Reparameterizer for Counters<'_> {
     type Reparam = Counter;
 
     fn reparameterize<const D: usize>(
@@ -196,13 +201,19 @@ impl Reparameterizer for Counters {
         path: &str,
         param: Param<Tensor<D>>,
     ) -> (Param<Tensor<D>>, Option<Counter>) {
-        (param, self.0.remove(path).map(|calls| Counter { calls, is_frozen: false, is_copy: false }))
+        let counter = self.calls.remove(path).map(|calls| {
+            let inner = Intercept { source: (self.source_of)(path, Some(param.dtype())), adapter: None };
+            Counter { calls, inner, is_frozen: false, is_copy: false }
+        });
+        (param, counter)
     }
 }
 
 #[derive(Clone, Debug)]
 pub(super) struct Counter {
     calls: Arc<Calls>,
+    /// The counter takes its place, since reparameterizations do not nest.
+    inner: Intercept,
     is_frozen: bool,
     /// Whether this is in a copy made by `valid`, which gives a layer statistics of its own.
     is_copy: bool,
@@ -224,12 +235,14 @@ impl Reparameterization for Counter {
         } else if !self.is_copy {
             self.calls.updates.fetch_add(1, Ordering::Relaxed);
         }
-        base
+        self.inner.base(base)
     }
 }
 
 impl Module for Counter {
-    fn visit<V: ModuleVisitor>(&self, _: &mut V) {}
+    fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
+        self.inner.visit(visitor);
+    }
 
     /// `freeze` is the only mapper that turns a flag off, so that shows that the layer was frozen.
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {

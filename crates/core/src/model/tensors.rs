@@ -1,10 +1,12 @@
 //! Weights or gradients, apart from their model.
 
+use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use burn::tensor::{DType, Device, FloatDType, Tensor};
 
-use super::{Layout, Parameter};
+use super::{Layout, Parameter, Part};
 use crate::error::{Result, refuse};
 use crate::precision::widen;
 use crate::suggest::suggest;
@@ -12,6 +14,8 @@ use crate::update_kernels::UpdateKernels;
 
 /// One flattened tensor for some or all of a model's [`Parameter`]s, on the device and without
 /// autodiff. 16-bit values are widened to f32. Cloning shares the storage.
+///
+/// Under `fsdp` it may hold this rank's shards: see [`range`](Self::range).
 #[derive(Clone)]
 #[doc(alias("gradients", "state_dict"))]
 pub struct Tensors {
@@ -21,6 +25,8 @@ pub struct Tensors {
     deferred: Option<Deferred>,
     /// If these are one rank's shard of the gradients: for each parameter, whether another rank has it.
     pub(crate) is_remote: Option<Arc<[bool]>>,
+    /// If these are one rank's part of every weight. A part without elements has no tensor.
+    pub(crate) part: Option<Part>,
 }
 
 /// What a fused optimizer does to the gradients in its own pass. It is done earlier only to those that are read.
@@ -43,9 +49,74 @@ fn has_kernels(tensor: &Tensor<1>) -> bool {
     matches!(tensor.dtype(), DType::F32 | DType::BF16)
 }
 
+/// Flex sums longer tensors in parallel, in an order that varies.
+const LONGEST_ORDERED_SUM: usize = 1 << 21;
+
+fn squares_in_chunks(tensor: &Tensor<1>, device: &Device) -> impl Iterator<Item = Tensor<1>> {
+    tensor
+        .clone()
+        .split(LONGEST_ORDERED_SUM, 0)
+        .into_iter()
+        .map(|chunk| chunk.square().sum().to_device(device))
+}
+
 impl Tensors {
     pub(crate) fn empty(layout: Arc<Layout>) -> Self {
-        Self { values: vec![None; layout.parameters.len()], layout, deferred: None, is_remote: None }
+        Self {
+            values: vec![None; layout.parameters.len()],
+            layout,
+            deferred: None,
+            is_remote: None,
+            part: None,
+        }
+    }
+
+    /// Whether other ranks have the rest.
+    pub(crate) fn is_partial(&self) -> bool {
+        self.is_remote.is_some() || self.part.is_some()
+    }
+
+    pub(crate) fn is_shard(&self, parameter: &Parameter) -> bool {
+        self.part.is_some() && parameter.is_shardable()
+    }
+
+    /// Which of the flattened parameter's elements its tensor here holds: all of them, unless it is a shard.
+    pub fn range(&self, parameter: &Parameter) -> Range<usize> {
+        self.part.map_or(0..parameter.elements(), |part| part.range_of(parameter))
+    }
+
+    /// The same values as a rank with this `part` holds them.
+    pub(crate) fn in_part(&self, part: Option<Part>) -> Cow<'_, Self> {
+        let Some(part) = part.filter(|_| self.part.is_none()) else {
+            let has_no_shards = || self.iter().all(|(parameter, _)| !self.is_shard(parameter));
+            assert!(
+                self.part == part || has_no_shards(),
+                "these are shards of another run; `gather` them there"
+            );
+            return Cow::Borrowed(self);
+        };
+        let mut own = Self { part: Some(part), ..Self::empty(self.layout.clone()) };
+        for (index, tensor) in self.clone().into_present() {
+            own.values[index] =
+                if self.layout.parameters[index].is_shardable() { part.of(tensor) } else { Some(tensor) };
+        }
+        Cow::Owned(own)
+    }
+
+    /// Removes and returns those at `indices`.
+    pub(crate) fn split_off(&mut self, indices: &[usize]) -> Self {
+        self.apply_scale();
+        let mut other = Self::empty(self.layout.clone());
+        other.use_kernels(self.kernels());
+        indices.iter().for_each(|&index| other.values[index] = self.values[index].take());
+        other
+    }
+
+    /// Drops the tensors of the parameters that `is_kept` turns down.
+    pub fn retain(&mut self, mut is_kept: impl FnMut(&Parameter) -> bool) {
+        for (parameter, value) in self.layout.parameters.iter().zip(&mut self.values) {
+            value.take_if(|_| !is_kept(parameter));
+        }
     }
 
     /// Only while it is empty.
@@ -106,18 +177,24 @@ impl Tensors {
     }
 
     /// Sets the tensor of the parameter at `path`, on the device of the one that it replaces. In a rank's
-    /// share of the gradients, another rank's parameter is left to that rank.
+    /// share of the gradients, another rank's parameter is left to that rank. Shards take either the whole
+    /// tensor or this rank's part of it.
     pub fn set(&mut self, path: &str, tensor: Tensor<1>) -> Result<()> {
         let Some(index) = self.layout.index_of(path) else {
             refuse!("the model has no parameter `{path}`; {}", suggest(path, self.layout.prefixes()));
         };
-        let (expected, [given]) = (self.layout.parameters[index].elements(), tensor.dims());
-        if given != expected {
-            refuse!("`{path}` has {expected} elements, but a tensor of {given} was given for it");
-        }
-        if self.is_remote.as_ref().is_none_or(|is_remote| !is_remote[index]) {
+        let parameter = &self.layout.parameters[index];
+        let (expected, [given], tensor) = (parameter.elements(), tensor.dims(), tensor.without_autodiff());
+        let own = match self.part {
+            _ if given == self.range(parameter).len() => Some(tensor),
+            Some(part) if given == expected => part.of(tensor),
+            _ => refuse!("`{path}` has {expected} elements, but a tensor of {given} was given for it"),
+        };
+        if let Some(tensor) =
+            own.filter(|_| self.is_remote.as_ref().is_none_or(|is_remote| !is_remote[index]))
+        {
             let device = self.values[index].as_ref().unwrap_or(&tensor).device();
-            self.put(&[index], vec![widen(tensor.without_autodiff().to_device(&device))]);
+            self.put(&[index], vec![widen(tensor.to_device(&device))]);
         }
         Ok(())
     }
@@ -136,6 +213,9 @@ impl Tensors {
     /// Partial sums of the squares on `device`, in the model's order, unless there are no tensors. A shard
     /// has zeros for other ranks' parameters, so that the total does not depend on which rank owns which.
     pub(crate) fn squares(&self, device: &Device) -> Option<Tensor<1>> {
+        if let Some(part) = self.part {
+            return Some(self.squares_of_part(part, device));
+        }
         let has_only_known_types =
             self.layout.parameters.iter().all(|parameter| parameter.dtype != DType::F64);
         if let Some(Deferred { kernels, scale, .. }) = self.deferred.as_ref().filter(|_| has_only_known_types)
@@ -147,15 +227,10 @@ impl Tensors {
             let sums = Vec::from_iter(self.values.iter().filter_map(of_tensor));
             return (!sums.is_empty()).then(|| Tensor::from_data(&sums[..], (device, DType::F32)));
         }
-        // Flex sums longer tensors in parallel, in an order that varies.
-        const LONGEST_ORDERED_SUM: usize = 1 << 21;
         let mut sums = Vec::new();
         for (index, parameter) in self.layout.parameters.iter().enumerate() {
             match self.at(index) {
-                Some(tensor) => {
-                    let chunks = tensor.clone().split(LONGEST_ORDERED_SUM, 0).into_iter();
-                    sums.extend(chunks.map(|chunk| chunk.square().sum().to_device(device)));
-                }
+                Some(tensor) => sums.extend(squares_in_chunks(tensor, device)),
                 None if self.is_remote.is_some() => {
                     sums.push(Tensor::zeros([parameter.elements().div_ceil(LONGEST_ORDERED_SUM)], device));
                 }
@@ -163,6 +238,25 @@ impl Tensors {
             }
         }
         (!sums.is_empty()).then(|| Tensor::cat(sums, 0))
+    }
+
+    /// One sum for each parameter. Buffers are whole on every rank, and count on the first.
+    fn squares_of_part(&self, part: Part, device: &Device) -> Tensor<1> {
+        let counts = |index: &usize| {
+            self.has(*index) && (part.rank == 0 || self.layout.parameters[*index].is_shardable())
+        };
+        let indices = (0..self.values.len()).map(|index| Some(index).filter(counts));
+        if let Some(Deferred { kernels, scale, .. }) = &self.deferred {
+            let own = indices.map(|index| self.values[index?].clone());
+            let sums =
+                Vec::from_iter(own.map(|it| it.map_or(0.0, |tensor| kernels.sum_of_squares(tensor, *scale))));
+            return Tensor::from_data(&sums[..], (device, DType::F32));
+        }
+        let sum = |index: Option<usize>| squares_in_chunks(self.at(index?)?, device).reduce(Tensor::add);
+        Tensor::cat(
+            indices.map(|index| sum(index).unwrap_or_else(|| Tensor::zeros([1], device))).collect(),
+            0,
+        )
     }
 
     pub(crate) fn into_present(mut self) -> impl Iterator<Item = (usize, Tensor<1>)> {

@@ -31,8 +31,12 @@ impl WorkingCopies {
 }
 
 impl Model {
-    /// Makes the copies that are missing. A buffer gets none, since forward passes change it.
+    /// Makes the copies that are missing. A buffer gets none, since forward passes change it, and a
+    /// shard none, since it is converted when it is gathered.
     pub(crate) fn make_working_copies(&mut self, kernels: &dyn UpdateKernels) {
+        if self.shards.is_some() {
+            return;
+        }
         let (layout, mut copies) = (&self.layout, std::mem::take(&mut self.working_copies));
         copies.0.resize(layout.parameters.len(), Vec::new());
         self.module().read_stored(&mut |slot, read| {

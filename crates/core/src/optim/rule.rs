@@ -1,5 +1,6 @@
 //! Update rules: burn's optimizers, with PyTorch's defaults for the common three.
 
+use std::any::type_name;
 use std::sync::Arc;
 
 use burn::optim::decay::WeightDecayConfig;
@@ -10,11 +11,13 @@ use crate::Processor;
 use crate::error::short_type_name;
 use crate::update_kernels::{AdamSettings, FusedOptimizer, SgdSettings, UpdateKernels};
 
+const ELEMENTWISE: &[&str] = &["AdaGrad", "Adam", "AdamW", "Adan", "Lion", "RmsProp", "Sgd"];
+
 #[derive(Clone)]
 pub(super) enum Rule {
     Sgd(SgdSettings),
     Adam(AdamSettings),
-    Custom { name: &'static str, optimizer: Arc<dyn DynOptimizer> },
+    Custom { name: &'static str, is_elementwise: bool, optimizer: Arc<dyn DynOptimizer> },
 }
 
 impl Rule {
@@ -31,7 +34,9 @@ impl Rule {
     }
 
     pub(super) fn custom<O: Optimizer>(optimizer: O) -> Self {
-        Self::Custom { name: short_type_name::<O>(), optimizer: Arc::new(optimizer) }
+        let name = short_type_name::<O>();
+        let is_elementwise = type_name::<O>().starts_with("burn_optim::") && ELEMENTWISE.contains(&name);
+        Self::Custom { name, is_elementwise, optimizer: Arc::new(optimizer) }
     }
 
     /// The name of burn's type, which checkpoints record.
@@ -42,6 +47,12 @@ impl Rule {
             Self::Adam(AdamSettings { is_decoupled: true, .. }) => "AdamW",
             Self::Custom { name, .. } => name,
         }
+    }
+
+    /// Whether each element's update depends on no other, so that a flat shard can be updated alone. Nothing in
+    /// an optimizer shows that, so only burn's own are known.
+    pub(super) fn is_elementwise(&self) -> bool {
+        !matches!(self, Self::Custom { is_elementwise: false, .. })
     }
 
     pub(super) fn settings(&self) -> String {

@@ -22,6 +22,11 @@ impl Options {
         if self.checkpoint_every_n_steps.is_some() && !self.enable_checkpointing {
             refuse!("checkpoint_every_n_steps is set, but enable_checkpointing = false; drop one of them");
         }
+        if self.sync_batchnorm && self.auto_micro_batches {
+            refuse!(
+                "auto_micro_batches would change the statistics that sync_batchnorm takes; drop one of them"
+            );
+        }
         Ok(())
     }
 
@@ -47,6 +52,9 @@ impl Options {
         }
         if i64::try_from(self.seed).is_err() {
             refuse!("seed = {} does not fit in a configuration file; give at most {}", self.seed, i64::MAX);
+        }
+        if let Some(size) = self.bucket_cap_mb.filter(|size| !(size.is_finite() && *size >= 0.0)) {
+            refuse!("bucket_cap_mb = {size} is out of range; give 0 or more, or leave it out");
         }
         if let Some(limit) = self.gradient_clip_val.filter(|limit| !(limit.is_finite() && *limit > 0.0)) {
             refuse!("gradient_clip_val = {limit} is out of range; give a number above 0, or leave it out");

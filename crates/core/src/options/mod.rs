@@ -15,6 +15,18 @@ pub use values::{Batches, ClipAlgorithm, Devices, Resume, ValInterval};
 pub use crate::precision::Precision;
 use crate::{Bound, Span, Stage};
 
+/// The options that the first release did not have. A program may already use such a name for a flag or a
+/// hyperparameter of its own, and keeps it.
+#[doc(hidden)]
+pub const LATER_OPTIONS: [&str; 6] = [
+    "auto_micro_batches",
+    "bucket_cap_mb",
+    "checkpoint_frozen_weights",
+    "gather_model",
+    "sync_batchnorm",
+    "validate_at_end",
+];
+
 /// Everything about a trainer that is data. The names are Lightning's wherever it has the option.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -44,8 +56,18 @@ pub struct Options {
     /// Rounds each update of a 16-bit weight up or down at random, without bias, so that updates
     /// smaller than the weight's last bit still add up.
     pub stochastic_rounding: bool,
-    /// Recomputes cheap activations in the backward pass, in place of keeping them.
+    /// Recomputes activations in the backward pass, in place of keeping them: those of each block that the model
+    /// wraps in `ops::recomputable`, and the cheap ones among burn's own operations.
     pub activation_checkpointing: bool,
+    /// Makes batch norm take the statistics of all devices' micro-batches together. The model must call its
+    /// layers with `tuned`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub sync_batchnorm: bool,
+    /// The MiB of gradients that the ranks sum at a time, beside the backward pass. The default is 25, and with 0
+    /// nothing overlaps. Under `fsdp`, small blocks are joined up to this size.
+    pub bucket_cap_mb: Option<f64>,
+    /// Under `fsdp`, whether `fit` returns the whole model on every rank. The default is that it does up to 64 MiB.
+    pub gather_model: Option<bool>,
     /// The source of all randomness: initial weights, data order, transforms and dropout.
     pub seed: u64,
 
@@ -69,6 +91,9 @@ pub struct Options {
     pub global_batch_size: Option<usize>,
     /// Batches behind one update. With `global_batch_size`, the least number of parts to cut it into.
     pub accumulate_grad_batches: usize,
+    /// When a device runs out of memory, halves the micro-batches and repeats the step with the same global batch.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub auto_micro_batches: bool,
     /// The limit on gradients, applied to the global batch's mean.
     pub gradient_clip_val: Option<f64>,
     /// What that limit applies to.
@@ -140,6 +165,9 @@ impl Default for Options {
             precision: Precision::True32,
             stochastic_rounding: false,
             activation_checkpointing: false,
+            sync_batchnorm: false,
+            bucket_cap_mb: None,
+            gather_model: None,
             seed: 0,
             max_epochs: None,
             max_steps: None,
@@ -150,6 +178,7 @@ impl Default for Options {
             batch_size: None,
             global_batch_size: None,
             accumulate_grad_batches: 1,
+            auto_micro_batches: false,
             gradient_clip_val: None,
             gradient_clip_algorithm: ClipAlgorithm::Norm,
             limit_train_batches: None,
@@ -216,6 +245,14 @@ impl Options {
             enable_logging: false,
             ..self
         }
+    }
+
+    pub(crate) fn bucket_bytes(&self) -> usize {
+        (self.bucket_cap_mb.unwrap_or(25.0) * f64::from(1 << 20)) as usize
+    }
+
+    pub(crate) fn overlaps(&self) -> bool {
+        self.bucket_cap_mb != Some(0.0)
     }
 
     pub(crate) fn omits_frozen_weights(&self) -> bool {

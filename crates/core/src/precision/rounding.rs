@@ -1,17 +1,12 @@
 //! Stochastic rounding to 16 bits, in plain tensor operations so that it runs on any device.
 
-use burn::tensor::{Distribution, FloatDType, Tensor};
+use burn::tensor::{FloatDType, Tensor};
 
 /// Rounds each f32 to one of its two neighbours in `dtype`, with the chances that make the mean exact.
-/// It draws from the device's generator.
+/// `uniform` has a draw between 0 and 1 for each.
 ///
 /// A value that rounds to the largest finite number never goes on to infinity. NaN stays NaN.
-pub(crate) fn round_stochastically(exact: Tensor<1>, dtype: FloatDType) -> Tensor<1> {
-    let uniform = exact.random_like(Distribution::Default);
-    round_with(exact, dtype, uniform)
-}
-
-fn round_with(exact: Tensor<1>, dtype: FloatDType, uniform: Tensor<1>) -> Tensor<1> {
+pub(crate) fn round_stochastically(exact: Tensor<1>, dtype: FloatDType, uniform: Tensor<1>) -> Tensor<1> {
     let (mantissa_bits, least_exponent) = if dtype == FloatDType::F16 { (10, -24) } else { (7, -133) };
     let round = |value: Tensor<1>| value.cast(dtype).cast(FloatDType::F32);
     let nearest = round(exact.clone());
@@ -43,7 +38,7 @@ mod tests {
     fn outcomes(value: f32, dtype: FloatDType) -> Vec<f32> {
         let draws: Vec<_> = (0..DRAWS).map(|index| index as f32 / DRAWS as f32).collect();
         let tensor = |values: &[f32]| Tensor::<1>::from_floats(values, &Device::flex());
-        round_with(tensor(&[value; DRAWS]), dtype, tensor(&draws)).try_into_vec_as().unwrap()
+        round_stochastically(tensor(&[value; DRAWS]), dtype, tensor(&draws)).try_into_vec_as().unwrap()
     }
 
     /// The number with these bits and the next one from zero.

@@ -158,24 +158,39 @@ impl<'a, 't> Evaluator<'a, 't> {
         models: &mut [Model],
         values: &mut Aggregator,
     ) -> Result<Vec<(u64, Box<dyn Row>)>> {
-        let Context { engine, progress, stage, .. } = &mut *self.ctx;
+        let Context { engine, progress, stage, options, .. } = &mut *self.ctx;
         let (inputs, mut placed) =
             (Inputs { task: self.hooks.task(), feed, stage: *stage, progress }, Vec::new());
-        for round in &mut batch.rounds {
-            let outputs = engine.evaluate(inputs, round, models)?;
-            for ((rows, logs), micro_batch) in outputs.into_iter().zip(round.iter()) {
-                for mut entry in logs.entries {
-                    entry.weight.get_or_insert(micro_batch.items() as f64);
-                    values.push(entry);
+        let retries = options.auto_micro_batches;
+        let outputs = loop {
+            let attempt = guard_own(|| {
+                let mut outputs = Vec::new();
+                for round in &mut batch.rounds {
+                    outputs.extend(engine.evaluate(inputs, round, models)?);
+                    if retries {
+                        engine.flush()?;
+                    }
                 }
-                // Unless there is one row for each item, all rows get the micro-batch's first position.
-                let is_one_each = rows.len() == micro_batch.items();
-                let positions = micro_batch
-                    .positions()
-                    .filter(|_| is_one_each)
-                    .chain(std::iter::repeat(micro_batch.first_position()));
-                placed.extend(positions.zip(rows));
+                Ok(outputs)
+            });
+            match attempt {
+                Err(error) if retries && engine.can_retry(&error, batch) => engine.free_failed_pass(),
+                outcome => break outcome?,
             }
+            feed.halve(batch);
+        };
+        for ((rows, logs), micro_batch) in outputs.into_iter().zip(batch.rounds.iter().flatten()) {
+            for mut entry in logs.entries {
+                entry.weight.get_or_insert(micro_batch.items() as f64);
+                values.push(entry);
+            }
+            // Unless there is one row for each item, all rows get the micro-batch's first position.
+            let is_one_each = rows.len() == micro_batch.items();
+            let positions = micro_batch
+                .positions()
+                .filter(|_| is_one_each)
+                .chain(std::iter::repeat(micro_batch.first_position()));
+            placed.extend(positions.zip(rows));
         }
         engine.end_step()?;
         values.read_if_full()?;

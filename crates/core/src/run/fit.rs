@@ -27,6 +27,9 @@ pub struct Fit<'t, T> {
 #[non_exhaustive]
 pub struct Fitted<T: Task> {
     /// The trained model, in evaluation mode.
+    ///
+    /// Under `fsdp` a large one stays sharded: see [`gather_model`](crate::options::Options::gather_model).
+    /// `validate`, `test` and `predict` then take it on the same ranks, and reading a weight of it panics.
     pub model: T::Model,
     /// The task, with whatever its hooks have kept.
     pub task: T,
@@ -95,7 +98,7 @@ impl<'t, T: Task> Fit<'t, T> {
         let saved = |name| ctx.checkpoint_path(name).filter(|path| path.exists());
         let task: Box<dyn Any> = hooks.task;
         Ok(Fitted {
-            model: ctx.engine.model.for_evaluation().into_module(),
+            model: ctx.engine.model.into_result(),
             task: task.downcast::<Erased<T>>().expect("the task keeps its type").task,
             stop_reason,
             best_checkpoint: saved(BEST),

@@ -1,15 +1,20 @@
 //! Turns a device's lack of memory into advice.
 
-use crate::error::guard;
 use crate::{Context, Error, Plan, Stage};
 
 /// Any other error passes through.
 pub(super) fn explain(error: Error, ctx: &Context) -> Error {
-    let ask = || Ok(ctx.engine.devices.iter().any(|device| device.processor.is_out_of_memory(&error)));
-    if !guard(ask).unwrap_or(false) {
+    if !ctx.engine.is_out_of_memory(&error) {
         return error;
     }
     let advice = match &ctx.plan {
+        _ if ctx.options.auto_micro_batches && ctx.engine.has_gathered() => {
+            "the step gathers across the devices, so smaller micro-batches would change it; use activation_checkpointing"
+                .to_owned()
+        }
+        _ if ctx.options.auto_micro_batches => {
+            "smaller micro-batches cannot help, so shrink the model or the items, or choose `fsdp`".to_owned()
+        }
         Some(plan) if ctx.stage == Stage::Fit => smaller_batches(plan, ctx),
         _ => "lower batch_size".to_owned(),
     };

@@ -67,15 +67,16 @@ impl<'t> Run<'t> {
             let (folder, checkpoint) =
                 if mesh.is_first() { locate::locate(components, &origin)? } else { (None, None) };
             let run_dir = mesh.broadcast(folder.as_ref().map(|folder| folder.dir.clone()))?;
-            let mut checkpoint = Checkpoint::share(checkpoint, mesh)?;
-
             let Components { config, callbacks, loggers, latest_fit } = components;
+            let parallelism = strategy::parallelism(&config.strategy, &mesh.topology, &config.options);
+            let mut checkpoint = Checkpoint::share(checkpoint, mesh, parallelism.shards_weights())?;
+
             let builder = EngineBuilder {
                 options: config.options.clone(),
                 accelerator: config.accelerator.as_ref(),
                 seats: config.seats(mesh.place),
                 mesh: mesh.clone(),
-                parallelism: strategy::parallelism(&config.strategy, &mesh.topology, &config.options),
+                parallelism,
                 task: task.as_ref(),
             };
             let (engine, constants) = builder.build(origin, checkpoint.as_mut())?;

@@ -2,7 +2,7 @@
 
 mod saved;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use burn::store::{bridge, burn_pack};
@@ -11,7 +11,7 @@ pub(crate) use saved::{SavedState, TensorSink, TensorSource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::codec;
+use crate::{Tensors, codec};
 
 /// What one part of a run keeps in a checkpoint: a version, any serde value, and named tensors.
 ///
@@ -28,18 +28,30 @@ pub struct State {
     pub(crate) version: u32,
     pub(crate) value: serde_json::Value,
     pub(crate) tensors: BTreeMap<String, burn_pack::Tensor>,
+    /// The names of those that are this rank's shards.
+    shards: BTreeSet<String>,
 }
 
 impl State {
     /// Saves `value`, exactly, non-finite floats included. Raise `version` when its form changes.
     pub fn new(version: u32, value: &impl Serialize) -> Result<Self> {
-        Ok(Self { version, value: codec::to_json(value)?, tensors: BTreeMap::new() })
+        Ok(Self { version, value: codec::to_json(value)?, tensors: BTreeMap::new(), shards: BTreeSet::new() })
     }
 
     /// Adds a tensor. It is read from its device in the background, when the checkpoint is written.
     pub fn insert_tensor<const D: usize>(&mut self, name: &str, tensor: &Tensor<D>) {
         let tensor = bridge::from_tensor(&tensor.clone().without_autodiff(), name.to_owned(), None);
         self.tensors.insert(name.to_owned(), tensor);
+        self.shards.remove(name);
+    }
+
+    /// Adds each of `tensors` under its parameter's path. If they are shards, every rank must add its own, and
+    /// [`tensor`](Self::tensor) later gives them joined.
+    pub fn insert_tensors(&mut self, tensors: &Tensors) {
+        for (parameter, tensor) in tensors.iter() {
+            self.insert_tensor(parameter.path(), tensor);
+            self.shards.extend(tensors.is_shard(parameter).then(|| parameter.path().to_owned()));
+        }
     }
 
     /// The version that this state was saved with; match on it to migrate.

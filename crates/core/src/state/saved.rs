@@ -1,6 +1,6 @@
 //! Separates saved state into JSON values and named tensors, and joins the two again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use burn::optim::StateSink;
@@ -9,6 +9,7 @@ use burn::store::burn_pack::{self, Scalar};
 use serde::{Deserialize, Serialize};
 
 use super::State;
+use crate::weights::Pieces;
 
 /// A [`State`] without its tensors.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -34,7 +35,7 @@ impl TensorSink {
     pub(crate) fn keep(&mut self, prefix: &str, state: State) -> SavedState {
         for (name, mut tensor) in state.tensors {
             tensor.name = format!("{prefix}.{name}");
-            self.tensors.push(tensor);
+            if state.shards.contains(&name) { &mut self.own_tensors } else { &mut self.tensors }.push(tensor);
         }
         SavedState { version: state.version, value: state.value }
     }
@@ -67,27 +68,47 @@ impl TensorSink {
             sink.scalars.into_iter().map(|(name, value)| (format!("{}{name}", self.scalar_prefix), value));
         (self.tensors, scalars.collect())
     }
+
+    /// The same with never more than one parameter's state read at a time, for which each is read several times.
+    pub(crate) fn unpack_lazily(mut self) -> (Vec<burn_pack::Tensor>, BTreeMap<String, Scalar>) {
+        let mut scalars = BTreeMap::new();
+        for flatten in self.optimizer_states {
+            let read = Arc::new(move || {
+                let mut sink = StateSink::default();
+                flatten(&mut sink);
+                sink
+            });
+            let sink = read();
+            scalars.extend(sink.scalars);
+            for (index, (name, data)) in sink.tensors.into_iter().enumerate() {
+                let read = read.clone();
+                let again = move || Ok(read().tensors.swap_remove(index).1);
+                self.tensors.push(bridge::deferred(name, data.dtype(), data.shape().clone(), None, again));
+            }
+        }
+        (self.tensors, scalars)
+    }
 }
 
 /// A [`TensorSink`] read back.
 pub(crate) struct TensorSource {
-    tensors: BTreeMap<String, burn_pack::Tensor>,
+    tensors: BTreeMap<String, Pieces>,
     scalars: BTreeMap<String, Scalar>,
 }
 
 impl TensorSource {
-    pub(crate) fn new(tensors: Vec<burn_pack::Tensor>, scalars: BTreeMap<String, Scalar>) -> Self {
-        Self { tensors: tensors.into_iter().map(|tensor| (tensor.name.clone(), tensor)).collect(), scalars }
+    pub(crate) fn new(tensors: BTreeMap<String, Pieces>, scalars: BTreeMap<String, Scalar>) -> Self {
+        Self { tensors, scalars }
     }
 
     /// A shard's tensors, with the numbers that were saved under `scalar_prefix`.
     pub(crate) fn of_shard(&self, tensors: Vec<burn_pack::Tensor>, scalar_prefix: &str) -> Self {
         let own =
             |(name, value): (&String, &Scalar)| Some((name.strip_prefix(scalar_prefix)?.to_owned(), *value));
-        Self::new(tensors, self.scalars.iter().filter_map(own).collect())
+        Self::new(Pieces::of_whole(tensors), self.scalars.iter().filter_map(own).collect())
     }
 
-    pub(crate) fn tensors_under(&self, prefix: &str) -> impl Iterator<Item = (&String, &burn_pack::Tensor)> {
+    pub(crate) fn tensors_under(&self, prefix: &str) -> impl Iterator<Item = (&String, &Pieces)> {
         self.tensors.range(under(prefix))
     }
 
@@ -98,8 +119,13 @@ impl TensorSource {
     pub(crate) fn state(&self, prefix: &str, saved: &SavedState) -> State {
         let tensors = self
             .tensors_under(prefix)
-            .map(|(name, tensor)| (name[prefix.len() + 1..].to_owned(), tensor.clone()));
-        State { version: saved.version, value: saved.value.clone(), tensors: tensors.collect() }
+            .map(|(name, tensor)| (name[prefix.len() + 1..].to_owned(), tensor.whole()));
+        State {
+            version: saved.version,
+            value: saved.value.clone(),
+            tensors: tensors.collect(),
+            shards: BTreeSet::new(),
+        }
     }
 }
 

@@ -11,7 +11,8 @@ use super::{Catalog, Trainer};
 use crate::engine::check_topology;
 use crate::error::{Error, Result, refuse};
 use crate::options::{
-    Balance, Batches, ClipAlgorithm, Devices, Options, Precision, Recompute, Resume, ValInterval,
+    Balance, Batches, ClipAlgorithm, Devices, LATER_OPTIONS, Options, Precision, Recompute, Resume,
+    ValInterval,
 };
 use crate::run::{Clock, Components, Config};
 use crate::strategy::{Single, innermost};
@@ -73,6 +74,9 @@ impl TrainerBuilder {
         precision: Precision => Precision::from,
         stochastic_rounding: bool => bool::from,
         activation_checkpointing: bool => bool::from,
+        sync_batchnorm: bool => bool::from,
+        bucket_cap_mb: f64 => Some,
+        gather_model: bool => Some,
         seed: u64 => u64::from,
         max_epochs: impl Into<Bound> => some,
         max_steps: impl Into<Bound> => some,
@@ -83,6 +87,7 @@ impl TrainerBuilder {
         batch_size: usize => Some,
         global_batch_size: usize => Some,
         accumulate_grad_batches: usize => usize::from,
+        auto_micro_batches: bool => bool::from,
         gradient_clip_val: f64 => Some,
         gradient_clip_algorithm: ClipAlgorithm => ClipAlgorithm::from,
         limit_train_batches: impl Into<Batches> => some,
@@ -217,7 +222,11 @@ fn tables(
     let unwritable = |cause| Error::Config(format!("the configuration cannot be written as TOML: {cause}"));
     // Without these two, replaying a configuration starts a new run and does not collide with the old.
     let portable = Options { run_dir: None, resume: None, ..options.clone() };
-    let (own, task) = (toml::Table::try_from(portable).map_err(unwritable)?, task.map_err(unwritable)?);
+    let (mut own, task) = (toml::Table::try_from(portable).map_err(unwritable)?, task.map_err(unwritable)?);
+    let defaults = toml::Table::try_from(Options::default()).map_err(unwritable)?;
+    own.retain(|name, value| {
+        !(task.contains_key(name) && LATER_OPTIONS.contains(&name) && defaults.get(name) == Some(value))
+    });
     if let Some(name) = task.keys().find(|&name| own.contains_key(name)) {
         refuse!("the hyperparameter `{name}` has the name of a trainer option; rename it");
     }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use burn::module::Module;
-use burn::store::{ModuleSnapshot, bridge, burn_pack};
+use burn::store::{bridge, burn_pack};
 use burn::tensor::{FloatDType, TensorData};
 
 use super::pytorch::{InPyTorch, LORA_FACTORS};
 use super::rules::Rules;
-use super::{Translation, convert, files, slots};
+use super::{Translation, convert, files, gathered, slots};
 use crate::error::{Error, Result, refuse};
 
 /// Writes `model` as a safetensors file that PyTorch's `load_state_dict` takes. [`Export`] has the settings.
@@ -58,7 +58,7 @@ impl Export {
         if slots::of(&model).iter().any(|slot| slot.reparameterization().is_some_and(|name| name != "lora")) {
             model = model.materialize();
         }
-        Self::new(model.collect(None, None, false), Translation::of(model))
+        Self::new(gathered::collect(&model), Translation::of(model))
     }
 
     /// Saved tensors, with no model. It fails with a description of what only the model has.

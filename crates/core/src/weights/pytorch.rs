@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
 use burn::tensor::Tensor;
+use fulmen_autodiff::internal::intercepts;
 use serde::{Deserialize, Serialize};
 
 use super::slots::{self, Slot};
 
 /// The suffixes that turn a weight's name into the names of its two LoRA factors.
-pub(super) const LORA_FACTORS: [&str; 2] = [".lora.a", ".lora.b"];
+pub(crate) const LORA_FACTORS: [&str; 2] = [".lora.a", ".lora.b"];
 
 /// The tensors that PyTorch keeps differently. Only a model knows its layers, so a checkpoint saves this.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -67,6 +68,11 @@ impl Translation {
 
     pub(super) fn get(&self, ours: &str) -> InPyTorch {
         self.0.get(ours).cloned().unwrap_or_else(|| InPyTorch::unchanged(ours))
+    }
+
+    /// By the path of the adapted weight.
+    pub(crate) fn lora_scales(&self) -> BTreeMap<String, f32> {
+        self.0.iter().filter_map(|(ours, theirs)| Some((ours.clone(), theirs.details.lora_scale?))).collect()
     }
 
     pub(crate) fn fits_version_1(&self) -> bool {
@@ -159,6 +165,15 @@ fn packed_part(fields: &[(&str, &str)]) -> Option<Part> {
 /// The scale of each adapted weight. Visitors never see an adapter itself, so this merges a copy whose
 /// bases are a 0 and whose factors are a 1, and reads what that gives.
 fn lora_scales(model: impl Module, slots: &[Slot]) -> Vec<(String, f32)> {
+    // A model that gathers its weights must not be merged, and shows its adapters.
+    let adapters = intercepts(&model).into_iter().filter_map(|(_, it)| it.adapter);
+    let shown: HashMap<_, _> = adapters.map(|adapter| (adapter.a.id, adapter.scale as f32)).collect();
+    if !shown.is_empty() {
+        let of_factor = |slot: &Slot| {
+            Some((slot.path().strip_suffix(LORA_FACTORS[0])?.to_owned(), *shown.get(&slot.id)?))
+        };
+        return slots.iter().filter_map(of_factor).collect();
+    }
     let factors = slots.iter().filter(|slot| slot.fields().last() == Some(&("LoraAdapter", "a")));
     let weights = factors.filter_map(|slot| Some(slot.path().strip_suffix(LORA_FACTORS[0])?.to_owned()));
     let mut probe = ScaleProbe { path: Vec::new(), scales: weights.map(|weight| (weight, 0.0)).collect() };

@@ -114,7 +114,8 @@ pub(super) fn open(path: &Path) -> Result<Vec<burn_pack::Tensor>> {
     list(file_size(path)?, File::open(path)?)
 }
 
-fn list(size: u64, mut file: impl Read + Seek + Send + 'static) -> Result<Vec<burn_pack::Tensor>> {
+/// The same for any reader of so many bytes.
+pub(crate) fn list(size: u64, mut file: impl Read + Seek + Send + 'static) -> Result<Vec<burn_pack::Tensor>> {
     let (header, start) = read_header(size, &mut file)?;
     let file = Arc::new(Mutex::new(file));
     let describe = |name: String| {

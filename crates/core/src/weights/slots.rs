@@ -84,7 +84,7 @@ pub(crate) fn has_cloned_statistics(module: &impl Module) -> bool {
 }
 
 /// Whether a parameter is transformed when it is saved or loaded. burn shows that only in its `Debug` text.
-pub(super) fn has_mappers<T: Parameter>(param: &Param<T>) -> bool {
+pub(crate) fn has_mappers<T: Parameter>(param: &Param<T>) -> bool {
     format!("{param:?}").contains("true")
 }
 

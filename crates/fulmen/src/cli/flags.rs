@@ -4,7 +4,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Arg, ArgMatches};
 use toml::Value;
 
-use crate::options::Options;
+use crate::options::{LATER_OPTIONS, Options};
 
 /// How a flag's text is read, with the placeholder that the help shows.
 #[derive(Clone, Copy)]
@@ -50,6 +50,7 @@ const SECTIONS: [(&str, &[Flag]); 6] = [
         ("batch_size", Typed("N"), "Items that each process takes at once"),
         ("global_batch_size", Typed("N"), "Items behind one update, on any hardware"),
         ("accumulate_grad_batches", Typed("N"), "Batches behind one update"),
+        ("auto_micro_batches", Switch("BOOL"), "Halve the micro-batches when a device runs out of memory"),
         ("gradient_clip_val", Typed("X"), "The limit on gradients"),
         ("gradient_clip_algorithm", Text("norm|value"), "What that limit applies to"),
     ]),
@@ -61,7 +62,10 @@ const SECTIONS: [(&str, &[Flag]); 6] = [
         ("collective_timeout", Text("TIME"), "How long a rank waits for the others"),
         ("precision", Text("NAME"), "32-true, 16-mixed, bf16-mixed, 16-true or bf16-true"),
         ("stochastic_rounding", Switch("BOOL"), "Round updates of 16-bit weights at random, without bias"),
-        ("activation_checkpointing", Switch("BOOL"), "Recompute cheap activations to save memory"),
+        ("activation_checkpointing", Switch("BOOL"), "Recompute activations to save memory"),
+        ("sync_batchnorm", Switch("BOOL"), "Take batch-norm statistics over all devices"),
+        ("bucket_cap_mb", Typed("MIB"), "Gradients summed at a time beside the backward pass, if not 25"),
+        ("gather_model", Switch("BOOL"), "Under fsdp, make the trained model whole on every rank"),
     ]),
     ("Pipeline", &[
         ("pipeline_devices", Typed("N"), "Devices in one pipeline, if not all of a node's"),
@@ -84,48 +88,62 @@ const SECTIONS: [(&str, &[Flag]); 6] = [
     ]),
 ];
 
-fn all() -> impl Iterator<Item = Flag> {
-    SECTIONS.into_iter().flat_map(|(_, flags)| flags).copied()
-}
-
-/// The names of the trainer's options.
-pub(super) fn keys<'a>() -> impl Iterator<Item = &'a str> {
-    all().map(|(key, ..)| key)
-}
+/// The trainer's flags in one program, each with its heading.
+pub(super) struct Flags(Vec<(&'static str, Flag)>);
 
 pub(super) fn long_name(key: &str) -> String {
     key.replace('_', "-")
 }
 
-/// The flags, whose help shows `defaults`.
-pub(super) fn arguments(defaults: &Options) -> Vec<Arg> {
-    let defaults = toml::Table::try_from(defaults).unwrap_or_default();
-    let argument = |heading: &'static str, &(key, form, help): &Flag| {
-        let default = defaults.get(key).map(|value| format!(" [default: {}]", plain(value)));
-        let flag = Arg::new(key).long(long_name(key)).help_heading(heading).allow_negative_numbers(true);
-        let flag = flag.help(format!("{help}{}", default.unwrap_or_default()));
-        // An empty value is usually an unset shell variable, and as a path it is the working directory.
-        let flag = flag.value_parser(NonEmptyStringValueParser::new());
-        match form {
-            Text(name) if key == "resume" => flag.value_name(name).visible_alias("checkpoint"),
-            Text(name) | Typed(name) => flag.value_name(name),
-            Switch(name) => flag.value_name(name).num_args(0..=1).default_missing_value("true"),
-        }
-    };
-    SECTIONS.iter().flat_map(|(heading, flags)| flags.iter().map(|flag| argument(heading, flag))).collect()
-}
+impl Flags {
+    /// All but the [later](LATER_OPTIONS) ones whose names the program's `own` flags have.
+    pub(super) fn beside(own: &[Arg]) -> Self {
+        let is_taken =
+            |key: &str| own.iter().any(|it| it.get_id() == key || it.get_long() == Some(&long_name(key)));
+        let all =
+            SECTIONS.into_iter().flat_map(|(heading, flags)| flags.iter().map(move |&flag| (heading, flag)));
+        Self(all.filter(|(_, (key, ..))| !(LATER_OPTIONS.contains(key) && is_taken(key))).collect())
+    }
 
-/// The options that the command line sets.
-pub(super) fn given(matches: &ArgMatches) -> toml::Table {
-    let value = |(key, form, _): Flag| {
-        let text: &String = matches.get_one(key)?;
-        let value = match form {
-            Text(_) => None,
-            Typed(_) | Switch(_) => typed(text),
+    /// The names of the options.
+    pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(_, (key, ..))| *key)
+    }
+
+    pub(super) fn has(&self, key: &str) -> bool {
+        self.keys().any(|known| known == key)
+    }
+
+    /// The flags, whose help shows `defaults`.
+    pub(super) fn arguments(&self, defaults: &Options) -> Vec<Arg> {
+        let defaults = toml::Table::try_from(defaults).unwrap_or_default();
+        let argument = |&(heading, (key, form, help)): &(&'static str, Flag)| {
+            let default = defaults.get(key).map(|value| format!(" [default: {}]", plain(value)));
+            let flag = Arg::new(key).long(long_name(key)).help_heading(heading).allow_negative_numbers(true);
+            let flag = flag.help(format!("{help}{}", default.unwrap_or_default()));
+            // An empty value is usually an unset shell variable, and as a path it is the working directory.
+            let flag = flag.value_parser(NonEmptyStringValueParser::new());
+            match form {
+                Text(name) if key == "resume" => flag.value_name(name).visible_alias("checkpoint"),
+                Text(name) | Typed(name) => flag.value_name(name),
+                Switch(name) => flag.value_name(name).num_args(0..=1).default_missing_value("true"),
+            }
         };
-        Some((key.to_owned(), value.unwrap_or_else(|| text.as_str().into())))
-    };
-    all().filter_map(value).collect()
+        self.0.iter().map(argument).collect()
+    }
+
+    /// The options that the command line sets.
+    pub(super) fn given(&self, matches: &ArgMatches) -> toml::Table {
+        let value = |&(_, (key, form, _)): &(_, Flag)| {
+            let text: &String = matches.get_one(key)?;
+            let value = match form {
+                Text(_) => None,
+                Typed(_) | Switch(_) => typed(text),
+            };
+            Some((key.to_owned(), value.unwrap_or_else(|| text.as_str().into())))
+        };
+        self.0.iter().filter_map(value).collect()
+    }
 }
 
 fn typed(text: &str) -> Option<Value> {
@@ -147,9 +165,11 @@ mod tests {
     #[test]
     fn every_option_has_one_flag() {
         // JSON keeps the fields that are `None`.
-        let fields = serde_json::to_value(Options::default()).unwrap();
+        let mut options = Options::default();
+        (options.sync_batchnorm, options.auto_micro_batches) = (true, true);
+        let (fields, flags) = (serde_json::to_value(options).unwrap(), Flags::beside(&[]));
         let fields: BTreeSet<_> = fields.as_object().unwrap().keys().map(String::as_str).collect();
-        assert_eq!(keys().collect::<BTreeSet<_>>(), fields);
-        assert_eq!(keys().count(), fields.len());
+        assert_eq!(flags.keys().collect::<BTreeSet<_>>(), fields);
+        assert_eq!(flags.keys().count(), fields.len());
     }
 }

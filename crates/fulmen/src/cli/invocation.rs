@@ -7,6 +7,7 @@ use clap::builder::PossibleValue;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 
+use super::flags::Flags;
 use super::layer::{ConfigLayer, to_table};
 use super::{Arguments, flags};
 use crate::Error;
@@ -40,6 +41,7 @@ pub(super) struct Invocation {
     flags: ConfigLayer,
     /// The program's own flags, as it declared them.
     own: Vec<Arg>,
+    trainer_flags: Flags,
     parser: Command,
     words: Vec<OsString>,
     matches: ArgMatches,
@@ -54,12 +56,13 @@ impl Invocation {
     ) -> anyhow::Result<Self> {
         let program = A::augment_args(Command::new("fulmen"));
         let own: Vec<_> = program.get_arguments().cloned().collect();
-        if let Some(name) = own.iter().map(Arg::get_id).find(|&id| is_trainer_key(id.as_str())) {
+        let trainer_flags = Flags::beside(&own);
+        if let Some(name) = own.iter().map(Arg::get_id).find(|&id| trainer_flags.has(id.as_str())) {
             let message =
                 format!("the program's option `{name}` has the name of a trainer option; rename it");
             return Err(Error::Config(message).into());
         }
-        let parser = parser(program, defaults, predicts);
+        let parser = parser(program, trainer_flags.arguments(defaults), predicts);
         let matches = parser.clone().try_get_matches_from(&words)?;
         let command = matches.get_one::<String>(COMMAND);
         let action = ACTIONS.iter().find(|(_, name, _)| command.is_some_and(|command| command == name));
@@ -68,8 +71,9 @@ impl Invocation {
             action: action.map_or(Action::Fit, |&(action, ..)| action),
             prints_config: matches.get_flag(PRINT_CONFIG),
             file: file.unwrap_or_default().only(|key| !is_on_command_line(&matches, key)),
-            flags: ConfigLayer::of_flags(flags::given(&matches)),
+            flags: ConfigLayer::of_flags(trainer_flags.given(&matches)),
             own,
+            trainer_flags,
             parser,
             words,
             matches,
@@ -83,7 +87,7 @@ impl Invocation {
             (defaults.max_epochs, defaults.max_steps) = (None, None);
             (defaults.max_time, defaults.stop_after) = (None, None);
         }
-        self.flags.apply_to(self.file.only(is_trainer_key).apply_to(defaults)?)
+        self.flags.apply_to(self.file.only(|key| self.trainer_flags.has(key)).apply_to(defaults)?)
     }
 
     /// The program's options: its defaults, then those of an `earlier` run, the file and the flags.
@@ -96,10 +100,11 @@ impl Invocation {
         let mut known: Vec<_> = own.collect();
         known.sort_unstable();
         known.dedup();
-        known.extend(flags::keys());
+        known.extend(self.trainer_flags.keys());
         self.file.require_known(&known)?;
         for layer in [&earlier, &self.file] {
-            arguments = layer.only(|key| !is_trainer_key(key) && known.contains(&key)).apply_to(arguments)?;
+            arguments =
+                layer.only(|key| !self.trainer_flags.has(key) && known.contains(&key)).apply_to(arguments)?;
         }
         Ok(arguments)
     }
@@ -123,7 +128,7 @@ impl Invocation {
     }
 }
 
-fn parser(program: Command, defaults: &Options, predicts: bool) -> Command {
+fn parser(program: Command, trainer_flags: Vec<Arg>, predicts: bool) -> Command {
     let actions = ACTIONS.iter().filter(|(action, ..)| predicts || *action != Action::Predict);
     let actions: Vec<_> = actions.map(|&(_, name, help)| PossibleValue::new(name).help(help)).collect();
     let command = Arg::new(COMMAND).value_name("COMMAND").value_parser(actions).default_value("fit");
@@ -136,11 +141,7 @@ fn parser(program: Command, defaults: &Options, predicts: bool) -> Command {
         .arg(command.help("What to do"))
         .arg(config.help("Read options from this file; flags override it"))
         .arg(print_config.help("Print the resolved configuration and exit"))
-        .args(flags::arguments(defaults))
-}
-
-fn is_trainer_key(key: &str) -> bool {
-    flags::keys().any(|known| known == key)
+        .args(trainer_flags)
 }
 
 fn is_on_command_line(matches: &ArgMatches, key: &str) -> bool {

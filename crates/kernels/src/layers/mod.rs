@@ -7,4 +7,5 @@ mod norm;
 mod transformer;
 
 pub use linear::linear_cross_entropy;
+pub use norm::batch_norm_layer;
 pub use transformer::Sequences;

@@ -5,7 +5,8 @@ use burn::nn::{BatchNorm, LayerNorm, RmsNorm};
 use burn::tensor::Tensor;
 
 use crate::Tuned;
-use crate::ops::{self, Statistics};
+use crate::cpu::Epilogue;
+use crate::ops::{self, Normalized, Statistics};
 
 impl<const D: usize> Tuned<Tensor<D>> for LayerNorm {
     type Output = Tensor<D>;
@@ -39,26 +40,47 @@ impl<const D: usize> Tuned<Tensor<D>> for BatchNorm {
     type Output = Tensor<D>;
 
     fn tuned(&self, input: Tensor<D>) -> Tensor<D> {
-        let (device, weight, bias) = (input.device(), self.gamma.val(), self.beta.val());
-        let Some(checkpointing) =
-            device.gradient_checkpointing_strategy().filter(|_| self.training.is_enabled())
-        else {
-            let [mean, variance] =
-                [&self.running_mean, &self.running_var].map(|it| it.value().to_device(&device));
-            return ops::batch_norm_with(input, weight, bias, Statistics { mean, variance }, self.epsilon);
-        };
-        let (output, batch) = ops::batch_norm(input, weight, bias, self.epsilon);
-        for (running, batch) in [(&self.running_mean, batch.mean), (&self.running_var, batch.variance)] {
-            let old = running.value_sync().to_device(&device);
-            let dtype = old.dtype();
-            let new = old.cast(batch.dtype()) * (1.0 - self.momentum) + batch * self.momentum;
-            // With autodiff, as `forward` leaves it. That is how the trainer recognizes an update in 16 bits.
-            running.update(
-                new.cast(dtype).autodiff().with_gradient_checkpointing_strategy(checkpointing).detach(),
-            );
-        }
-        output
+        batch_norm_layer(self, input, None, false, false)
     }
+}
+
+/// The layer's output plus the `shortcut`, through a ReLU if it `has_relu`. burn's running variance is biased, and
+/// PyTorch's `is_unbiased`.
+#[track_caller]
+pub fn batch_norm_layer<const D: usize>(
+    layer: &BatchNorm,
+    x: Tensor<D>,
+    shortcut: Option<Tensor<D>>,
+    has_relu: bool,
+    is_unbiased: bool,
+) -> Tensor<D> {
+    let (device, parameters) = (x.device(), [layer.gamma.val(), layer.beta.val()]);
+    let (running, count) =
+        ([&layer.running_mean, &layer.running_var], x.shape().num_elements() / layer.gamma.dims()[0]);
+    let normalize = |given| {
+        ops::normalize("batch_norm", x, parameters, given, layer.epsilon, Epilogue { shortcut, has_relu })
+    };
+    let Some(checkpointing) =
+        device.gradient_checkpointing_strategy().filter(|_| layer.training.is_enabled())
+    else {
+        let [mean, variance] = running.map(|it| it.value().to_device(&device));
+        return normalize(Some(Statistics { mean, variance })).output;
+    };
+    let Normalized { output, statistics: Statistics { mean, variance }, shared_count } = normalize(None);
+    let variance = match shared_count {
+        _ if !is_unbiased => variance,
+        Some(count) => variance * (count.clone() / (count - 1.0).clamp_min(1.0)),
+        None => variance * (count as f64 / (count as f64 - 1.0).max(1.0)),
+    };
+    for (running, batch) in running.into_iter().zip([mean, variance]) {
+        let old = running.value_sync().to_device(&device);
+        let dtype = old.dtype();
+        let new = old.cast(batch.dtype()) * (1.0 - layer.momentum) + batch * layer.momentum;
+        // With autodiff, as `forward` leaves it. That is how the trainer recognizes an update in 16 bits.
+        running
+            .update(new.cast(dtype).autodiff().with_gradient_checkpointing_strategy(checkpointing).detach());
+    }
+    output
 }
 
 #[cfg(test)]

@@ -2,7 +2,9 @@
 
 use burn::tensor::activation::relu;
 use burn::tensor::{Tensor, module};
+use fulmen_autodiff::internal::synchronizes_batch_norm;
 
+use super::synchronized::synchronized;
 use super::{accumulator, convert};
 use crate::cpu::{self, Epilogue};
 
@@ -17,7 +19,8 @@ pub struct Statistics {
 
 /// Normalizes each channel, which is axis 1, with its own statistics over all other axes, and returns those too.
 ///
-/// The variance is the biased one. The statistics have no autodiff, and are f32 when `x` has 16 bits.
+/// The variance is the biased one. The statistics have no autodiff, and are f32 when `x` has 16 bits. Under the
+/// trainer's option `sync_batchnorm` they are those of all devices' micro-batches together.
 #[track_caller]
 pub fn batch_norm<const D: usize>(
     x: Tensor<D>,
@@ -25,7 +28,8 @@ pub fn batch_norm<const D: usize>(
     bias: Tensor<1>,
     epsilon: f64,
 ) -> (Tensor<D>, Statistics) {
-    normalize("batch_norm", x, [weight, bias], None, epsilon, Epilogue { shortcut: None, has_relu: false })
+    let epilogue = Epilogue { shortcut: None, has_relu: false };
+    normalize("batch_norm", x, [weight, bias], None, epsilon, epilogue).into_pair()
 }
 
 /// Normalizes each channel, which is axis 1, with the given statistics. They may have any float type.
@@ -38,7 +42,7 @@ pub fn batch_norm_with<const D: usize>(
     epsilon: f64,
 ) -> Tensor<D> {
     let epilogue = Epilogue { shortcut: None, has_relu: false };
-    normalize("batch_norm_with", x, [weight, bias], Some(statistics), epsilon, epilogue).0
+    normalize("batch_norm_with", x, [weight, bias], Some(statistics), epsilon, epilogue).output
 }
 
 /// `relu(normalized + shortcut)`, which the CPU kernel computes in one pass, and the statistics that it used.
@@ -53,32 +57,35 @@ pub fn batch_norm_relu<const D: usize>(
     statistics: Option<Statistics>,
     epsilon: f64,
 ) -> (Tensor<D>, Statistics) {
-    let (shape, other) = (x.dims(), shortcut.as_ref().unwrap_or(&x).dims());
-    assert!(
-        shape == other,
-        "batch_norm_relu: an input of shape {shape:?} does not fit a shortcut of shape {other:?}"
-    );
-    let shortcut = shortcut.map(|shortcut| shortcut.cast(x.dtype()));
-    normalize(
-        "batch_norm_relu",
-        x,
-        [weight, bias],
-        statistics,
-        epsilon,
-        Epilogue { shortcut, has_relu: true },
-    )
+    let epilogue = Epilogue { shortcut, has_relu: true };
+    normalize("batch_norm_relu", x, [weight, bias], statistics, epsilon, epilogue).into_pair()
+}
+
+pub(crate) struct Normalized<const D: usize> {
+    pub(crate) output: Tensor<D>,
+    pub(crate) statistics: Statistics,
+    /// The values behind each statistic, if they are those of all devices.
+    pub(crate) shared_count: Option<Tensor<1>>,
+}
+
+impl<const D: usize> Normalized<D> {
+    fn into_pair(self) -> (Tensor<D>, Statistics) {
+        (self.output, self.statistics)
+    }
 }
 
 #[track_caller]
-fn normalize<const D: usize>(
+pub(crate) fn normalize<const D: usize>(
     op: &str,
     x: Tensor<D>,
     [weight, bias]: [Tensor<1>; 2],
     given: Option<Statistics>,
     epsilon: f64,
-    epilogue: Epilogue<D>,
-) -> (Tensor<D>, Statistics) {
-    let (shape, dtype, wide) = (x.dims(), x.dtype(), accumulator(x.dtype()));
+    Epilogue { shortcut, has_relu }: Epilogue<D>,
+) -> Normalized<D> {
+    let (shape, wide, other) = (x.dims(), accumulator(x.dtype()), shortcut.as_ref().unwrap_or(&x).dims());
+    assert!(shape == other, "{op}: an input of shape {shape:?} does not fit a shortcut of shape {other:?}");
+    let epilogue = Epilogue { shortcut: shortcut.map(|shortcut| shortcut.cast(x.dtype())), has_relu };
     let given = given.map(|it| [it.mean, it.variance].map(|vector| convert(vector.without_autodiff(), wide)));
     let vectors = [&weight, &bias].into_iter().chain(given.iter().flatten());
     for (name, vector) in ["weight", "bias", "mean", "variance"].into_iter().zip(vectors) {
@@ -89,6 +96,22 @@ fn normalize<const D: usize>(
         );
     }
     let [weight, bias] = [weight, bias].map(|parameter| convert(parameter, wide));
+    if given.is_none() && synchronizes_batch_norm() {
+        return synchronized(x, [weight, bias], epsilon, epilogue);
+    }
+    let (output, statistics) = on_this_device(x, [weight, bias], given, epsilon, epilogue);
+    Normalized { output, statistics, shared_count: None }
+}
+
+/// The vectors are in the type that `x` is summed in.
+pub(super) fn on_this_device<const D: usize>(
+    x: Tensor<D>,
+    [weight, bias]: [Tensor<1>; 2],
+    given: Option<[Tensor<1>; 2]>,
+    epsilon: f64,
+    epilogue: Epilogue<D>,
+) -> (Tensor<D>, Statistics) {
+    let (dtype, wide) = (x.dtype(), accumulator(x.dtype()));
     let tuned = cpu::batch_norm(
         &x,
         [&weight, &bias],

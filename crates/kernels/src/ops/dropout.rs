@@ -27,7 +27,7 @@ pub(super) fn always<const D: usize>(x: Tensor<D>, probability: f64) -> Tensor<D
     }
     let mask = DropoutMask::draw(probability);
     cpu::dropout(&x, mask).unwrap_or_else(|| {
-        // The kernel's mask, so that neither the type nor activation checkpointing changes it.
+        // The kernel's mask, so that the type does not change it.
         let (dtype, wide, ones) =
             (x.dtype(), accumulator(x.dtype()), Tensor::<D>::ones(x.shape(), (&Device::flex(), DType::F32)));
         (x.cast(wide) * cpu::dropout(&ones, mask).expect("it is f32 on Flex").cast(wide)).cast(dtype)

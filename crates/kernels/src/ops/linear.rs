@@ -1,6 +1,7 @@
 //! Linear maps.
 
 use burn::tensor::{Tensor, module};
+use fulmen_autodiff::internal::{record_unary, regather, typed};
 
 use super::weight::Adapter;
 use super::{Factor, Weight, convert};
@@ -27,11 +28,19 @@ pub(super) fn low_rank_factors<const D: usize>(x: Tensor<D>, adapter: Adapter) -
 
 fn product<const D: usize>(x: Tensor<D>, weight: Factor, bias: Option<Tensor<1>>) -> Tensor<D> {
     let bias = bias.map(|bias| convert(bias, x.dtype()));
+    let with_bias = |product| bias.iter().fold(product, |sum, bias| sum + bias.clone().unsqueeze());
     if weight.is_quantized() && x.is_tracked() && graph::is_on_flex(&x) {
-        return bias.into_iter().fold(quantized_product(x, weight), |sum, bias| sum + bias.unsqueeze());
+        let quantized = weight.stored.clone().without_autodiff();
+        return with_bias(frozen_product(x, weight, || quantized));
     }
     let weight = weight.convert(x.dtype());
-    cpu::linear(&x, &weight, bias.as_ref()).unwrap_or_else(|| portable(x, weight.into_tensor(), bias))
+    if let Some(output) = cpu::linear(&x, &weight, bias.as_ref()) {
+        return output;
+    }
+    match regather(&weight.stored).filter(|it| it.is_frozen && x.is_tracked()) {
+        Some(gathered) => with_bias(frozen_product(x, weight, move || typed(gathered.source.read()))),
+        None => portable(x, weight.into_tensor(), bias),
+    }
 }
 
 /// It flattens `x`, because with batch axes burn may compute a whole weight gradient for each item.
@@ -46,9 +55,15 @@ fn portable<const D: usize>(x: Tensor<D>, weight: Tensor<2>, bias: Option<Tensor
     module::linear(x.reshape([rows, inputs]), weight, bias).reshape(shape)
 }
 
-/// The backward pass dequantizes again, since keeping the result would undo what quantizing saves.
-fn quantized_product<const D: usize>(x: Tensor<D>, weight: Factor) -> Tensor<D> {
-    let weight = Factor { stored: weight.stored.without_autodiff(), ..weight };
-    let output = product(x.clone().without_autodiff(), weight.clone(), None);
-    graph::record_unary(x, output, move |gradient| product(gradient, weight.transposed(), None))
+/// A product with a frozen weight that the backward pass gets `again`, in place of keeping the form that it used.
+fn frozen_product<const D: usize>(
+    x: Tensor<D>,
+    weight: Factor,
+    again: impl FnOnce() -> Tensor<2> + Send + 'static,
+) -> Tensor<D> {
+    let (is_transposed, stored) = (weight.is_transposed, weight.stored.without_autodiff());
+    let output = product(x.clone().without_autodiff(), Factor { stored, is_transposed }, None);
+    record_unary(x, output, move |gradient| {
+        product(gradient, Factor { stored: again(), is_transposed: !is_transposed }, None)
+    })
 }

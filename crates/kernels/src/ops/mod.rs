@@ -9,8 +9,8 @@
 //! assert_eq!(ops::gelu(ops::linear(x, weight, None)).dims(), [2, 5, 3]);
 //! ```
 //!
-//! Each has a tuned kernel for f32 and bf16 on the CPU, which computes no gradient for a frozen input. On other devices, in
-//! other types and under activation checkpointing, each is composed of burn's operations. A result has the type of
+//! Each has a tuned kernel for f32 and bf16 on the CPU, which computes no gradient for a frozen input. On other devices and
+//! in other types, each is composed of burn's operations. A result has the type of
 //! the first argument, and weights are converted to it. With 16 bits, statistics, softmax and losses are in f32.
 //!
 //! Shapes that do not fit cause a panic that names the operation and the shapes.
@@ -25,16 +25,19 @@ mod embedding;
 mod linear;
 mod norm;
 mod rotary;
+mod synchronized;
 mod weight;
 
 pub use activation::{gelu, gelu_tanh, relu, swiglu};
 pub use attention::{Attention, attention};
+pub(crate) use batch_norm::{Normalized, normalize};
 pub use batch_norm::{Statistics, batch_norm, batch_norm_relu, batch_norm_with};
 use burn::tensor::{DType, Tensor};
 pub use convolution::conv2d;
 pub use cross_entropy::{CrossEntropy, TargetLoss, linear_cross_entropy};
 pub use dropout::dropout;
 pub use embedding::embedding;
+pub use fulmen_autodiff::{Activations, recomputable, recompute};
 pub use linear::linear;
 pub use norm::{layer_norm, rms_norm};
 pub use rotary::rotary_embedding;

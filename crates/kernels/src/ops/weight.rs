@@ -2,6 +2,7 @@
 
 use burn::module::Param;
 use burn::tensor::{DType, Tensor};
+use fulmen_autodiff::internal::Intercept;
 
 /// The `[inputs, outputs]` matrix of a linear map, made from a tensor or a parameter.
 ///
@@ -65,9 +66,13 @@ impl From<Tensor<2>> for Weight {
 
 impl From<&Param<Tensor<2>>> for Weight {
     fn from(parameter: &Param<Tensor<2>>) -> Self {
-        let Some(lora) = parameter.adapter() else { return parameter.val().into() };
+        let (base, lora) = match (parameter.reparameterization(), parameter.adapter()) {
+            (Some(own @ Intercept { adapter: Some(lora), .. }), _) => (own.base(parameter.base()), lora),
+            (_, Some(lora)) => (parameter.base(), lora),
+            _ => return parameter.val().into(),
+        };
         let [down, up] = [&lora.a, &lora.b].map(|factor| Factor::new(factor.val()));
-        Self { base: Factor::new(parameter.base()), adapter: Some(Adapter { down, up, scale: lora.scale }) }
+        Self { base: Factor::new(base), adapter: Some(Adapter { down, up, scale: lora.scale }) }
     }
 }
 

@@ -68,6 +68,10 @@ struct Block {
 
 impl Block {
     fn forward(&self, x: Tensor<3>, padding: Tensor<2, Bool>) -> Tensor<3> {
+        ops::recomputable(self, x, move |block, x| block.compute(x, padding.clone()))
+    }
+
+    fn compute(&self, x: Tensor<3>, padding: Tensor<2, Bool>) -> Tensor<3> {
         let [query, key, value] = [&self.query, &self.key, &self.value]
             .map(|projection| split_heads(projection.tuned(x.clone()), self.head_size));
         let context =

@@ -40,6 +40,10 @@ struct Block {
 
 impl Block {
     fn forward(&self, x: Tensor<3>) -> Tensor<3> {
+        ops::recomputable(self, x, Self::compute)
+    }
+
+    fn compute(&self, x: Tensor<3>) -> Tensor<3> {
         let (packed, [_, _, width]) = (self.c_attn.tuned(self.ln_1.tuned(x.clone())), x.dims());
         let [query, key, value] =
             [0, 1, 2].map(|part| split_heads(packed.clone().narrow(2, part * width, width), self.head_size));

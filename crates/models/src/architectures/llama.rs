@@ -43,6 +43,10 @@ struct Block {
 
 impl Block {
     fn forward(&self, x: Tensor<3>) -> Tensor<3> {
+        ops::recomputable(self, x, Self::compute)
+    }
+
+    fn compute(&self, x: Tensor<3>) -> Tensor<3> {
         let normal = self.input_layernorm.tuned(x.clone());
         let [query, key, value] = [&self.q_proj, &self.k_proj, &self.v_proj]
             .map(|projection| split_heads(projection.tuned(normal.clone()), self.head_size));

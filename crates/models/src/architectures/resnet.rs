@@ -8,7 +8,8 @@ use burn::prelude::*;
 use burn::tensor::FloatDType;
 use fulmen_core::pipeline::Stages;
 use fulmen_kernels::Tuned;
-use fulmen_kernels::ops::{self, Statistics};
+use fulmen_kernels::internal::batch_norm_layer;
+use fulmen_kernels::ops;
 
 use crate::architecture::in_layers;
 use crate::{Architecture, ModelConfig, Naming};
@@ -64,11 +65,12 @@ impl Block {
     }
 
     fn forward(&self, x: Tensor<4>) -> Tensor<4> {
+        ops::recomputable(self, x, Self::compute)
+    }
+
+    fn compute(&self, x: Tensor<4>) -> Tensor<4> {
         let shortcut = self.downsample.iter().fold(x.clone(), |x, Downsample { conv, bn }| {
-            normalize(bn, conv.tuned(x), |x, weight, bias, statistics| match statistics {
-                Some(given) => (ops::batch_norm_with(x, weight, bias, given.clone(), bn.epsilon), given),
-                None => ops::batch_norm(x, weight, bias, bn.epsilon),
-            })
+            batch_norm_layer(bn, conv.tuned(x), None, false, true)
         });
         let branch = conv_norm_relu(&self.conv1, &self.bn1, x, None);
         match self.conv3.as_ref().zip(self.bn3.as_ref()) {
@@ -80,38 +82,9 @@ impl Block {
     }
 }
 
+/// These weights were trained with PyTorch's batch norm, whose running variance is unbiased.
 fn conv_norm_relu(conv: &Conv2d, norm: &BatchNorm, x: Tensor<4>, shortcut: Option<Tensor<4>>) -> Tensor<4> {
-    normalize(norm, conv.tuned(x), |x, weight, bias, statistics| {
-        ops::batch_norm_relu(x, shortcut, weight, bias, statistics, norm.epsilon)
-    })
-}
-
-/// Calls `op` with the layer's weight and bias, and with its running statistics unless it is training.
-///
-/// burn's batch norm keeps a biased running variance. These weights were trained with PyTorch's unbiased one.
-fn normalize(
-    norm: &BatchNorm,
-    x: Tensor<4>,
-    op: impl FnOnce(Tensor<4>, Tensor<1>, Tensor<1>, Option<Statistics>) -> (Tensor<4>, Statistics),
-) -> Tensor<4> {
-    let (device, weight, bias) = (x.device(), norm.gamma.val(), norm.beta.val());
-    let Some(checkpointing) = device.gradient_checkpointing_strategy().filter(|_| norm.training.is_enabled())
-    else {
-        let [mean, variance] =
-            [&norm.running_mean, &norm.running_var].map(|it| it.value().to_device(&device));
-        return op(x, weight, bias, Some(Statistics { mean, variance })).0;
-    };
-    let count = (x.shape().num_elements() / x.dims()[1]) as f64;
-    let (output, batch) = op(x, weight, bias, None);
-    let unbiased = batch.variance * (count / (count - 1.0).max(1.0));
-    for (running, new) in [(&norm.running_mean, batch.mean), (&norm.running_var, unbiased)] {
-        let old = running.value_sync();
-        let (dtype, old) = (old.dtype(), old.cast(new.dtype()));
-        let new = (old * (1.0 - norm.momentum) + new * norm.momentum).cast(dtype);
-        // With autodiff, as burn leaves it. That is how the trainer recognizes an update in 16 bits.
-        running.update(new.autodiff().with_gradient_checkpointing_strategy(checkpointing).detach());
-    }
-    output
+    batch_norm_layer(norm, conv.tuned(x), shortcut, true, true)
 }
 
 fn convolution(channels: [usize; 2], kernel: usize, stride: usize, device: &Device) -> Conv2d {

@@ -35,7 +35,7 @@ impl LocalStorage {
         for (dir, header) in &all {
             self.link_older(dir, &header.names, sequence(header))?;
         }
-        if all.iter().any(|(_, header)| header.run.is_some()) {
+        if all.iter().any(|(_, header)| header.run.is_some() || header.ranks.is_some()) {
             self.delete(SHARDS)?;
         }
         if all.iter().any(|(_, header)| header.is_exact) {

@@ -1,7 +1,11 @@
 //! Calls a task's step for one micro-batch, on whichever thread runs that.
 
+use std::sync::Arc;
 use std::time::Instant;
 
+use fulmen_autodiff::internal::{Tape, in_scope};
+
+use super::host::StepHost;
 use crate::data::AnyBatch;
 use crate::engine::device::LocalDevice;
 use crate::error::guard;
@@ -21,6 +25,7 @@ pub(super) struct StepCaller<'a> {
     pub(super) info: StepInfo<'a>,
     pub(super) stages: Option<&'a AnyStages>,
     pub(super) rng_mode: RngMode,
+    pub(super) host: StepHost,
     pub(super) micro_batches: Vec<MicroBatchInfo>,
 }
 
@@ -33,6 +38,7 @@ pub(super) struct MicroBatchInfo {
 pub(super) struct StepResult<T> {
     pub(super) output: T,
     pub(super) logs: StepLogs,
+    pub(super) tape: Tape,
     /// Whether a check found that the step drew random numbers.
     pub(super) has_drawn: bool,
     pub(super) has_run_stages: bool,
@@ -65,6 +71,7 @@ impl StepCaller<'_> {
         next_stage: Option<(usize, Activations)>,
         step_fn: StepFn<T>,
     ) -> anyhow::Result<StepResult<T>> {
+        let watched = if self.host.overlap.is_some() { model.intercepted_leaves() } else { Vec::new() };
         let (MicroBatchInfo { seed, items }, model) = (self.micro_batches[index], model.module());
         let stages = self.stages.zip(next_stage);
         let mut step = Step {
@@ -79,8 +86,18 @@ impl StepCaller<'_> {
             logs: StepLogs::default(),
         };
         let began = Instant::now();
-        let output = guard(|| step_fn(model, batch, &mut step))?;
+        let host = Arc::new(StepHost { device: index, ..self.host.clone() });
+        let (output, tape) = in_scope(host, watched.into_iter().map(|(leaf, _)| leaf), || {
+            guard(|| step_fn(model, batch, &mut step))
+        });
         let Step { logs, device_rng, stages, .. } = step;
-        Ok(StepResult { output, logs, has_drawn: device_rng.end(), has_run_stages: stages.is_none(), began })
+        Ok(StepResult {
+            output: output?,
+            logs,
+            tape,
+            has_drawn: device_rng.end(),
+            has_run_stages: stages.is_none(),
+            began,
+        })
     }
 }

@@ -1,12 +1,16 @@
 //! What an executor works with, and the part of running a round that all executors share.
 
+use std::sync::Arc;
+
 use super::caller::{Failure, MicroBatchInfo, StepCaller};
-use crate::comm::Mesh;
+use super::host::StepHost;
+use crate::comm::{Meeting, Mesh};
 use crate::data::{AnyBatch, Feed, MicroBatch};
 use crate::engine::accumulator::WeightedLoss;
 use crate::engine::device::LocalDevice;
+use crate::engine::overlap::Overlap;
 use crate::engine::task::AnyTask;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, refuse};
 use crate::model::{AnyModule, Model};
 use crate::optim::Phase;
 use crate::options::{Options, Precision};
@@ -32,6 +36,9 @@ pub(in crate::engine) struct StepEnv<'a> {
     pub(in crate::engine) mesh: &'a Mesh,
     pub(in crate::engine) devices: &'a [LocalDevice],
     pub(in crate::engine) stages: Option<&'a AnyStages>,
+    pub(in crate::engine) meeting: Option<&'a Arc<Meeting>>,
+    /// During a forward pass whose gradients are summed beside its backward pass.
+    pub(in crate::engine) overlap: Option<Arc<Overlap>>,
     /// In training, the running phase and its index.
     pub(in crate::engine) phase: Option<(usize, &'a Phase)>,
     pub(in crate::engine) rng_use: &'a mut RngUse,
@@ -63,6 +70,12 @@ impl<'a> StepEnv<'a> {
         let first = &self.devices[0];
         let may_share = round.len().min(self.devices.len()) > 1 && first.processor.is_synchronous();
         let attempt_in = |env: &Self, mode, round: &[MicroBatch], replicas: &mut [Model], batches| {
+            if env.has_gathered_with_other_ranks() {
+                refuse!(
+                    "the forward pass must be repeated, and has already gathered from other ranks; let every step \
+                     draw random numbers or none, and read no batch-norm statistics in a training step"
+                );
+            }
             attempt(&env.caller(round, mode), replicas, batches)
                 .map_err(|(index, cause)| env.step_error(&round[index], cause))
         };
@@ -83,9 +96,24 @@ impl<'a> StepEnv<'a> {
         let batches = self.collate(round)?;
         let (outputs, has_drawn) = attempt_in(self, mode, round, replicas, batches)?;
         if checks {
-            *self.rng_use = if has_drawn { RngUse::Sometimes } else { RngUse::Never };
+            // A round that other ranks have taken part in could not be repeated.
+            *self.rng_use = if has_drawn || self.has_gathered_with_other_ranks() {
+                RngUse::Sometimes
+            } else {
+                RngUse::Never
+            };
         }
         Ok(outputs)
+    }
+
+    fn has_gathered_with_other_ranks(&self) -> bool {
+        self.meeting.is_some_and(|meeting| meeting.has_gathered_with_other_ranks())
+    }
+
+    pub(super) fn synchronizes_batch_norm(&self) -> bool {
+        self.options.sync_batchnorm
+            && self.inputs.stage == Stage::Fit
+            && self.mesh.size() * self.devices.len() > 1
     }
 
     /// Says which step failed, and on which items.
@@ -94,6 +122,10 @@ impl<'a> StepEnv<'a> {
             cause.chain().next().and_then(|outermost| outermost.downcast_ref())
         {
             return Error::Config(mistake.clone());
+        }
+        // Another rank's failure is not this step's.
+        if let Some(Error::Distributed(_)) = cause.downcast_ref() {
+            return cause.downcast().unwrap_or_else(Error::Distributed);
         }
         let (position, Inputs { feed, progress, .. }) = (micro_batch.first_position(), self.inputs);
         let at = match self.inputs.stage {
@@ -145,6 +177,13 @@ impl<'a> StepEnv<'a> {
             info,
             stages: self.stages,
             rng_mode,
+            host: StepHost {
+                recomputes_blocks: self.options.activation_checkpointing,
+                synchronizes_batch_norm: self.synchronizes_batch_norm(),
+                meeting: self.meeting.cloned(),
+                overlap: self.overlap.clone(),
+                device: 0,
+            },
             micro_batches: round.iter().map(describe).collect(),
         }
     }

@@ -2,6 +2,7 @@
 
 mod caller;
 mod env;
+mod host;
 mod pipeline;
 mod replicas;
 

@@ -1,13 +1,15 @@
 //! Data parallelism within a process: each device has a replica of the model, and runs one micro-batch of a round.
 
+use fulmen_autodiff::internal::Tape;
 use smallvec::SmallVec;
 
 use super::caller::StepFn;
 use super::{Executor, StepEnv};
+use crate::comm::Meeting;
 use crate::data::MicroBatch;
 use crate::engine::accumulator::{Accumulator, Scaling, WeightedLoss};
 use crate::engine::device::LocalDevice;
-use crate::error::{Result, guard};
+use crate::error::{Result, guard, refuse};
 use crate::model::Model;
 use crate::optim::Phase;
 use crate::options::{Options, Precision};
@@ -28,16 +30,26 @@ pub(in crate::engine) struct ReplicaExecutor {
     /// Whether the first replica can be the model itself, with the same autodiff leaves and buffers.
     shares_model: bool,
     is_only_device: bool,
+    synchronizes_batch_norm: bool,
 }
 
 impl ReplicaExecutor {
-    pub(in crate::engine) fn new(topology: &Topology, options: &Options, run_replicas: RunReplicas) -> Self {
+    pub(in crate::engine) fn new(
+        topology: &Topology,
+        options: &Options,
+        is_sharded: bool,
+        run_replicas: RunReplicas,
+    ) -> Self {
+        let is_only_device = topology.world_size() * topology.devices_per_process == 1;
+        let synchronizes_batch_norm = options.sync_batchnorm && !is_only_device;
+        let needs_copy = options.activation_checkpointing || is_sharded || synchronizes_batch_norm;
         Self {
             run_replicas,
             devices: topology.devices_per_process,
             precision: options.precision,
-            shares_model: options.precision == Precision::True32 && !options.activation_checkpointing,
-            is_only_device: topology.world_size() * topology.devices_per_process == 1,
+            shares_model: options.precision == Precision::True32 && !needs_copy,
+            is_only_device,
+            synchronizes_batch_norm,
         }
     }
 
@@ -48,23 +60,35 @@ impl ReplicaExecutor {
         round: &mut [MicroBatch],
         replicas: &mut [Model],
         step_fn: StepFn<T>,
-    ) -> Result<Vec<(T, StepLogs)>> {
-        let devices = env.devices;
-        env.run_round(round, replicas, |caller, replicas, batches| {
+    ) -> Result<Vec<((T, StepLogs), Tape)>> {
+        let (devices, meeting) = (env.devices, meeting_of(env));
+        let outputs = env.run_round(round, replicas, |caller, replicas, batches| {
+            caller.host.overlap.iter().for_each(|overlap| overlap.begin_forward());
+            meeting.begin_pass(batches.len());
             let inputs = batches.into_iter().zip(replicas).enumerate();
             let outcomes = self.on_each_device(devices, inputs, |device, (index, (batch, replica))| {
+                let _attendance = meeting.attend(index);
                 let call = || {
                     let (input, has_drawn) = caller.stage_input(device, index, &batch)?;
                     let first_stage = input.map(|input| (0, input.on(device.for_stage(caller.info.stage))));
                     let result = caller.call(device, index, replica, batch, first_stage, step_fn)?;
-                    Ok(((result.output, result.logs), has_drawn || result.has_drawn))
+                    let updates = replica.norm_calls().map(|(_, calls)| calls.updates() as usize);
+                    if caller.host.synchronizes_batch_norm && updates.sum::<usize>() > result.tape.synchronized_norms {
+                        refuse!(
+                            "sync_batchnorm is set, and burn's `BatchNorm::forward` sees only its own device; \
+                             call the layer with `tuned`"
+                        );
+                    }
+                    Ok((((result.output, result.logs), result.tape), has_drawn || result.has_drawn))
                 };
                 call().map_err(|cause| (index, cause))
             });
             let outcomes = outcomes.into_iter().collect::<Result<PerDevice<_>, _>>()?;
             let has_drawn = outcomes.iter().any(|(_, has_drawn)| *has_drawn);
             Ok((outcomes.into_iter().map(|(output, _)| output).collect(), has_drawn))
-        })
+        });
+        meeting.end_pass();
+        outputs
     }
 
     /// Runs `work` on input `i` on device `i`. The strategy decides whether they run at the same time.
@@ -84,6 +108,10 @@ impl ReplicaExecutor {
         drop(jobs);
         slots.into_iter().map(|(_, output)| output.expect("a strategy runs every replica once")).collect()
     }
+}
+
+fn meeting_of<'a>(env: &StepEnv<'a>) -> &'a Meeting {
+    env.meeting.expect("only a pipeline has none")
 }
 
 impl Executor for ReplicaExecutor {
@@ -112,7 +140,8 @@ impl Executor for ReplicaExecutor {
             _ => copy().on(&device.device).with_leaves(&device.training_device, owns),
         };
         let replicas = devices.iter().take(micro_batches.max(1)).enumerate().map(replica).collect();
-        let accumulator = Accumulator::new(model, replicas, self.precision, scaling);
+        let accumulator =
+            Accumulator::new(model, replicas, self.synchronizes_batch_norm, self.precision, scaling);
         if self.shares_model && self.is_only_device {
             accumulator.without_averaging_buffers()
         } else {
@@ -127,7 +156,11 @@ impl Executor for ReplicaExecutor {
         accumulator: &mut Accumulator,
     ) -> Result<Vec<(Option<WeightedLoss>, StepLogs)>> {
         let step_fn = env.training_step();
-        accumulator.begin_round(|replicas| self.run_steps(env, round, replicas, &step_fn))
+        env.overlap = accumulator.overlap();
+        let outputs = accumulator.begin_round(|replicas| self.run_steps(env, round, replicas, &step_fn))?;
+        let (outputs, tapes) = outputs.into_iter().unzip();
+        accumulator.tapes = tapes;
+        Ok(outputs)
     }
 
     fn backward(
@@ -137,26 +170,39 @@ impl Executor for ReplicaExecutor {
         losses: &[Option<WeightedLoss>],
         accumulator: &mut Accumulator,
     ) -> Result<()> {
-        let Accumulator { replicas, sums, scaling, .. } = accumulator;
+        let (overlap, meeting) = (accumulator.overlap(), meeting_of(env));
+        let Accumulator { replicas, sums, scaling, tapes, .. } = accumulator;
         if let (true, Some(only)) = (scaling.is_one_micro_batch, &losses[0]) {
             scaling.expected_weight = only.weight;
         }
-        let is_whole_batch = scaling.is_one_micro_batch;
-        let (divisor, inputs) = (scaling.divisor(), losses.iter().cloned().zip(replicas).zip(sums));
-        let outcomes = self.on_each_device(env.devices, inputs, |_, ((loss, replica), sum)| {
-            let Some(loss) = loss else { return Ok(()) };
-            sum.weight += loss.weight;
-            guard(|| {
-                replica.take_gradients(&mut loss.scaled(divisor).backward(), &mut sum.gradients);
-                // A gradient that will be summed needs f32, and this thread has the device's own cores for that.
-                if !is_whole_batch {
-                    sum.gradients.finish_deferred();
-                }
-                Ok(())
-            })
-        });
+        let (is_whole_batch, divisor) = (scaling.is_one_micro_batch, scaling.divisor());
+        overlap
+            .iter()
+            .for_each(|overlap| overlap.begin_backward(sums.iter_mut().map(|sum| &mut sum.gradients)));
+        meeting.begin_pass(losses.len());
+        let inputs = losses.iter().cloned().zip(tapes.drain(..)).zip(replicas).zip(&mut *sums).enumerate();
+        let outcomes =
+            self.on_each_device(env.devices, inputs, |_, (index, (((loss, tape), replica), sum))| {
+                let _attendance = meeting.attend(index);
+                sum.weight += loss.as_ref().map_or(0.0, |loss| loss.weight);
+                guard(|| {
+                    let Some(mut found) = tape.backward(loss.map(|loss| loss.scaled(divisor))) else {
+                        return Ok(());
+                    };
+                    replica.take_gradients(&mut found, &mut sum.gradients);
+                    // A gradient that will be summed needs f32, and this thread has the device's own cores for that.
+                    if !is_whole_batch {
+                        sum.gradients.finish_deferred();
+                    }
+                    Ok(())
+                })
+            });
+        meeting.end_pass();
         for (outcome, micro_batch) in outcomes.into_iter().zip(round) {
             outcome.map_err(|cause| env.step_error(micro_batch, cause.context("in the backward pass")))?;
+        }
+        for (sum, kept) in sums.iter_mut().zip(overlap.iter().flat_map(|overlap| overlap.end_backward())) {
+            sum.gradients.add_all(kept);
         }
         accumulator.end_round(|replica| losses.get(replica).is_some_and(Option::is_some));
         env.timeline.lap(Activity::Backward);
@@ -165,7 +211,7 @@ impl Executor for ReplicaExecutor {
 
     fn evaluation_replicas(&self, model: &Model, devices: &[LocalDevice]) -> Vec<Model> {
         let dtype = self.precision.compute_dtype();
-        devices.iter().map(|device| model.for_evaluation_in(dtype).on(&device.device)).collect()
+        devices.iter().map(|device| model.for_evaluation_in(dtype).on(&device.device).gathering()).collect()
     }
 
     fn evaluate(
@@ -175,6 +221,8 @@ impl Executor for ReplicaExecutor {
         replicas: &mut [Model],
     ) -> Result<Vec<(Rows, StepLogs)>> {
         let task = env.inputs.task;
-        self.run_steps(env, round, replicas, &|model, batch, step| task.evaluate(model, batch, step))
+        let outputs =
+            self.run_steps(env, round, replicas, &|model, batch, step| task.evaluate(model, batch, step))?;
+        Ok(outputs.into_iter().map(|(output, _)| output).collect())
     }
 }

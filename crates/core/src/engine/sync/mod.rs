@@ -1,15 +1,17 @@
 //! How the ranks' gradients are combined, and what follows the update.
 
 mod all_reduce;
+mod fully_sharded;
 mod sharded;
 
 pub(super) use all_reduce::AllReduce;
 use anyhow::Result;
 use burn::tensor::Device;
+pub(super) use fully_sharded::FullySharded;
 pub(super) use sharded::ShardedOptimizer;
 
 use super::device::LocalDevice;
-use crate::comm::Group;
+use crate::comm::{Group, ReduceBucket};
 use crate::error::Error;
 use crate::model::Model;
 use crate::optim::Phase;
@@ -37,6 +39,12 @@ pub trait GradientSync: Send {
     /// Whether this rank keeps a parameter's optimizer state in a phase. Both are indices.
     fn keeps_optimizer_state(&self, phase: usize, parameter: usize) -> bool {
         true
+    }
+
+    /// How to sum a bucket beside the running phase's backward pass, if that is possible. What it gives is added
+    /// to the result of [`reduce`](Self::reduce), which gets only the rest.
+    fn bucket_reducer(&self, ctx: &SyncContext) -> Option<ReduceBucket> {
+        None
     }
 
     /// Turns this process's sums into the sum that it updates with. Under f16 a phase may call this twice. No update
@@ -70,6 +78,8 @@ pub enum RankState {
     /// All have the same weights, and each has a part of the gradients and of the optimizer state. Only core
     /// can mark gradients as a shard so far, which clipping needs.
     Sharded,
+    /// Each has a part of every weight too.
+    FullySharded,
     /// Each has its own gradients, weights and optimizer state, and checkpoints keep them all. Each evaluates its
     /// own weights. Whatever reads a checkpoint's model gets rank 0's.
     Independent,
@@ -141,6 +151,13 @@ impl<'a> SyncContext<'a> {
     /// The device that the parameter at `path` lives on.
     pub fn device_of(&self, path: &str) -> &'a Device {
         &self.devices[(self.device_index)(path)].device
+    }
+
+    /// What a rank without gradients adds to a bucket, and the device that buckets are summed on.
+    fn for_buckets(&self) -> (Tensors, Device) {
+        let (mut empty, first) = (Tensors::empty(self.model.layout().clone()), &self.devices[0]);
+        empty.use_kernels(first.update_kernels.clone());
+        (empty, first.device.clone())
     }
 
     /// This rank's buffers, and its weights that are not frozen.

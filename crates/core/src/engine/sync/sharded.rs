@@ -7,9 +7,10 @@ use anyhow::Result;
 use burn::tensor::DType;
 
 use super::{GradientSums, GradientSync, RankState, SyncContext, WeightedSum};
-use crate::Parameter;
-use crate::error::refuse;
+use crate::comm::{Group, ReduceBucket};
+use crate::error::{Error, refuse};
 use crate::optim::Phase;
+use crate::{Parameter, Tensors};
 
 #[derive(Default)]
 pub(in crate::engine) struct ShardedOptimizer {
@@ -42,6 +43,15 @@ impl GradientSync for ShardedOptimizer {
         self.owners[phase][parameter] == self.rank
     }
 
+    fn bucket_reducer(&self, ctx: &SyncContext) -> Option<ReduceBucket> {
+        let (owners, (empty, device)) = (self.owners[ctx.phase].clone(), ctx.for_buckets());
+        Some(Box::new(move |mut sums: Vec<Tensors>, present, group| {
+            let mut sum = sums.pop().unwrap_or_else(|| empty.clone());
+            sum.fill_with_zeros(present, |_| &device);
+            send_to_owners(&mut sum, present, &owners, group).map(|()| sum)
+        }))
+    }
+
     /// Each gradient goes to its owner. The changes to buffers go to all ranks.
     fn reduce(&mut self, mut sums: GradientSums, ctx: &SyncContext) -> Result<WeightedSum> {
         let (present, weight) = (std::mem::take(&mut sums.present), sums.total_weight);
@@ -50,12 +60,7 @@ impl GradientSync for ShardedOptimizer {
         let (buffers, weights): (Vec<_>, Vec<_>) =
             present.into_iter().partition(|&index| tensors.layout.parameters[index].is_buffer());
         tensors.exchange(&buffers, |changes| ctx.group.all_reduce_list(changes))?;
-
-        let mut by_owner = vec![Vec::new(); ctx.group.size()];
-        weights.into_iter().for_each(|index| by_owner[owners[index]].push(index));
-        let mut parts: Vec<_> = by_owner.iter().map(|indices| tensors.take(indices)).collect();
-        ctx.group.reduce_scatter(&mut parts)?;
-        tensors.put(&by_owner[self.rank], parts.swap_remove(self.rank));
+        send_to_owners(&mut tensors, &weights, owners, ctx.group)?;
         tensors.is_remote = Some(owners.iter().map(|&owner| owner != self.rank).collect());
         Ok(WeightedSum { tensors, weight })
     }
@@ -72,6 +77,21 @@ impl GradientSync for ShardedOptimizer {
         ctx.set_weights(&weights);
         Ok(outcome?)
     }
+}
+
+/// Replaces the gradients at `indices` by their sums on their owners, and removes them on the other ranks.
+fn send_to_owners(
+    tensors: &mut Tensors,
+    indices: &[usize],
+    owners: &[usize],
+    group: &Group,
+) -> Result<(), Error> {
+    let mut by_owner = vec![Vec::new(); group.size()];
+    indices.iter().for_each(|&index| by_owner[owners[index]].push(index));
+    let mut parts: Vec<_> = by_owner.iter().map(|indices| tensors.take(indices)).collect();
+    group.reduce_scatter(&mut parts)?;
+    tensors.put(&by_owner[group.rank()], parts.swap_remove(group.rank()));
+    Ok(())
 }
 
 /// Gives each parameter, largest first, to the rank that has least so far. The trainable ones go before the frozen

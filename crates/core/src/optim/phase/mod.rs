@@ -40,6 +40,7 @@ pub(crate) struct Phase {
 struct BuiltGroup {
     name: String,
     rule: &'static str,
+    is_elementwise: bool,
     settings: String,
     optimizer: Arc<dyn DynOptimizer>,
     /// The same optimizer, if it is fused.
@@ -55,7 +56,15 @@ impl BuiltGroup {
             Some(fused) => fused.clone(),
             None => rule.build(processor),
         };
-        Ok(Self { name, rule: rule.name(), settings: rule.settings(), optimizer, fused, lr })
+        Ok(Self {
+            name,
+            rule: rule.name(),
+            is_elementwise: rule.is_elementwise(),
+            settings: rule.settings(),
+            optimizer,
+            fused,
+            lr,
+        })
     }
 }
 
@@ -135,6 +144,16 @@ impl Phase {
 
     pub(crate) fn owns(&self, parameter: usize) -> bool {
         self.membership[parameter].is_some()
+    }
+
+    /// An optimizer in use that may need whole tensors, and a parameter of its.
+    pub(crate) fn needs_whole_tensors(&self) -> Option<(&str, usize)> {
+        let groups = self
+            .membership
+            .iter()
+            .enumerate()
+            .filter_map(|(index, group)| Some((&self.groups[(*group)?], index)));
+        groups.filter(|(group, _)| !group.is_elementwise).map(|(group, index)| (group.rule, index)).next()
     }
 
     pub(crate) fn move_states<'a>(&mut self, layout: &Layout, device_of: impl Fn(&str) -> &'a Device) {

@@ -1,6 +1,7 @@
 //! A phase in a checkpoint.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use burn::optim::{StateSink, StateSource};
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{BuiltGroup, Phase};
 use crate::comm::Mesh;
-use crate::model::Layout;
+use crate::model::{Layout, Model};
 use crate::precision::LossScale;
 use crate::state::{SavedState, TensorSink, TensorSource};
 
@@ -29,6 +30,9 @@ pub(crate) struct SavedPhase {
     /// After a sharded run, the rank whose file has that state.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     shards: BTreeMap<String, usize>,
+    /// Whether the states' tensors are flattened, as `fsdp` keeps them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_flat: bool,
 }
 
 impl SavedPhase {
@@ -52,8 +56,8 @@ impl SavedPhase {
 }
 
 impl Phase {
-    pub(crate) fn save(&self, layout: &Layout, tensor_sink: &mut TensorSink) -> Result<SavedPhase> {
-        let mut optimizers = BTreeMap::new();
+    pub(crate) fn save(&self, model: &Model, tensor_sink: &mut TensorSink) -> Result<SavedPhase> {
+        let (layout, mut optimizers) = (model.layout(), BTreeMap::new());
         for ((parameter, state), group) in layout.parameters.iter().zip(&self.states).zip(&self.membership) {
             let (Some(state), Some(group)) = (state.clone(), group) else { continue };
             let BuiltGroup { rule, optimizer, .. } = &self.groups[*group];
@@ -76,6 +80,7 @@ impl Phase {
             schedule_keys,
             optimizers,
             shards: BTreeMap::new(),
+            is_flat: model.part().is_some(),
         })
     }
 
@@ -142,21 +147,33 @@ impl Phase {
         &mut self,
         saved: &SavedPhase,
         (shard, tensor_source): (Option<usize>, &TensorSource),
-        layout: &Layout,
+        model: &Model,
         is_own: impl Fn(usize) -> bool,
         device_of: impl Fn(&str) -> &'a Device,
     ) -> Result<()> {
+        let (layout, part) = (model.layout(), model.part());
         for (path, rule) in &saved.optimizers {
             let (index, Some(group)) = self.find(path, layout)? else { continue };
-            if !is_own(index) || saved.shards.get(path).copied() != shard {
+            let parameter = &layout.parameters[index];
+            let range = part.filter(|_| model.is_sharded(index)).map(|part| part.range_of(parameter));
+            if !is_own(index)
+                || range.as_ref().is_some_and(Range::is_empty)
+                || saved.shards.get(path).copied() != shard
+            {
                 continue;
             }
             let prefix = self.state_prefix(path);
             let mut source = StateSource::new(tensor_source.scalars_under(&prefix));
             for (name, tensor) in tensor_source.tensors_under(&prefix) {
-                source.insert_tensor(name.clone(), bridge::to_data(tensor)?);
+                let shaped = || tensor.clone().reshaped(parameter.shape());
+                let data = match range.clone() {
+                    Some(range) => shaped()?.read(range)?,
+                    None if saved.is_flat => bridge::into_data(shaped()?.whole())?,
+                    None => bridge::into_data(tensor.whole())?,
+                };
+                source.insert_tensor(name.clone(), data);
             }
-            let rank = layout.parameters[index].shape().len();
+            let rank = Model::stored_shape(part, parameter).len();
             let state = group.optimizer.state_unflatten(rank, &prefix, &mut source, device_of(path));
             self.states[index] =
                 Some(state.with_context(|| format!("{rule} cannot read its state of `{path}`"))?);

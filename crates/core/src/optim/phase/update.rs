@@ -1,14 +1,16 @@
 //! A phase's step of its optimizers.
 
+use std::ops::Range;
+
 use burn::tensor::kind::BridgeTensor;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Distribution, Tensor};
 
 use super::Phase;
 use crate::model::{Model, flatten_any, unflatten};
 use crate::precision::{is_half, round_stochastically, widen};
 use crate::seed::{self, Purpose};
 use crate::update_kernels::{Clip, Update, Weight};
-use crate::{Progress, Tensors};
+use crate::{Parameter, Progress, Tensors};
 
 impl Phase {
     /// Updates the parameters that have a gradient. The others stay as they are, weight decay or not.
@@ -27,11 +29,13 @@ impl Phase {
             (self.factor(progress), gradients.layout.clone(), gradients.kernels());
         let is_due: Vec<_> =
             (0..self.membership.len()).map(|index| gradients.has(index) && self.owns(index)).collect();
+        let part = model.part();
         let mut working_copies = model.take_working_copies();
         model.rewrite(&|index| is_due[index], &mut |index, weight| {
             let group = &self.groups[self.membership[index].expect("it is due")];
+            let parameter = &layout.parameters[index];
             let (shape, dtype, lr) =
-                (layout.parameters[index].shape(), layout.parameters[index].dtype, group.lr * factor);
+                (&Model::stored_shape(part, parameter)[..], parameter.dtype, group.lr * factor);
             let (state, mut working_copy) = (self.states[index].take(), working_copies.take(index));
             let weight = match (is_half(dtype), &kernels) {
                 (false, _) => weight,
@@ -63,16 +67,25 @@ impl Phase {
             }
             // A seed for each parameter, so that it does not matter which rank updates which.
             let seed = rounding_seed.map(|seed| seed::derive(seed, Purpose::Rounding, &[index as u64]));
-            working_copy.unwrap_or_else(|| round(exact, shape, dtype, seed))
+            working_copy.unwrap_or_else(|| round(exact, shape, (parameter, gradients.range(parameter)), seed))
         });
         model.restore_working_copies(working_copies);
         self.updates += 1;
     }
 }
 
-fn round(exact: BridgeTensor, shape: &[usize], dtype: DType, seed: Option<u64>) -> BridgeTensor {
-    let exact = flatten_any(exact, shape.len());
+/// `exact` is this `range` of the `parameter`.
+fn round(
+    exact: BridgeTensor,
+    shape: &[usize],
+    (parameter, range): (&Parameter, Range<usize>),
+    seed: Option<u64>,
+) -> BridgeTensor {
+    let (exact, dtype) = (flatten_any(exact, shape.len()), parameter.dtype);
     let Some(seed) = seed else { return unflatten(exact.cast(dtype), shape) };
     exact.device().seed(seed);
-    unflatten(round_stochastically(exact, dtype.into()), shape)
+    // A shard draws for the whole parameter, so that the number of ranks changes nothing.
+    let uniform =
+        Tensor::random([parameter.elements()], Distribution::Default, (&exact.device(), exact.dtype()));
+    unflatten(round_stochastically(exact, dtype.into(), uniform.slice(range)), shape)
 }

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::Training;
 use crate::data::LocalBatch;
-use crate::engine::{Engine, Inputs, WeightedLoss};
-use crate::error::Result;
+use crate::engine::{Accumulator, Engine, Inputs, WeightedLoss};
+use crate::error::{Result, guard_own, refuse};
 use crate::run::hooks::hook;
 use crate::step::StepLogs;
-use crate::{Context, Stage, Tensors};
+use crate::{Context, Parameter, Stage, Tensors};
 
 /// What the ranks must all know about a step.
 #[derive(Default, Serialize, Deserialize)]
@@ -49,52 +49,101 @@ pub(super) struct PhaseResult {
     pub(super) losses: Vec<(Tensor<1>, f64)>,
 }
 
+/// What the rounds of one phase have given.
+struct Rounds {
+    accumulator: Accumulator,
+    /// For each micro-batch. The losses have no autodiff.
+    outputs: Vec<(StepLogs, Option<WeightedLoss>)>,
+}
+
 impl Training<'_> {
     /// Runs forward and backward for each round of `batch`, and then syncs with the other ranks.
     pub(super) fn compute_gradients(&mut self, batch: &mut LocalBatch) -> Result<PhaseResult> {
-        let mut counts =
-            StepCounts { items: batch.items(), has_more: batch.has_more, ..StepCounts::default() };
-        let (mut accumulator, mut all_losses) = (self.run.ctx.engine.accumulator(batch), Vec::new());
+        let Rounds { accumulator, outputs } = if self.run.ctx.options.auto_micro_batches {
+            self.run_rounds_that_fit(batch)
+        } else {
+            self.run_rounds(batch)
+        }?;
+        let mut counts = StepCounts {
+            items: batch.items(),
+            counters: Vec::new(),
+            has_more: batch.has_more,
+            is_log_step: self.run.ctx.is_log_step,
+            elapsed: self.elapsed_before + (self.run.config.clock)().saturating_sub(self.clock_at_start),
+        };
+        let mut losses = Vec::new();
+        for (logs, loss) in outputs {
+            for mut entry in logs.entries {
+                entry.weight.get_or_insert(loss.as_ref().map_or(0.0, |loss| loss.weight));
+                if entry.per_epoch { &mut self.epoch_values } else { &mut self.step_values }.push(entry);
+            }
+            counts.counters.extend(logs.counts);
+            losses.extend(loss.map(|loss| (loss.mean, loss.weight)));
+        }
+        let (engine, inputs) = self.engine_and_inputs();
+        let (gradients, counts) = engine.sync(inputs, batch, accumulator, counts, StepCounts::merge)?;
+        self.run.ctx.is_log_step = counts.is_log_step;
+        Ok(PhaseResult { gradients, counts, losses })
+    }
+
+    fn run_rounds(&mut self, batch: &mut LocalBatch) -> Result<Rounds> {
+        let Context { engine, progress, .. } = &mut self.run.ctx;
+        let (mut accumulator, mut outputs) = (engine.accumulator(batch, progress)?, Vec::new());
         for round in &mut batch.rounds {
             let (engine, inputs) = self.engine_and_inputs();
             let (losses, logs) = engine.forward(inputs, round, &mut accumulator)?;
-            self.collect_logs(logs, &losses, &mut counts);
             let means: Vec<_> = losses.iter().flatten().map(|loss| loss.mean.clone()).collect();
             hook!(self.run, on_before_backward, &means)?;
             drop(means);
 
             let (engine, inputs) = self.engine_and_inputs();
             engine.backward(inputs, round, &losses, &mut accumulator)?;
+            let detached = |loss: WeightedLoss| WeightedLoss { mean: loss.mean.without_autodiff(), ..loss };
+            outputs.extend(logs.into_iter().zip(losses.into_iter().map(|loss| loss.map(detached))));
+            if self.run.ctx.options.auto_micro_batches {
+                self.run.ctx.engine.flush()?;
+            }
             hook!(self.run, on_after_backward)?;
-            all_losses
-                .extend(losses.into_iter().flatten().map(|loss| (loss.mean.without_autodiff(), loss.weight)));
         }
+        Ok(Rounds { accumulator, outputs })
+    }
 
-        counts.is_log_step = self.run.ctx.is_log_step;
-        counts.elapsed = self.elapsed_before + (self.run.config.clock)().saturating_sub(self.clock_at_start);
-        let (engine, inputs) = self.engine_and_inputs();
-        let (gradients, counts) = engine.sync(inputs, batch, accumulator, counts, StepCounts::merge)?;
-        self.run.ctx.is_log_step = counts.is_log_step;
-        Ok(PhaseResult { gradients, counts, losses: all_losses })
+    /// Starts again with micro-batches of half the size, on all ranks, for as long as any runs out of memory.
+    fn run_rounds_that_fit(&mut self, batch: &mut LocalBatch) -> Result<Rounds> {
+        let buffers = self.run.ctx.engine.model.tensors(Parameter::is_buffer);
+        // Otherwise earlier work would fail with the first round.
+        self.run.ctx.engine.flush()?;
+        loop {
+            let outcome = guard_own(|| self.run_rounds(batch));
+            let engine = &mut self.run.ctx.engine;
+            let rounds = match outcome {
+                Err(error) if !engine.can_retry(&error, batch) => return Err(error),
+                outcome => outcome.ok(),
+            };
+            let has_failed = engine.mesh.any(rounds.is_none())?;
+            if let Some(rounds) = rounds.filter(|_| !has_failed) {
+                return Ok(rounds);
+            }
+            if engine.has_gathered() {
+                refuse!(
+                    "another rank ran out of memory, and smaller micro-batches would change what the step gathers"
+                );
+            }
+            engine.free_failed_pass();
+            if engine.model.layout().has_buffers() {
+                engine.model.set_tensors(&buffers);
+            }
+            self.feed.halve(batch);
+            let (step, items) =
+                (self.run.ctx.progress.global_step + 1, batch.rounds.first().map_or(0, |it| it[0].items()));
+            self.run.mesh().warn(format_args!(
+                "a device ran out of memory at step {step}; going on with micro-batches of {items}, and the same global batch"
+            ));
+        }
     }
 
     fn engine_and_inputs(&mut self) -> (&mut Engine, Inputs<'_>) {
         let Context { engine, progress, .. } = &mut self.run.ctx;
         (engine, Inputs { task: self.run.hooks.task(), feed: &self.feed, stage: Stage::Fit, progress })
-    }
-
-    fn collect_logs(
-        &mut self,
-        logs: Vec<StepLogs>,
-        losses: &[Option<WeightedLoss>],
-        counts: &mut StepCounts,
-    ) {
-        for (logs, loss) in logs.into_iter().zip(losses) {
-            for mut entry in logs.entries {
-                entry.weight.get_or_insert(loss.as_ref().map_or(0.0, |loss| loss.weight));
-                if entry.per_epoch { &mut self.epoch_values } else { &mut self.step_values }.push(entry);
-            }
-            counts.counters.extend(logs.counts);
-        }
     }
 }

@@ -23,6 +23,21 @@ impl Training<'_> {
                 options.gradient_clip_algorithm != ClipAlgorithm::Norm && options.gradient_clip_val.is_none(),
                 "gradient_clip_val is not set",
             ),
+            (
+                "sync_batchnorm",
+                options.sync_batchnorm && !ctx.engine.model.layout().has_buffers(),
+                "the model has no batch norm",
+            ),
+            (
+                "bucket_cap_mb",
+                options.bucket_cap_mb.is_some() && !ctx.engine.may_overlap(),
+                "this strategy, on these devices, sums nothing beside the backward pass",
+            ),
+            (
+                "gather_model",
+                options.gather_model.is_some() && ctx.engine.model.part().is_none(),
+                "the model is not sharded",
+            ),
             ("val_check_interval", options.val_check_interval.is_some() && !validates, no_validation),
             ("check_val_every_n_epoch", options.check_val_every_n_epoch != 1 && !validates, no_validation),
             ("validate_at_end", options.validate_at_end && !validates, no_validation),

@@ -131,6 +131,7 @@ impl<'t> Training<'t> {
         self.write_summary(in_summary, Some(reason.to_string()))?;
         self.run.recorder.close(status)?;
         hook!(self.run, teardown)?;
+        self.run.ctx.engine.gather_result()?;
         // A worker may wait in `disconnect` for a long time, and must stay killable there.
         self.signals = None;
         self.run.succeed()?;
@@ -167,7 +168,7 @@ impl<'t> Training<'t> {
 /// There is none on a rank that writes nothing.
 fn checkpoint_writer(Run { ctx, recorder, .. }: &Run) -> Option<Writer> {
     let (engine, writers) = (&ctx.engine, ctx.engine.checkpoint_writers());
-    let writes = ctx.options.enable_checkpointing && (ctx.is_global_zero() || writers == Writers::EveryRank);
+    let writes = ctx.options.enable_checkpointing && (ctx.is_global_zero() || writers != Writers::FirstRank);
     let lock = recorder.folder.as_ref().map(|folder| folder.lock.clone());
     let storage = LocalStorage::of_run(ctx.run_dir().filter(|_| writes)?).with_lock(lock);
     let device_queues = !engine.devices.iter().all(|device| device.processor.is_synchronous());

@@ -63,6 +63,8 @@ struct Flags {
     is_mid_update: bool,
     /// `checkpoints/last` holds the run as it stands.
     is_saved: bool,
+    /// All ranks have started a save, and have not waited for it yet.
+    is_writing: bool,
 }
 
 impl Training<'_> {
@@ -153,6 +155,11 @@ impl Training<'_> {
         self.detect_anomaly(Some(&gradients), report)?;
         hook!(self.run, on_before_optimizer_step, &mut gradients)?;
         self.warn_of_zero_rate();
+        // The writer's handles would make the update copy the shards, for which there may be no room.
+        if self.flags.is_writing && self.run.ctx.engine.model.part().is_some() {
+            self.wait_for_writer()?;
+            self.run.ctx.lap(Activity::Checkpoint);
+        }
         self.flags.is_mid_update = true;
         let ctx = &mut self.run.ctx;
         ctx.engine.update(gradients, &ctx.progress)?;
@@ -180,14 +187,17 @@ impl Training<'_> {
             return Ok(());
         }
         let loss = report.read_loss().filter(|loss| !loss.is_finite());
-        let what =
-            match (ctx.weights().first_non_finite(), gradients.and_then(Tensors::first_non_finite), loss) {
-                (Some(path), ..) => format!("the value of `{path}`"),
-                (_, Some(path), Some(loss)) => format!("the gradient of `{path}`, from a loss of {loss},"),
-                (_, Some(path), None) => format!("the gradient of `{path}`"),
-                (_, _, Some(loss)) => format!("the loss, {loss},"),
-                _ => return Ok(()),
-            };
+        let what = match (
+            ctx.weight_shards().first_non_finite(),
+            gradients.and_then(Tensors::first_non_finite),
+            loss,
+        ) {
+            (Some(path), ..) => format!("the value of `{path}`"),
+            (_, Some(path), Some(loss)) => format!("the gradient of `{path}`, from a loss of {loss},"),
+            (_, Some(path), None) => format!("the gradient of `{path}`"),
+            (_, _, Some(loss)) => format!("the loss, {loss},"),
+            _ => return Ok(()),
+        };
         Err(Error::Anomaly { step: ctx.progress.global_step + 1, what })
     }
 

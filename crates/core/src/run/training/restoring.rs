@@ -66,6 +66,8 @@ impl Training<'_> {
         }
         self.flags.epoch_has_started = state.epoch_has_started;
         self.flags.has_validated = state.has_validated;
+        self.feed
+            .set_halvings(state.halvings.filter(|_| self.run.ctx.options.auto_micro_batches).unwrap_or(0));
         (self.validated_at, self.unfinished) = (state.validated_at, state.unfinished);
         self.elapsed_before = self.run.ctx.progress.elapsed;
         self.run.hooks.load(&mut self.run.ctx, state.callbacks, &source)?;

@@ -2,8 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use burn::store::burn_pack;
+
 use super::Training;
-use crate::checkpoint::{BEST, LAST, Record, RunState, Snapshot, Writer, Writers};
+use super::validation::Validated;
+use crate::checkpoint::{BEST, LAST, Record, RunState, SavedWeights, Snapshot, Writer, Writers};
 use crate::current_hook::CALLER;
 use crate::engine::SavedEngine;
 use crate::error::Result;
@@ -49,8 +52,15 @@ impl Training<'_> {
         let mut requests = std::mem::take(&mut self.run.ctx.requests);
         // `last` is what a rerun continues from, so a doubtful state must not replace it.
         requests.checkpoints.remove(LAST);
+        let writers = self.run.ctx.engine.checkpoint_writers();
+        if writers == Writers::EveryRankWithWeights && requests.saves() {
+            self.run.mesh().warn(format_args!(
+                "nothing is saved after the error, since under `fsdp` that takes all ranks"
+            ));
+            return self.wait_for_writer_alone();
+        }
         // A state that every rank must write a part of cannot be saved by one.
-        if self.flags.is_mid_update || self.run.ctx.engine.checkpoint_writers() == Writers::EveryRank {
+        if self.flags.is_mid_update || writers == Writers::EveryRank {
             requests.weights.append(&mut requests.checkpoints);
         }
         if requests.saves() {
@@ -63,6 +73,7 @@ impl Training<'_> {
 
     /// A collective.
     pub(super) fn wait_for_writer(&mut self) -> Result<()> {
+        self.flags.is_writing = false;
         self.writer.as_mut().map_or(Ok(()), Writer::wait)
     }
 
@@ -77,24 +88,25 @@ impl Training<'_> {
         // A resumed run only rewinds its logs, so they must never be behind a checkpoint.
         self.run.recorder.flush()?;
 
-        let mut snapshots = self.snapshots(weights, &labels, None, false);
+        let mut snapshots = self.snapshots(weights, &labels, None, false)?;
         let mut sink = TensorSink::default();
         if !checkpoints.is_empty() {
             let state = self.capture(epoch_sums, &mut sink)?;
-            snapshots.extend(self.snapshots(checkpoints, &labels, Some(state), is_exact));
+            snapshots.extend(self.snapshots(checkpoints, &labels, Some(state), is_exact)?);
         }
         if let Some(writer) = &mut self.writer {
             writer.start(snapshots, sink, removals.into_iter().collect())?;
+            self.flags.is_writing = true;
         }
         self.run.ctx.lap(Activity::Checkpoint);
         Ok(())
     }
 
-    /// The weights that earned the score for which `name` is saved, if the model no longer has them.
-    fn scored_weights(&self, name: &str, label: Option<&Label>) -> Option<&Model> {
+    /// Whether the model no longer has the weights that earned the score for which `name` is saved.
+    fn needs_scored_weights(&self, name: &str, label: Option<&Label>) -> bool {
         let metric = label.and_then(|label| label.score.as_ref()).map(|(monitor, _)| monitor.name());
-        let validated = self.validated.as_ref().filter(|_| metric.is_some() || name == BEST)?;
-        validated.weights_that_scored(metric, &self.run.ctx.engine.model)
+        let validated = self.validated.as_ref().filter(|_| metric.is_some() || name == BEST);
+        validated.is_some_and(|validated| validated.scored_other_weights(metric, &self.run.ctx.engine.model))
     }
 
     /// One snapshot for the names that need other weights than the model has, and one for the rest.
@@ -104,24 +116,32 @@ impl Training<'_> {
         labels: &BTreeMap<String, Label>,
         run: Option<RunState>,
         is_exact: bool,
-    ) -> Vec<Snapshot> {
+    ) -> Result<Vec<Snapshot>> {
         let ctx = &self.run.ctx;
-        let weights_of = |name: &String| self.scored_weights(name, labels.get(name));
-        let (scored, plain): (Vec<_>, Vec<_>) =
-            names.into_iter().partition(|name| weights_of(name).is_some());
-        let snapshot = |names: Vec<String>| {
-            let (scored, is_resumable) = (weights_of(&names[0]), run.is_some());
+        let mut split: (Vec<_>, Vec<_>) =
+            names.into_iter().partition(|name| self.needs_scored_weights(name, labels.get(name)));
+        // It depends on the names that a rank has logged, and all must write their shards of the same snapshots.
+        if ctx.engine.model.part().is_some() {
+            split = ctx.engine.mesh.broadcast(split)?;
+        }
+        let snapshot = |(names, scored): (Vec<String>, Option<&Model>)| {
+            let is_resumable = run.is_some();
             let evaluated = (scored.is_none() && !is_resumable).then(|| ctx.model_to_evaluate());
             let model = scored.or(evaluated.as_ref()).unwrap_or(&ctx.engine.model);
             let training = scored.filter(|_| is_resumable).map(|_| &ctx.engine.model);
             let mut omitted = model.omitted();
             omitted.retain(|path, _| training.is_none_or(|training| training.omits(path)));
-            let tensors = |model: &Model| {
-                model
-                    .saved_tensors()
-                    .into_iter()
-                    .filter(|tensor| !omitted.contains_key(&tensor.name))
-                    .collect()
+            // A hook's weights may differ from the base in one rank's part alone.
+            if model.part().is_some() {
+                let all = ctx.engine.mesh.gather(omitted.clone())?;
+                omitted.retain(|path, _| all.iter().all(|theirs| theirs.contains_key(path)));
+            }
+            let kept = |all: Vec<burn_pack::Tensor>| {
+                all.into_iter().filter(|it| !omitted.contains_key(&it.name)).collect()
+            };
+            let tensors = |model: &Model| SavedWeights {
+                whole: kept(model.saved_tensors()),
+                shards: kept(model.saved_shards()),
             };
             let (weights, training_weights) = (tensors(model), training.map(tensors));
             let record = Record {
@@ -133,12 +153,18 @@ impl Training<'_> {
                 is_exact,
                 progress: ctx.progress.clone(),
                 run: run.clone(),
+                sharded: model.sharded_shapes(),
                 omitted,
                 ..Record::default()
             };
-            Snapshot { record, weights, training_weights }
+            Ok(Snapshot { record, weights, training_weights })
         };
-        [scored, plain].into_iter().filter(|names| !names.is_empty()).map(snapshot).collect()
+        let (scored, plain) = split;
+        [(scored, self.validated.as_ref().map(Validated::model)), (plain, None)]
+            .into_iter()
+            .filter(|(names, _)| !names.is_empty())
+            .map(snapshot)
+            .collect()
     }
 
     fn capture(&mut self, epoch_sums: Parts, sink: &mut TensorSink) -> Result<RunState> {
@@ -172,6 +198,7 @@ impl Training<'_> {
             unfinished: self.unfinished.clone(),
             gradient_sync,
             other_ranks,
+            halvings: Some(self.feed.halvings()).filter(|&halvings| halvings > 0),
         })
     }
 }

@@ -9,12 +9,14 @@ use crate::run::RunFolder;
 use crate::weights::Fingerprints;
 
 /// Prefixes of the options that a resume is expected to change. They say how long or where to train.
-const EXPECTED: [&str; 10] = [
+const EXPECTED: [&str; 12] = [
     "max_",
     "min_",
     "stop_after",
     "accelerator",
     "collective_",
+    "bucket_cap_mb",
+    "gather_model",
     "log_",
     "checkpoint_",
     "enable_",

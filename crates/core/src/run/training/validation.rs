@@ -21,11 +21,14 @@ pub(super) struct Validated {
 }
 
 impl Validated {
-    /// The weights that earned the score in `metric`, or any score, unless `model` still has them.
-    pub(super) fn weights_that_scored(&self, metric: Option<&str>, model: &Model) -> Option<&Model> {
-        let differs = self.evaluated.revision != Some(model.revision());
-        (differs && metric.is_none_or(|name| !self.of_training.contains(name)))
-            .then_some(&self.evaluated.model)
+    /// Whether other weights than `model` now has earned the score in `metric`, or any score.
+    pub(super) fn scored_other_weights(&self, metric: Option<&str>, model: &Model) -> bool {
+        self.evaluated.revision != Some(model.revision())
+            && metric.is_none_or(|name| !self.of_training.contains(name))
+    }
+
+    pub(super) fn model(&self) -> &Model {
+        &self.evaluated.model
     }
 }
 

@@ -46,7 +46,7 @@ pub(crate) fn conv2d(
         &inputs[2].values().to_vec(),
     );
     // The input is saved only for the weight's gradient, and the weight only for the input's.
-    let (x, weight) = (wants_weight.then_some(x), wants_x.then_some(weight));
+    let (x, weight) = (wants_weight.then_some(x), wants_x.then_some(inputs[1].save(weight, Input::values)));
     let shape = [images, filters, down.output, across.output];
     Some(record(inputs, (output.labelled(method.order()), shape), move |gradient| {
         let gradient = gradient.floats();
@@ -56,7 +56,7 @@ pub(crate) fn conv2d(
         });
         let for_x = weight.map(|weight| {
             method
-                .input_gradient(&it, gradient, &it.taps_first(&weight).floats().widened())
+                .input_gradient(&it, gradient, &it.taps_first(&weight()).floats().widened())
                 .labelled(method.order())
         });
         [

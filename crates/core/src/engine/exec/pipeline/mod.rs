@@ -146,7 +146,7 @@ impl Executor for PipelineExecutor {
     ) -> Accumulator {
         let copy = model.for_evaluation_in(self.precision.compute_dtype());
         let replica = copy.with_leaves(&devices[0].training_device, |index| phase.owns(index));
-        Accumulator::new(model, vec![replica], self.precision, scaling)
+        Accumulator::new(model, vec![replica], false, self.precision, scaling)
     }
 
     /// Runs both passes, because a pipeline interleaves them.

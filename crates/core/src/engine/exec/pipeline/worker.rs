@@ -5,10 +5,12 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail};
 use burn::tensor::{Device, Tensor};
+use fulmen_autodiff::internal::in_scope;
 
 use crate::data::AnyBatch;
 use crate::engine::device::LocalDevice;
@@ -272,7 +274,8 @@ impl<'a> StageWorker<'a> {
             seed::of_stage(caller.micro_batches[chunk].seed, stage),
         );
         let start = Instant::now();
-        let output = stages.forward(stage, self.model(pass).module(), input)?;
+        let forward = || stages.forward(stage, self.model(pass).module(), input);
+        let output = in_scope(Arc::new(caller.host.clone()), [], forward).0?;
         self.has_drawn |= rng.end();
         self.add_time(stage, start)?;
         let outputs = if caller.info.stage == Stage::Fit { output.floats() } else { Vec::new() };

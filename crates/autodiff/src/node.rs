@@ -1,0 +1,66 @@
+//! One node of the graph, described apart from any backend.
+
+use std::sync::Arc;
+
+use burn::tensor::Tensor;
+
+use crate::backends::graph_of;
+use crate::erased::{Erased, erase, leaf, typed};
+use crate::intercept::Source;
+
+/// Turns the node's gradient, which it need not ask for, into that of its input. None of them has autodiff.
+pub(crate) type BackwardFn = Box<dyn FnOnce(&mut dyn FnMut() -> Erased) -> Option<Erased> + Send>;
+
+pub(crate) struct Node {
+    pub(crate) input: Erased,
+    /// A [`link`] whose step must follow this one's.
+    pub(crate) earlier: Option<Erased>,
+    /// The least depth, on the clock.
+    pub(crate) tick: usize,
+    /// Where consumers get the output again, so that they need not keep it.
+    pub(crate) source: Option<Arc<dyn Source>>,
+    pub(crate) backward: BackwardFn,
+}
+
+impl Node {
+    pub(crate) fn new(
+        input: Erased,
+        backward: impl FnOnce(&mut dyn FnMut() -> Erased) -> Option<Erased> + Send + 'static,
+    ) -> Self {
+        Self { input, earlier: None, tick: 0, source: None, backward: Box::new(backward) }
+    }
+
+    /// Adds it to the graph. `output` has no autodiff, and the result has the input's.
+    pub(crate) fn record(self, output: Erased) -> Erased {
+        graph_of(&self.input).expect("callers check the backend").record(self, output)
+    }
+}
+
+/// A node with no value of its own, which gives `tensor` a `gradient`. Links make a chain, so that one backward
+/// step can serve any number of tensors.
+pub(crate) fn link(
+    earlier: Option<Erased>,
+    tensor: Erased,
+    gradient: impl FnOnce() -> Option<Erased> + Send + 'static,
+) -> Erased {
+    let output = earlier.clone().map_or_else(|| scalar_beside(&tensor), Tensor::without_autodiff);
+    Node { earlier, ..Node::new(tensor, |_| gradient()) }.record(output)
+}
+
+/// A tracked leaf that nothing reads, for a node that must be tracked and has no tracked input.
+pub(crate) fn anchor(like: &Erased) -> Erased {
+    leaf(like.clone(), like.gradient_checkpointing_strategy(), true)
+}
+
+pub(crate) fn scalar_beside(tensor: &Erased) -> Erased {
+    Tensor::zeros([1], &tensor.device().without_autodiff())
+}
+
+/// Records `output` as a function of `x`, which is tracked. `output` and the tensors of `backward` have no autodiff.
+pub fn record_unary<const D: usize, const E: usize>(
+    x: Tensor<D>,
+    output: Tensor<E>,
+    backward: impl FnOnce(Tensor<E>) -> Tensor<D> + Send + 'static,
+) -> Tensor<E> {
+    typed(Node::new(erase(x), |gradient| Some(erase(backward(typed(gradient()))))).record(erase(output)))
+}

@@ -1,0 +1,45 @@
+//! Flattens tensors whose rank is known only at run time, and gives them their shape again.
+
+use burn::tensor::kind::BridgeTensor;
+use burn::tensor::{DType, Device, Tensor};
+
+/// Evaluates `$body` with the constant `$d` equal to `$rank`.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __with_rank {
+    ($rank:expr, $d:ident => $body:expr) => { $crate::__with_rank!($rank, $d => $body; 1 2 3 4 5 6 7 8) };
+    ($rank:expr, $d:ident => $body:expr; $($each:literal)*) => {
+        match $rank {
+            $($each => {
+                const $d: usize = $each;
+                $body
+            })*
+            rank => panic!("a parameter has {rank} dimensions; Fulmen trains those with 1 to 8"),
+        }
+    };
+}
+
+pub(super) fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+    if D == 1 {
+        return Tensor::from_bridge(tensor.into_bridge());
+    }
+    let elements = tensor.shape().num_elements();
+    tensor.reshape([elements])
+}
+
+pub(crate) fn flatten_any(tensor: BridgeTensor, rank: usize) -> Tensor<1> {
+    __with_rank!(rank, D => flatten(Tensor::<D>::from_bridge(tensor)))
+}
+
+pub(crate) fn unflatten(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
+    if shape.len() == 1 {
+        return flat.into_bridge();
+    }
+    __with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
+}
+
+/// NaN in this shape, in the storage of one element.
+pub(super) fn placeholder(shape: &[usize], device: &Device, dtype: DType) -> BridgeTensor {
+    let nan = Tensor::<1>::full([1], f32::NAN, (device, dtype));
+    __with_rank!(shape.len(), D => nan.expand(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
+}
