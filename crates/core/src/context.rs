@@ -175,21 +175,27 @@ impl Context {
 impl Context {
     /// The model in training mode, if `M` is the task's model type.
     ///
-    /// Under `fsdp` it gathers each weight when that is used, also if only one rank does so, and until the weights
-    /// next change. A visitor sees placeholders; burn's `materialize` makes a whole copy.
+    /// Under `fsdp` it gathers a weight when that is first read, and keeps it whole until the weights next change.
+    /// One rank may do so alone. [`sharded_model`](Self::sharded_model) needs less memory.
     pub fn model<M: Module + 'static>(&self) -> Option<&M> {
         (self.engine.model.view() as &dyn Any).downcast_ref()
     }
 
-    /// A copy of the model as evaluation sees it, if `M` is the task's model type. Under `fsdp` it gathers
-    /// as [`model`](Self::model) does.
+    /// A copy of the model as evaluation sees it, if `M` is the task's model type. Under `fsdp` that gathers the
+    /// whole model on this rank.
     pub fn evaluation_model<M: Module + 'static>(&self) -> Option<M> {
         self.model::<M>().map(|_| {
-            self.model_to_evaluate()
-                .for_evaluation_in(self.options.precision.compute_dtype())
-                .gathering()
-                .into_module()
+            let mut model = self.model_to_evaluate();
+            model.unshard().unwrap_or_else(|error| raise(error));
+            model.for_evaluation_in(self.options.precision.compute_dtype()).into_module()
         })
+    }
+
+    /// The same in the type that the weights are kept in, and never whole: under `fsdp` it gathers a weight at
+    /// each use, until the weights next change. It suits forward passes and [`Export`](crate::checkpoint::Export),
+    /// also on one rank alone. A visitor, and so burn's own ways to save, would see NaN.
+    pub fn sharded_model<M: Module + 'static>(&self) -> Option<M> {
+        self.model::<M>().map(|_| self.model_to_evaluate().gathering().into_module())
     }
 
     /// Goes on with another model of the same type, paths and shapes. Optimizer state is kept.

@@ -1,6 +1,6 @@
 //! Puts a kernel into burn's autodiff graph.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -19,6 +19,12 @@ use crate::values::{Order, Values};
 type AutodiffFlex = Autodiff<Flex>;
 type AutodiffTensor = burn::backend::tensor::FloatTensor<AutodiffFlex>;
 
+thread_local! {
+    /// Makes the kernels turn down tensors under burn's checkpointing, so that tests reach the portable operations
+    /// in f32 and bf16 without another backend.
+    pub static DECLINES_CHECKPOINTED: Cell<bool> = const { Cell::new(false) };
+}
+
 /// A tensor that the kernels can take.
 pub(crate) struct Input {
     tensor: AutodiffTensor,
@@ -36,6 +42,9 @@ impl Input {
             return None;
         }
         let (checkpointing, gathered) = (tensor.gradient_checkpointing_strategy(), regather(tensor));
+        if checkpointing.is_some_and(|it| it != Disabled) && DECLINES_CHECKPOINTED.get() {
+            return None;
+        }
         let has_node = checkpointing.is_some() && gathered.as_ref().is_none_or(|it| !it.is_frozen);
         let wants_gradient = has_node && tensor.is_tracked();
         let tensor = match has_node {

@@ -1,10 +1,12 @@
-//! What Fulmen's CPU accelerator, its models and its benchmarks use. It is no part of the API, and may change in any release.
+//! What Fulmen's CPU accelerator, its models, tests and benchmarks use. It is no part of the API, and may change
+//! in any release.
 
 use burn::backend::TensorMetadata;
 use burn::backend::flex::FlexTensor;
 use burn::tensor::DType;
 
 pub use crate::floats::{round, widen};
+pub use crate::graph::DECLINES_CHECKPOINTED;
 pub use crate::layers::batch_norm_layer;
 pub use crate::matrix::peak_gflops;
 pub use crate::threads::map;

@@ -1,4 +1,4 @@
-//! Passes tensors through a group by way of host memory, in f32 whatever their type.
+//! Passes tensors through a group by way of host memory. Sums are in f32 whatever their type.
 
 use anyhow::Result;
 use burn::tensor::{DType, Device, Tensor, TensorData};
@@ -40,9 +40,18 @@ pub(crate) fn reduce_scatter(group: &mut Group, parts: &mut [Vec<Tensor<1>>]) ->
     Ok(())
 }
 
+/// Nothing is added, so the values travel in their own type.
 pub(crate) fn all_gather(group: &mut Group, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
-    let mut on_host = OnHost::take_all(parts)?;
-    let outcome = group.all_gather_parts(&mut OnHost::all_values(&mut on_host)?);
+    let take = |part| OnHost::take_as(part, |tensor| Ok(tensor.try_into_data()?));
+    let mut on_host = parts.iter_mut().map(take).collect::<Result<Vec<_>>>()?;
+    let lengths = Vec::from_iter(on_host.iter().map(|part| part.0.len()));
+    let all = on_host.iter_mut().flat_map(|part| &mut part.0).map(|(data, ..)| data);
+    let outcome = TensorData::with_bytes_mut(all, |buffers| {
+        let mut buffers = buffers.into_iter().map(|bytes| &mut bytes[..]);
+        let mut lists =
+            Vec::from_iter(lengths.into_iter().map(|length| buffers.by_ref().take(length).collect()));
+        group.all_gather_byte_parts(&mut lists)
+    });
     parts.iter_mut().zip(on_host).for_each(|(part, on_host)| *part = on_host.into_tensors());
     Ok(outcome?)
 }
@@ -52,9 +61,13 @@ struct OnHost(Vec<(TensorData, Device, DType)>);
 
 impl OnHost {
     fn take(tensors: &mut Vec<Tensor<1>>) -> Result<Self> {
+        Self::take_as(tensors, |tensor| Ok(tensor.try_into_data_as::<f32>()?))
+    }
+
+    fn take_as(tensors: &mut Vec<Tensor<1>>, data_of: fn(Tensor<1>) -> Result<TensorData>) -> Result<Self> {
         let read = |tensor: Tensor<1>| {
             let (device, dtype) = (tensor.device(), tensor.dtype());
-            Ok((tensor.try_into_data_as::<f32>()?, device, dtype))
+            Ok((data_of(tensor)?, device, dtype))
         };
         tensors.drain(..).map(read).collect::<Result<_>>().map(Self)
     }

@@ -1,12 +1,12 @@
 //! Collectives over lists of buffers of any lengths, with one list for each rank.
 
-use bytemuck::cast_slice;
+use bytemuck::{Pod, cast_slice};
 
 use super::{Call, Collective, Group};
 use crate::{Error, Result, transport::Outgoing};
 
 /// For each rank, what travels in each round.
-struct Chunks<'a>(Vec<Vec<&'a mut [f32]>>);
+struct Chunks<'a, T>(Vec<Vec<&'a mut [T]>>);
 
 impl Group {
     /// Gives rank `r` the sum over all ranks of the buffers in `parts[r]`, formed as in
@@ -22,22 +22,31 @@ impl Group {
 
     /// Fills the buffers in `parts[r]` with those of rank `r`.
     pub fn all_gather_parts(&mut self, parts: &mut [Vec<&mut [f32]>]) -> Result<()> {
+        self.gather_parts(parts)
+    }
+
+    /// The same for values of any type.
+    pub fn all_gather_byte_parts(&mut self, parts: &mut [Vec<&mut [u8]>]) -> Result<()> {
+        self.gather_parts(parts)
+    }
+
+    fn gather_parts<T: Pod>(&mut self, parts: &mut [Vec<&mut [T]>]) -> Result<()> {
         let (call, mut chunks) = self.split(Collective::AllGather, parts)?;
         for index in 0..chunks.rounds() {
             self.round(call, Outgoing::ToAll(cast_slice(chunks.get(self.rank, index))))?;
             for peer in self.peers() {
                 let chunk = chunks.get_mut(peer, index);
-                chunk.copy_from_slice(&self.received(peer)[..chunk.len()]);
+                chunk.copy_from_slice(cast_slice(&self.transport.payload(peer)[..size_of_val(chunk)]));
             }
         }
         Ok(())
     }
 
-    fn split<'a>(
+    fn split<'a, T>(
         &self,
         collective: Collective,
-        parts: &'a mut [Vec<&mut [f32]>],
-    ) -> Result<(Call, Chunks<'a>)> {
+        parts: &'a mut [Vec<&mut [T]>],
+    ) -> Result<(Call, Chunks<'a, T>)> {
         if parts.len() != self.world_size() {
             let problem = format!(
                 "{} parts were given for {} ranks: give one for each",
@@ -47,7 +56,7 @@ impl Group {
             return Err(Error::InvalidArgument(problem));
         }
         let call = collective.call(parts.iter().flatten().map(|buffer| buffer.len()).sum());
-        let capacity = self.values_per_round();
+        let capacity = self.transport.capacity() / size_of::<T>();
         let chunks = parts
             .iter_mut()
             .map(|part| part.iter_mut().flat_map(|buffer| buffer.chunks_mut(capacity)).collect());
@@ -55,17 +64,17 @@ impl Group {
     }
 }
 
-impl Chunks<'_> {
+impl<T> Chunks<'_, T> {
     /// At least one, so that empty calls are checked too.
     fn rounds(&self) -> usize {
         self.0.iter().map(Vec::len).fold(1, usize::max)
     }
 
-    fn get(&self, rank: usize, round: usize) -> &[f32] {
+    fn get(&self, rank: usize, round: usize) -> &[T] {
         self.0[rank].get(round).map_or(&[], |chunk| chunk)
     }
 
-    fn get_mut(&mut self, rank: usize, round: usize) -> &mut [f32] {
+    fn get_mut(&mut self, rank: usize, round: usize) -> &mut [T] {
         self.0[rank].get_mut(round).map_or(&mut [], |chunk| chunk)
     }
 }

@@ -32,9 +32,12 @@ impl Engine {
         sharded.publish_for_evaluation(own.clone()).map(|()| own)
     }
 
-    /// A hook's `module`, with its weights gathered if it reads them from shards.
+    /// A hook's `module` with values in place of any placeholders.
     pub(crate) fn whole_module(&self, module: Box<dyn AnyModule>) -> Box<dyn AnyModule> {
-        if self.sharded.is_some() && !module.intercepts().is_empty() { module.materialized() } else { module }
+        match &self.sharded {
+            Some(_) if !module.intercepts().is_empty() => module.materialized(),
+            _ => module,
+        }
     }
 
     /// Places or shards a hook's `module` as the model is.

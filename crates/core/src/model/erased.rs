@@ -15,7 +15,7 @@ use fulmen_autodiff::internal::{Erased, Intercept, intercepts};
 
 use super::borrow::borrowing;
 use super::flat::flatten;
-use super::intercepts::{Attach, Leaves, SourceOf, Unreadable, intercept_adapters};
+use super::intercepts::{Attach, Lazily, Leaves, SourceAt, SourceOf, intercept_adapters};
 use super::layout::Layout;
 use super::norms::{self, Calls, Counter, Counters, Norm};
 use super::place::{DeviceOf, ParamInfo, param_infos, place};
@@ -64,7 +64,7 @@ pub(crate) trait AnyModule: Any + Send {
     fn materialized(self: Box<Self>) -> Box<dyn AnyModule>;
     /// Each slot's id, and its leaf if it gets a gradient.
     fn leaves(&self) -> Vec<(ParamId, Option<Erased>)>;
-    fn unreadable(self: Box<Self>, wanted: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule>;
+    fn lazily(self: Box<Self>, source_at: SourceAt<'_>) -> Box<dyn AnyModule>;
     fn split(self: Box<Self>, splitter: &mut Splitter) -> Box<dyn AnyModule>;
     fn obstacle_to_sharding(&self) -> Option<String>;
     fn updated_variances(&self) -> BTreeSet<String>;
@@ -165,8 +165,8 @@ impl<M: Module + 'static> AnyModule for M {
         leaves.0
     }
 
-    fn unreadable(self: Box<Self>, wanted: &dyn Fn(usize) -> bool) -> Box<dyn AnyModule> {
-        Box::new((*self).map(&mut Unreadable { slot: 0, wanted }))
+    fn lazily(self: Box<Self>, source_at: SourceAt<'_>) -> Box<dyn AnyModule> {
+        Box::new((*self).map(&mut Lazily { slot: 0, source_at }))
     }
 
     fn split(self: Box<Self>, splitter: &mut Splitter) -> Box<dyn AnyModule> {

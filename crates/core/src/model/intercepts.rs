@@ -5,17 +5,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use burn::module::{LoraAdapter, Module, ModuleMapper, ModuleVisitor, Param, ParamId, Reparameterizer};
-use burn::tensor::{DType, Tensor};
-use fulmen_autodiff::internal::{Erased, Intercept, Source, erase};
+use burn::tensor::{DType, Device, Tensor};
+use fulmen_autodiff::internal::{Erased, Intercept, Source, erase, typed};
 
+use super::place::detach_to;
 use crate::weights::LORA_FACTORS;
 
 /// Takes a parameter's path, and its type if it has a value.
 pub(crate) type SourceOf<'a> = &'a dyn Fn(&str, Option<DType>) -> Option<Arc<dyn Source>>;
 
-pub(super) const UNREADABLE: &str = "under `fsdp`, `fit` has returned only this rank's shards of the model, which \
-    only `validate`, `test` and `predict` with the same ranks and precision can take; set gather_model = true, \
-    or load a checkpoint";
+/// Takes a slot.
+pub(crate) type SourceAt<'a> = &'a dyn Fn(usize) -> Option<Arc<dyn Source>>;
 
 pub(super) struct Attach<'a>(pub(super) SourceOf<'a>);
 
@@ -104,24 +104,20 @@ impl ModuleVisitor for Leaves {
     }
 }
 
-/// Makes every read of the `wanted` slots fail, also one by a visitor, which would otherwise save NaN.
-pub(super) struct Unreadable<'a> {
+/// Makes each slot that has a source read that at its first use, also one by a visitor, and keep the value.
+pub(super) struct Lazily<'a> {
     pub(super) slot: usize,
-    pub(super) wanted: &'a dyn Fn(usize) -> bool,
+    pub(super) source_at: SourceAt<'a>,
 }
 
-impl ModuleMapper for Unreadable<'_> {
+impl ModuleMapper for Lazily<'_> {
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         self.slot += 1;
-        if !(self.wanted)(self.slot - 1) {
-            return param;
-        }
-        Param::uninitialized(
-            param.id,
-            |_, _| panic!("{UNREADABLE}"),
-            param.lazy_device(),
-            false,
-            param.lazy_shape(),
-        )
+        let Some(source) = (self.source_at)(self.slot - 1) else { return param };
+        let read = move |device: &Device, wants_gradient| {
+            let value = detach_to(typed::<D>(source.read()), device);
+            if wants_gradient { value.require_grad() } else { value }
+        };
+        Param::uninitialized(param.id, read, param.lazy_device(), param.is_require_grad(), param.lazy_shape())
     }
 }

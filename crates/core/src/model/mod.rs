@@ -9,6 +9,7 @@ mod layout;
 mod norms;
 mod part;
 mod place;
+mod returned;
 mod shards;
 mod splitter;
 mod tensors;

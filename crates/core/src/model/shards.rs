@@ -1,20 +1,18 @@
 //! A model of which this rank holds a part. Its module then has placeholders, and the values lie beside it.
 
-use std::any::Any;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use burn::store::{bridge, burn_pack};
-use burn::tensor::{DType, Device, FloatDType, Tensor};
+use burn::tensor::{DType, Tensor};
 use fulmen_autodiff::internal::{Erased, Source, reshape};
 use serde::{Deserialize, Serialize};
 
 use super::flat::unflatten;
-use super::intercepts::UNREADABLE;
 use super::splitter::{Selection, Splitter};
 use super::{AnyModule, Model, Parameter, Part, Tensors};
-use crate::error::{Error, Result, raise, refuse};
+use crate::error::{Error, Result, raise};
 use crate::precision::widen;
 
 /// Which values of the weights to gather.
@@ -135,10 +133,14 @@ impl Model {
         self
     }
 
-    /// The module as a hook sees it.
+    /// The module as a hook sees it, which gathers a sharded weight at its first use and keeps it.
     pub(crate) fn view(&self) -> &dyn AnyModule {
+        let source_at = |slot: usize| {
+            let parameter = &self.layout.parameters[self.layout.slots[slot]];
+            self.source(parameter.path(), parameter.dtype)
+        };
         match self.shards {
-            Some(_) => self.view.get_or_init(|| self.shared().gathering().take()).as_ref(),
+            Some(_) => self.view.get_or_init(|| self.module().shared_copy().lazily(&source_at)).as_ref(),
             None => self.module(),
         }
     }
@@ -162,6 +164,9 @@ impl Model {
 
     /// Makes the model whole.
     pub(crate) fn unshard(&mut self) -> Result<()> {
+        if self.shards.is_none() {
+            return Ok(());
+        }
         let layout = self.layout.clone();
         let whole = (0..layout.parameters.len())
             .map(|index| self.is_sharded(index).then(|| self.gather(index)).transpose());
@@ -171,49 +176,6 @@ impl Model {
             unflatten(whole[index].clone().expect("it is wanted"), &layout.parameters[index].shape)
         });
         Ok(())
-    }
-
-    /// The module that a `fit` returns. If it is sharded it cannot be read, but a later run can take it.
-    pub(crate) fn into_result<M: 'static>(&self) -> M {
-        let mut copy = self.for_evaluation();
-        if let Some(mut shards) = self.shards.clone() {
-            shards.gatherer = None;
-            let layout = self.layout.clone();
-            let is_sharded = |slot: usize| layout.parameters[layout.slots[slot]].is_shardable();
-            let source =
-                Arc::new(Returned(Mutex::new(Self { shards: Some(shards), ..self.for_evaluation() })));
-            copy.module = Some(copy.take().unreadable(&is_sharded).intercepted(&|_, _| Some(source.clone())));
-        }
-        copy.into_module()
-    }
-
-    /// Undoes [`into_result`](Self::into_result), for a rank that is to hold `part` in `dtype` on `device`. A whole
-    /// module gives `None`.
-    pub(crate) fn from_result(
-        module: &dyn AnyModule,
-        part: Option<Part>,
-        dtype: FloatDType,
-        device: &Device,
-    ) -> Result<Option<Self>> {
-        let Some(source) = module.intercepts().into_iter().find_map(|(_, it)| it.source) else {
-            return Ok(None);
-        };
-        let Some(Returned(model)) = (source.as_ref() as &dyn Any).downcast_ref() else {
-            refuse!("this model gathers its weights from a run under `fsdp`; call `materialize` on it first");
-        };
-        let mut model = model.lock().unwrap_or_else(PoisonError::into_inner).for_evaluation();
-        let ids =
-            |module: &dyn AnyModule| Vec::from_iter(module.param_infos().into_iter().map(|info| info.id));
-        let has_other_type =
-            model.layout.parameters.iter().any(|it| it.is_shardable() && it.dtype != dtype.into());
-        if model.part() != part || has_other_type || ids(model.module()) != ids(module) {
-            refuse!("{UNREADABLE}");
-        }
-        for shard in model.shards.iter_mut().flat_map(|shards| &mut shards.values) {
-            *shard = shard.take().map(|shard| shard.to_device(device));
-        }
-        model.module = Some(model.take().moved_to(device).training_copy());
-        Ok(Some(model))
     }
 
     /// This rank's shards under burn-store's names, flattened.
@@ -256,19 +218,5 @@ impl Source for Gathered {
 impl fmt::Debug for Gathered {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the shards of `{}`", self.layout.parameters[self.index].path())
-    }
-}
-
-struct Returned(Mutex<Model>);
-
-impl Source for Returned {
-    fn read(&self) -> Erased {
-        panic!("{UNREADABLE}")
-    }
-}
-
-impl fmt::Debug for Returned {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the shards of a finished run")
     }
 }

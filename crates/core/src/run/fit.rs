@@ -98,7 +98,7 @@ impl<'t, T: Task> Fit<'t, T> {
         let saved = |name| ctx.checkpoint_path(name).filter(|path| path.exists());
         let task: Box<dyn Any> = hooks.task;
         Ok(Fitted {
-            model: ctx.engine.model.into_result(),
+            model: ctx.engine.model.to_result(),
             task: task.downcast::<Erased<T>>().expect("the task keeps its type").task,
             stop_reason,
             best_checkpoint: saved(BEST),

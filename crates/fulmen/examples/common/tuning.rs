@@ -113,7 +113,7 @@ impl Tuning {
         {
             return Ok(());
         }
-        let model = ctx.model::<M>().expect("it is the task's model");
+        let model = &ctx.sharded_model::<M>().expect("it is the task's model");
         if let Some(folder) = &self.args.export {
             self.exporter(folder).merged(model)?;
             tracing::info!("exported the model to {}", folder.display());

@@ -31,7 +31,7 @@ impl NextToken {
         if *length == 0 || !ctx.is_global_zero() || self.sampled_at.replace(step) == Some(step) {
             return Ok(());
         }
-        let model = ctx.evaluation_model::<AutoCausalLm>().expect("it is the task's model");
+        let model = ctx.sharded_model::<AutoCausalLm>().expect("it is the task's model");
         // A pipeline has its stages on several devices.
         let written = model.to_device(ctx.device()).generate(prompt, *length, end_tokens, ctx.device())?;
         let text = tokenizer.decode(&[prompt.clone(), written].concat())?;

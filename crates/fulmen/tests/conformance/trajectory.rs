@@ -75,6 +75,8 @@ topologies! {
     ddp2_on_three_nodes_matches_pytorch: "ddp2", 3 x 2;
     sharded_on_two_ranks_matches_pytorch: "sharded", 1 x 2;
     sharded_on_three_ranks_matches_pytorch: "sharded", 1 x 3;
+    fsdp_on_two_ranks_matches_pytorch: "fsdp", 1 x 2;
+    fsdp_on_three_ranks_matches_pytorch: "fsdp", 1 x 3;
     a_pipeline_on_one_device_matches_pytorch: "pipeline", 1 x 1;
     a_pipeline_on_each_of_three_nodes_matches_pytorch: "pipeline", 3 x 2;
 }

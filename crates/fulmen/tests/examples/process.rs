@@ -94,7 +94,12 @@ impl Scratch {
     }
 
     pub(crate) fn have_equal_weights(&self, one: &str, other: &str) -> bool {
-        fs::read(self.weights_file(one)).unwrap() == fs::read(self.weights_file(other)).unwrap()
+        let read = |run| {
+            let file = self.weights_file(run);
+            let shard = |rank| fs::read(file.with_file_name(format!("model-{rank}.safetensors"))).ok();
+            (fs::read(&file).unwrap(), Vec::from_iter((0..).map_while(shard)))
+        };
+        read(one) == read(other)
     }
 }
 

@@ -121,3 +121,36 @@ fn remote_buffers_let_a_model_fit_whose_optimizer_state_does_not() -> Result<()>
     assert_fails(fit(true, 7), &["on_chip_bytes = 7000000"]);
     Ok(())
 }
+
+#[test]
+fn automatic_micro_batches_fit_a_step_into_the_chip() -> Result<()> {
+    // Each item makes activations of 400 kB, several times over.
+    let loss = |weight: &Param<Tensor<1>>, batch: Batch, step: &mut Step| {
+        let items = Tensor::<1, Int>::from_data(
+            &Vec::from_iter(batch.iter().map(|&it| it as i32))[..],
+            step.device(),
+        );
+        (items.float().unsqueeze_dim::<2>(1) * 0.1 + weight.val().unsqueeze()).sin().square().mean()
+    };
+    let task = Script::new(
+        |device| Param::from_tensor(Tensor::<1>::ones([100_000], device)),
+        move |weight, batch, step| Ok((loss(weight, batch, step) * 1e4).into()),
+    );
+    let task = task.validated(move |weight, batch, step| {
+        let loss = loss(weight, batch, step);
+        step.log("val_loss", loss);
+        Ok(())
+    });
+    let fit = |builder: TrainerBuilder| {
+        builder.batch_size(16).max_epochs(1).build()?.fit(task.clone(), (numbers(48), numbers(16)))
+    };
+    let small = || simulated(|config| config.on_chip_bytes = 8_000_000);
+    assert!(matches!(assert_fails(fit(small()), &["on_chip_bytes = 8000000"]), Error::OutOfMemory { .. }));
+
+    let (fitted, said) = diagnostics(|| fit(small().auto_micro_batches(true)));
+    let (fitted, unlimited) = (fitted?, fit(quiet())?);
+    assert!(said.contains("ran out of memory at step 1; going on with micro-batches of 8"), "{said}");
+    noisy::assert_close(&values(&fitted.model), &values(&unlimited.model));
+    assert_near(fitted.metrics["val_loss"], unlimited.metrics["val_loss"]);
+    Ok(())
+}

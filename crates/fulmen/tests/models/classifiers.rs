@@ -100,6 +100,37 @@ fn a_resnet_has_one_forward_pass_a_step_in_a_mixed_precision() -> Result<()> {
 }
 
 #[test]
+fn a_resnet_with_synchronized_batch_norm_trains_on_three_ranks_as_on_one_device() {
+    let scratch = Scratch::new();
+    let config =
+        json!({ "model_type": "resnet", "depths": [1, 1], "hidden_sizes": [8, 16], "embedding_size": 4 });
+    write_in_shards::<ResNet>(&scratch, "base", &config, u64::MAX);
+    let row = |row: usize| {
+        (0..16).map(|pixel| format!("{},", (row * pixel + row) % 10)).collect::<String>()
+            + ["a\n", "b\n"][row % 2]
+    };
+    scratch.write("a.csv", String::from_iter((0..30).map(row)));
+    let losses = |run: &str, flags: &str| {
+        let common = "--train-all --global-batch-size 8 --max-epochs 2 --log-every-n-steps 1";
+        scratch.run(&format!("finetune --model base --data a.csv --run-dir {run} {common} {flags}"));
+        [logged(&scratch, run, "train_loss"), logged(&scratch, run, "val_loss")].concat()
+    };
+    let alone = losses("alone", "");
+    for (run, flags, is_equal) in [
+        ("ddp", "--strategy ddp --sync-batchnorm", true),
+        ("fsdp", "--strategy fsdp --sync-batchnorm --activation-checkpointing", true),
+        ("apart", "--strategy ddp", false),
+    ] {
+        let together = losses(run, &format!("--devices 3 {flags}"));
+        let is_close = together.iter().zip(&alone).all(|(a, b)| (a - b).abs() < 1e-4);
+        assert!(
+            is_close == is_equal && together.len() == alone.len(),
+            "{run}: {together:?}, and alone {alone:?}"
+        );
+    }
+}
+
+#[test]
 fn finetuning_takes_a_bare_file_of_resnet_18() -> Result<()> {
     let scratch = Scratch::new();
     let config = ModelConfig::parse(r#"{"architecture": "resnet18"}"#)?;

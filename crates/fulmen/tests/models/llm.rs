@@ -107,11 +107,18 @@ fn every_strategy_gives_the_losses_of_one_device() {
             ("ddp", "--strategy ddp --devices 2", 1e-4),
             ("sharded", "--strategy sharded --devices 2", 1e-4),
             ("pipeline", "--strategy pipeline --devices 3 --pipeline-recompute always", 1e-4),
+            ("fsdp", "--strategy fsdp --devices 3 --bucket-cap-mb 0.01", 1e-4),
+            ("fsdp-checkpointing", "--strategy fsdp --devices 2 --activation-checkpointing", 1e-4),
+            ("bf16-fsdp", "--precision bf16-mixed --strategy fsdp --devices 2 --gather-model false", 0.1),
             ("checkpointing", "--activation-checkpointing", 1e-4),
             ("bf16-alone", "--precision bf16-mixed", 0.1),
             ("bf16-sharded", "--precision bf16-mixed --strategy sharded --devices 2", 0.1),
             ("bf16", "--precision bf16-mixed --strategy pipeline --devices 2", 0.1),
         ] {
+            if flags.contains("fsdp") && variant.contains("quantize") {
+                scratch.refuses(&format!("{LLM} {variant} {flags}"), 1, &["is quantized", "choose `ddp`"]);
+                continue;
+            }
             let losses = run(name, flags);
             let is_close = losses.iter().zip(&alone).all(|(own, alone)| (own - alone).abs() < bound);
             assert!(is_close && losses.len() == 6, "{name} {variant}: {losses:?}, and alone {alone:?}");
@@ -122,8 +129,10 @@ fn every_strategy_gives_the_losses_of_one_device() {
 #[test]
 fn a_killed_run_resumes_bit_for_bit() {
     let in_bf16 = (gpt2(), "--precision bf16-mixed");
-    for (config, variant) in [(gpt2(), VARIANTS[0]), (llama(), VARIANTS[1]), (llama(), VARIANTS[2]), in_bf16]
-    {
+    let in_shards = (gpt2(), "--strategy fsdp --devices 2 --bucket-cap-mb 0.01 --activation-checkpointing");
+    let adapted_shards = (llama(), "--strategy fsdp --devices 3 --lora 2");
+    let plain = [(gpt2(), VARIANTS[0]), (llama(), VARIANTS[1]), (llama(), VARIANTS[2])];
+    for (config, variant) in plain.into_iter().chain([in_bf16, in_shards, adapted_shards]) {
         let scratch = with_language_model(&config);
         let line = format!("{LLM} {variant} --max-steps 60 --checkpoint-every-n-steps 3 --resume auto");
         scratch.run(&format!("{line} --run-dir unbroken"));

@@ -77,8 +77,8 @@ fn a_damaged_checkpoint_is_refused_and_auto_falls_back_with_a_warning() -> Resul
             &["manifest.json", "version 2"],
         ),
         (
-            |dir| replace(dir.join("manifest.json"), "\"version\": 1", "\"version\": 3"),
-            &["manifest.json", "version 3", "newer Fulmen"],
+            |dir| replace(dir.join("manifest.json"), "\"version\": 1", "\"version\": 4"),
+            &["manifest.json", "version 4", "newer Fulmen"],
         ),
         (
             |dir| replace(dir.join("manifest.json"), "state.json", "../../config.toml"),

@@ -147,6 +147,23 @@ fn sharded_over_an_interconnect_equals_sharded_through_the_host() -> Result<()> 
 }
 
 #[test]
+fn fsdp_and_buckets_over_an_interconnect_equal_those_through_the_host() -> Result<()> {
+    for strategy in ["fsdp", "ddp"] {
+        let linked = Linked::default();
+        let fit = |builder: TrainerBuilder| -> Result<_> {
+            let mut trainer = builder.bucket_cap_mb(1e-6).gradient_clip_val(0.1).build()?;
+            let model = trainer.fit(noisy::task(), noisy::data())?.model;
+            Ok((values(&model), trainer.validate(noisy::task(), &model, noisy::data())?["val_loss"]))
+        };
+        assert_eq!(fit(on(&linked, strategy, 2))?, fit(quiet().strategy(strategy).devices(2).max_epochs(1))?);
+        assert!(*linked.sums.lock().unwrap() > 2 * 4, "each step has several buckets");
+        // Validation gathers the weights too.
+        assert_eq!(linked.connections.lock().unwrap().len(), if strategy == "fsdp" { 2 } else { 1 });
+    }
+    Ok(())
+}
+
+#[test]
 fn a_gradient_that_only_a_later_device_has_counts_and_a_skipped_step_sums_nothing() -> Result<()> {
     let task = script(|pair, batch, _| {
         Ok(match batch[0] {

@@ -8,7 +8,9 @@ use burn::tensor::activation::log_softmax;
 use fulmen_kernels::ops::{self, CrossEntropy};
 use proptest::prelude::*;
 
-use crate::harness::{Comparison, assert_close, assert_panics, case, cases, device, floats, noise};
+use crate::harness::{
+    Comparison, assert_close, assert_panics, case, cases, device, floats, noise, portable_device,
+};
 use crate::linear::form;
 
 proptest! {
@@ -54,7 +56,7 @@ proptest! {
 
 /// The kernel, and the portable path in the same type.
 fn devices() -> [Device; 2] {
-    [device(), device().gradient_checkpointing()]
+    [device(), portable_device()]
 }
 
 fn leaf<const D: usize>(values: Tensor<D>, device: &Device) -> Tensor<D> {

@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use burn::prelude::*;
 use burn::tensor::{DType, Gradients};
+use fulmen_kernels::internal::DECLINES_CHECKPOINTED;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -21,6 +22,12 @@ pub(crate) fn cases(cases: u32) -> ProptestConfig {
 
 pub(crate) fn device() -> Device {
     Device::flex().autodiff()
+}
+
+/// From now on, this thread's operations on that device are composed of burn's.
+pub(crate) fn portable_device() -> Device {
+    DECLINES_CHECKPOINTED.set(true);
+    device().gradient_checkpointing()
 }
 
 /// burn has one generator in a process, so tests that draw from it take turns.
@@ -174,13 +181,15 @@ impl<I, const D: usize> Comparison<'_, I, D> {
             ("the kernel", device(), DType::F32, 1e-4),
             ("the kernel without autodiff", Device::flex(), DType::F32, 1e-4),
             ("checkpointing", device().gradient_checkpointing(), DType::F32, 1e-4),
+            ("portable", portable_device(), DType::F32, 1e-4),
             ("f64", device(), DType::F64, 1e-6),
             // Four units in the last place.
             ("bf16", device(), DType::BF16, 4.0 / 128.0),
-            ("bf16 with checkpointing", device().gradient_checkpointing(), DType::BF16, 4.0 / 128.0),
+            ("portable in bf16", portable_device(), DType::BF16, 4.0 / 128.0),
             ("f16", device(), DType::F16, 4.0 / 1024.0),
         ];
         for (path, device, dtype, tolerance) in paths {
+            DECLINES_CHECKPOINTED.set(path != "checkpointing");
             let plain = if device.is_autodiff() { self::device() } else { Device::flex() };
             let expected = self.run(self.reference, case, &plain, [dtype, DType::F64]);
             let run = || self.run(self.op, case, &device, [dtype; 2]);

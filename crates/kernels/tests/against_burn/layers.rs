@@ -17,7 +17,7 @@ use fulmen_kernels::{Sequences, Tuned, linear_cross_entropy, ops};
 use proptest::prelude::*;
 
 use crate::harness::{
-    assert_close, cases, channels_last, device, floats, generator, input, noise, on_threads,
+    assert_close, cases, channels_last, device, floats, generator, input, noise, on_threads, portable_device,
 };
 
 /// Gives every parameter values of its own, also those that burn starts at 0 or 1.
@@ -230,9 +230,8 @@ fn what_the_kernels_do_not_take_gets_burns_own_bits() {
     };
     let x = noise([9, 50], 0) * 3.0;
     assert!(floats(Gelu::new().tuned(x.clone())) != floats(Gelu::new().forward(x.clone())));
-    let recomputed = Tensor::from_data(x.to_data(), &device().gradient_checkpointing());
-    for x in [x.clone().cast(FloatDType::F16), x.clone().cast(FloatDType::F64), x.slice(s![..0]), recomputed]
-    {
+    let declined = Tensor::from_data(x.to_data(), &portable_device());
+    for x in [x.clone().cast(FloatDType::F16), x.clone().cast(FloatDType::F64), x.slice(s![..0]), declined] {
         same(Gelu::new().tuned(x.clone()), Gelu::new().forward(x));
     }
 }
@@ -271,7 +270,7 @@ fn batch_norm_keeps_burns_running_statistics_and_freezes_like_it() {
         found.extend(floats(forward(&layer.valid(), x(4).without_autodiff())));
         found
     };
-    for device in [device(), device().gradient_checkpointing()] {
+    for device in [device(), portable_device()] {
         assert_close(
             &steps(|it, x| it.tuned(x), &device),
             &steps(|it, x| it.forward(x), &device),
@@ -284,7 +283,7 @@ fn batch_norm_keeps_burns_running_statistics_and_freezes_like_it() {
 #[test]
 fn attention_keeps_burns_dropout_and_hidden_score_on_both_paths() {
     let _turn = generator();
-    for device in [device(), device().gradient_checkpointing()] {
+    for device in [device(), portable_device()] {
         let layer = MultiHeadAttentionConfig::new(6, 2).with_dropout(0.4).with_min_float(-2.0).init(&device);
         let x = Tensor::<3>::from_data(noise([2, 3, 6], 0).into_data(), &device);
         let padding = Tensor::<2, Bool>::from_data([[true, false, false], [true; 3]], &device);

@@ -9,7 +9,7 @@ use burn::tensor::DType;
 use burn::tensor::ops::ConvOptions;
 use fulmen_kernels::ops::{self, Attention, CrossEntropy, Weight};
 
-use crate::harness::{device, generator, noise, on_threads};
+use crate::harness::{device, generator, noise, on_threads, portable_device};
 use crate::linear::{adapted, quantize};
 
 /// In bytes, on one thread.
@@ -129,8 +129,7 @@ fn neither_an_adapter_nor_a_transposition_copies_the_weight() {
 
 #[test]
 fn a_quantized_weight_is_kept_quantized() {
-    for (device, dtype) in
-        [(device(), DType::F32), (device(), DType::BF16), (device().gradient_checkpointing(), DType::F32)]
+    for (device, dtype) in [(device(), DType::F32), (device(), DType::BF16), (portable_device(), DType::F32)]
     {
         let weight = quantize(Tensor::from_data(noise([512, 512], 0).into_data(), &device));
         let x = Tensor::<2>::ones([3, 512], (&device, dtype)).require_grad();

@@ -48,7 +48,8 @@ impl GradientSync for FullySharded {
     fn reduce(&mut self, sums: GradientSums, ctx: &SyncContext) -> Result<WeightedSum> {
         if let Some(&index) = sums.present.iter().find(|&&index| ctx.model.is_sharded(index)) {
             refuse!(
-                "the step reads `{}` through `base` or `*`, which under `fsdp` give only a placeholder; use `val`",
+                "the step reads `{}` through a visitor or `base`, which under `fsdp` see only a placeholder; \
+                 use `val` on the model's own field",
                 ctx.model.layout().parameters[index].path()
             );
         }

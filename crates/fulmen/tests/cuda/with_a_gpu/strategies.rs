@@ -40,5 +40,6 @@ strategies! {
     dp_matches_pytorch: "dp";
     ddp_matches_pytorch: "ddp";
     sharded_matches_pytorch: "sharded";
+    fsdp_matches_pytorch: "fsdp";
     pipeline_matches_pytorch: "pipeline";
 }

@@ -15,6 +15,7 @@ use rand_chacha::ChaCha8Rng;
 
 use super::seeds;
 use crate::checkpoints::files;
+use crate::support::process::{part, run_part};
 use crate::support::*;
 
 const CLIP: f64 = 0.75;
@@ -31,6 +32,8 @@ struct Program {
     batch_size: usize,
     accumulation: usize,
     devices: usize,
+    /// With some, the run is under `fsdp`, and a change of `devices` changes its blocks.
+    ranks: Option<usize>,
     clips: bool,
     epochs: u64,
     patience: Option<u64>,
@@ -91,8 +94,9 @@ fn slopes(items: impl ExactSizeIterator<Item = usize>) -> [f64; 3] {
 }
 
 impl Program {
-    fn draw(rng: &mut ChaCha8Rng) -> Self {
+    fn draw(rng: &mut ChaCha8Rng, ranks: Option<usize>) -> Self {
         Self {
+            ranks,
             lr: *[0.5, 1.0].choose(rng).unwrap(),
             momentum: *[0.25, 0.5].choose(rng).unwrap(),
             has_cosine: rng.random(),
@@ -133,12 +137,16 @@ impl Program {
     }
 
     fn builder(&self, dir: &Path) -> TrainerBuilder {
-        let builder =
-            silent().run_dir(dir).resume("auto").seed(self.seed).max_epochs(self.epochs).strategy("dp");
-        let mut builder = builder
-            .devices(self.devices)
-            .batch_size(self.batch_size)
-            .accumulate_grad_batches(self.accumulation);
+        let builder = silent().run_dir(dir).resume("auto").seed(self.seed).max_epochs(self.epochs);
+        let builder = builder.accumulate_grad_batches(self.accumulation);
+        let mut builder = match self.ranks {
+            None => builder.strategy("dp").devices(self.devices).batch_size(self.batch_size),
+            Some(ranks) => {
+                let builder =
+                    builder.strategy("fsdp").devices(ranks).bucket_cap_mb([1e-6, 1.0][self.devices - 1]);
+                builder.global_batch_size(self.batch_size * self.accumulation)
+            }
+        };
         if self.clips {
             builder = builder.gradient_clip_val(CLIP);
         }
@@ -158,8 +166,8 @@ impl Program {
         self.average_decay.map(WeightAveraging::ema).into_iter().fold(builder, TrainerBuilder::callback)
     }
 
-    /// The last step, and the weights that `fit` returns.
-    fn train(&self, dir: &Path, scores: [f64; 6], last_step: u64) -> Result<(u64, [f64; 3]), Error> {
+    /// The rank, the last step, and the weights that `fit` returns.
+    fn train(&self, dir: &Path, scores: [f64; 6], last_step: u64) -> Result<(usize, u64, [f64; 3]), Error> {
         let (own, freezes) = (self.clone(), self.freezes);
         let model = move |device: &Device| {
             let weight = || Param::from_data([0.0], device);
@@ -178,7 +186,7 @@ impl Program {
         while fit.context().unwrap().progress().global_step() < last_step && fit.step()? {}
         let fitted = fit.finish()?;
         let Triple { a, b, c } = fitted.model;
-        Ok((fitted.progress.global_step(), [a, b, c].map(|weight| weight.val().into_scalar())))
+        Ok((fitted.rank, fitted.progress.global_step(), [a, b, c].map(|weight| weight.val().into_scalar())))
     }
 }
 
@@ -264,25 +272,31 @@ impl Simulation {
     }
 }
 
-fn check(seed: u64) -> Result<()> {
+fn check(seed: u64, dir: &Path, ranks: Option<usize>) -> Result<()> {
     let rng = &mut ChaCha8Rng::seed_from_u64(seed);
-    let (first, (change, answer)) = (Program::draw(rng), CHANGES.choose(rng).unwrap());
+    let (first, (change, answer)) = (Program::draw(rng, ranks), CHANGES.choose(rng).unwrap());
     let mut second = first.clone();
     while second == first {
-        change(&mut second, &Program::draw(rng));
+        change(&mut second, &Program::draw(rng, ranks));
     }
     let (scores, cut) = ([(); 6].map(|()| f64::from(rng.random_range(1..=5))), rng.random_range(1..=14));
     let case =
         format!("{first:?}\nstopped by step {cut}, with the scores {scores:?}, and resumed as\n{second:?}");
 
-    let (dir, mut simulation) = (tempfile::tempdir()?, Simulation::default());
-    first.train(dir.path(), scores, cut)?;
+    let (rank, ..) = first.train(dir, scores, cut)?;
+    if rank > 0 {
+        // Rank 0 judges the outcome.
+        _ = second.train(dir, scores, u64::MAX);
+        return Ok(());
+    }
+    let mut simulation = Simulation::default();
     simulation.train(&first, scores, cut);
-    let before = files(dir.path());
-    let (outcome, said) = diagnostics(|| second.train(dir.path(), scores, u64::MAX));
+    let before = files(dir);
+    let (outcome, said) =
+        diagnostics(|| second.train(dir, scores, u64::MAX).map(|(_, step, weights)| (step, weights)));
     if let Answer::Refuses(name) = answer {
         let is_named = outcome.as_ref().is_err_and(|error| error.to_string().contains(name));
-        anyhow::ensure!(is_named && files(dir.path()) == before, "{case}\ngave {outcome:?}");
+        anyhow::ensure!(is_named && files(dir) == before, "{case}\ngave {outcome:?}");
         return Ok(());
     }
     if let Answer::Warns(name) = answer {
@@ -296,7 +310,23 @@ fn check(seed: u64) -> Result<()> {
 
 #[test]
 fn one_change_is_obeyed_or_refused_by_name() {
-    let has_failed = |&seed: &u64| check(seed).inspect_err(|error| println!("case {seed}: {error}")).is_err();
+    let has_failed = |&seed: &u64| {
+        check(seed, tempfile::tempdir().unwrap().path(), None)
+            .inspect_err(|error| println!("case {seed}: {error}"))
+            .is_err()
+    };
     let failed: Vec<_> = seeds(200).filter(has_failed).collect();
     assert!(failed.is_empty(), "the cases {failed:?} failed");
+}
+
+#[test]
+fn so_is_one_under_fsdp() -> Result<()> {
+    if let Some((seed, dir)) = part() {
+        let seed = seed.parse()?;
+        return check(seed, &dir, Some(2 + seed as usize % 2));
+    }
+    for seed in seeds(40) {
+        run_part(&seed.to_string(), tempfile::tempdir()?.path()).assert_success();
+    }
+    Ok(())
 }

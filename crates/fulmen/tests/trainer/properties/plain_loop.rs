@@ -35,6 +35,8 @@ pub(super) struct Case {
     /// The part that is frozen in the first epoch.
     pub(super) late_part: Option<&'static str>,
     recomputes: bool,
+    /// Each layer has a bucket of its own, where there are buckets.
+    has_small_buckets: bool,
     resumes_at: Option<u64>,
 }
 
@@ -43,13 +45,14 @@ impl Case {
         use Precision::{Mixed16, MixedBf16, True16, True32, TrueBf16};
         let rng = &mut ChaCha8Rng::seed_from_u64(seed);
         let recipe = Recipe::draw(rng);
-        let strategy = *["single", "dp", "pipeline", "ddp", "ddp2", "sharded"].choose(rng).unwrap();
+        let strategy =
+            *["single", "dp", "pipeline", "ddp", "ddp2", "sharded", "fsdp", "fsdp"].choose(rng).unwrap();
         let late_parts = [None, Some("norm"), (!recipe.is_frozen).then_some("input")];
         Self {
             recipe,
             precision: *[True32, True32, Mixed16, MixedBf16, True16, TrueBf16].choose(rng).unwrap(),
             strategy,
-            processes: if ["ddp", "ddp2", "sharded"].contains(&strategy) {
+            processes: if ["ddp", "ddp2", "sharded", "fsdp"].contains(&strategy) {
                 rng.random_range(2..=3)
             } else {
                 1
@@ -61,6 +64,7 @@ impl Case {
             average_decay: rng.random_bool(0.3).then_some(0.5),
             late_part: *late_parts.choose(rng).unwrap(),
             recomputes: rng.random_bool(0.3),
+            has_small_buckets: rng.random(),
             resumes_at: rng.random_bool(0.4).then(|| rng.random_range(1..=3)),
         }
     }
@@ -75,6 +79,9 @@ impl Case {
             "ddp2" => builder.num_nodes(self.processes).devices(self.slices),
             _ => builder.devices(self.processes * self.slices).activation_checkpointing(self.recomputes),
         };
+        if self.has_small_buckets && self.processes > 1 {
+            builder = builder.bucket_cap_mb(1e-6);
+        }
         builder = self.clip.into_iter().fold(builder, TrainerBuilder::gradient_clip_val);
         builder =
             self.average_decay.map(WeightAveraging::ema).into_iter().fold(builder, TrainerBuilder::callback);
@@ -131,7 +138,7 @@ fn any_combination_trains_as_a_plain_loop_does() -> Result<()> {
         return Case::new(seed.parse()?).check(&dir);
     }
     let mut failed = Vec::new();
-    for seed in seeds(60) {
+    for seed in seeds(72) {
         let outcome = run_part(&seed.to_string(), tempfile::tempdir()?.path());
         if !outcome.status.success() {
             println!("case {seed}: {:?}\n{}", Case::new(seed), outcome.stderr);

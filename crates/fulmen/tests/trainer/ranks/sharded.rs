@@ -1,7 +1,6 @@
 //! Each rank keeps its share of the optimizer, and the result is that of `ddp`.
 
 use std::fs;
-use std::path::Path;
 
 use burn::nn::{Linear, LinearConfig};
 use burn::optim::MuonConfig;
@@ -13,7 +12,7 @@ use fulmen::options::Precision;
 use fulmen::prelude::*;
 
 use super::arithmetic::fit;
-use super::two_ranks;
+use super::{in_shared_folder, two_ranks};
 use crate::resume::{assert_resumes_exactly, continuing};
 use crate::support::noisy::{self, last_weights, values};
 use crate::support::process::{part, run_part, signal_self};
@@ -21,15 +20,6 @@ use crate::support::*;
 
 fn sharded(builder: TrainerBuilder) -> TrainerBuilder {
     builder.strategy("sharded").devices(2).global_batch_size(6)
-}
-
-/// Runs `body` in a job of its own, whose ranks all get the same folder.
-fn in_shared_folder(body: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let Some((_, dir)) = part() else {
-        run_part("job", tempfile::tempdir()?.path()).assert_success();
-        return Ok(());
-    };
-    body(&dir)
 }
 
 #[test]

@@ -77,8 +77,14 @@ fn a_run_saved_on_two_ranks_finishes_alike_on_any_topology() -> Result<()> {
     for source in ["dataset", "stream"] {
         let (weights, steps, loss) = run(format!("{source} single 1 1 8 -"));
         for (saved_on, others) in [
-            ("ddp 1 2", &["single 1 1", "ddp 1 3", "dp 1 2", "ddp_spawn 1 2", "ddp2 2 2", "sharded 1 2"][..]),
-            ("sharded 1 2", &["single 1 1", "sharded 1 3", "ddp 1 2", "pipeline 1 2"]),
+            (
+                "ddp 1 2",
+                &["single 1 1", "ddp 1 3", "dp 1 2", "ddp_spawn 1 2", "ddp2 2 2", "sharded 1 2", "fsdp 1 2"]
+                    [..],
+            ),
+            ("sharded 1 2", &["single 1 1", "sharded 1 3", "ddp 1 2", "pipeline 1 2", "fsdp 1 3"]),
+            ("fsdp 1 2", &["single 1 1", "fsdp 1 3", "ddp 1 2", "sharded 1 3", "pipeline 1 2"]),
+            ("fsdp 1 3", &["fsdp 1 2", "dp 1 2"]),
             ("pipeline 1 2", &["single 1 1", "pipeline 2 2"]),
         ] {
             let first_part = format!("{source} {saved_on} 6 -");

@@ -20,7 +20,7 @@ use crate::support::file_system::LIMITS;
 use crate::support::{each_step, noisy, numbers, silent};
 
 const STEPS: u64 = 30;
-const STRATEGIES: [&str; 7] = ["single", "dp", "ddp", "ddp_spawn", "ddp2", "sharded", "pipeline"];
+const STRATEGIES: [&str; 8] = ["single", "dp", "ddp", "ddp_spawn", "ddp2", "sharded", "fsdp", "pipeline"];
 const PRECISIONS: [&str; 5] = ["32-true", "16-true", "bf16-true", "16-mixed", "bf16-mixed"];
 
 type Extra = (&'static str, fn(TrainerBuilder) -> TrainerBuilder);
@@ -33,6 +33,7 @@ const EXTRAS: &[Extra] = &[
     ("small checkpoints", |builder| builder.checkpoint_frozen_weights(false)),
     ("rates", |builder| builder.callback(LearningRateMonitor::new())),
     ("clipping", |builder| builder.gradient_clip_val(0.5)),
+    ("small buckets", |builder| builder.bucket_cap_mb(1e-6)),
     ("json lines", |builder| builder.logger(JsonLinesLogger::new())),
     ("tensorboard", |builder| builder.logger(TensorBoardLogger::new())),
 ];
@@ -76,7 +77,10 @@ pub(super) enum Kind {
 impl Case {
     pub(super) fn new(seed: u64) -> Self {
         let rng = &mut ChaCha8Rng::seed_from_u64(seed);
-        let strategy = *STRATEGIES.choose(rng).unwrap();
+        let only = std::env::var("FULMEN_SOAK_STRATEGY").ok();
+        let strategies =
+            Vec::from_iter(STRATEGIES.into_iter().filter(|name| only.iter().all(|only| only == name)));
+        let strategy = *strategies.choose(rng).expect("FULMEN_SOAK_STRATEGY names a strategy");
         Self {
             seed,
             recipe: rng.random_bool(0.6).then(|| Recipe::draw(rng)),

@@ -17,6 +17,7 @@ use fulmen::checkpoint::Checkpoint;
 use fulmen::prelude::*;
 
 use crate::support::file_system::{build_library, wrapper};
+use crate::support::noisy::saved_weights;
 use crate::support::number_in;
 use crate::support::process::{part, run_part_under};
 
@@ -91,9 +92,13 @@ fn watch(case: &Case, seed: &str, folder: &Path) -> Result<()> {
     let kept =
         |run: &Path| checkpoints(run).into_keys().filter(|name| name != "previous").collect::<Vec<_>>();
     assert_eq!(kept(&broken), kept(&unbroken));
-    let weights = kept(&unbroken).into_iter().map(|name| format!("checkpoints/{name}/model.safetensors"));
-    for file in weights.chain(["metrics.csv", "metrics.jsonl"].map(String::from)) {
-        let [ours, theirs] = [&broken, &unbroken].map(|run| fs::read(run.join(&file)).ok());
+    for name in kept(&unbroken) {
+        let [ours, theirs] =
+            [&broken, &unbroken].map(|run| saved_weights(&run.join("checkpoints").join(&name)));
+        assert!(ours == theirs, "the weights in `{name}` differ from the unbroken run's");
+    }
+    for file in ["metrics.csv", "metrics.jsonl"] {
+        let [ours, theirs] = [&broken, &unbroken].map(|run| fs::read(run.join(file)).ok());
         assert!(ours == theirs, "{file} differs from the unbroken run's");
     }
     Ok(())

@@ -5,6 +5,7 @@ pub(crate) mod drawn;
 pub(crate) mod file_system;
 pub(crate) mod noisy;
 pub(crate) mod process;
+pub(crate) mod tower;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

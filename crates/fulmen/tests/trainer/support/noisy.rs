@@ -108,7 +108,14 @@ pub(crate) fn values(model: &impl Module) -> Vec<f32> {
 }
 
 pub(crate) fn last_weights(run_dir: &Path) -> Vec<u8> {
-    std::fs::read(run_dir.join("checkpoints/last/model.safetensors")).unwrap()
+    saved_weights(&run_dir.join("checkpoints/last"))
+}
+
+/// The bytes of a checkpoint's file of weights, and of its shards.
+pub(crate) fn saved_weights(checkpoint: &Path) -> Vec<u8> {
+    let shards =
+        (0..).map_while(|rank| std::fs::read(checkpoint.join(format!("model-{rank}.safetensors"))).ok());
+    std::fs::read(checkpoint.join("model.safetensors")).unwrap().into_iter().chain(shards.flatten()).collect()
 }
 
 #[track_caller]
