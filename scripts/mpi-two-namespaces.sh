@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Runs a program under mpirun on two "hosts": network namespaces with their own hostnames, joined by veth.
 #
-#   scripts/mpi-two-namespaces.sh [--cut-after SECONDS] PROGRAM [ARGUMENT...]
+#   scripts/mpi-two-namespaces.sh [--mbit RATE] [--cut-after SECONDS] PROGRAM [ARGUMENT...]
 #
+# --mbit slows the link to so many megabits a second, each way.
 # --cut-after takes the link down that long after both ranks have started, until both have ended.
 # Needs root and Debian's openmpi-bin and iproute2. The exit status is mpirun's.
 set -euo pipefail
@@ -24,13 +25,19 @@ if (($$ != 1)) || [[ -z ${MPI_TWO_NAMESPACES_DIR:-} ]]; then
   exit
 fi
 
+mbit=
+if [[ ${1:-} == --mbit ]]; then
+  [[ ${2:-} =~ ^[1-9][0-9]*$ ]] || fail "--mbit takes a whole number above 0, not '${2:-}'"
+  mbit=$2
+  shift 2
+fi
 cut_after=
 if [[ ${1:-} == --cut-after ]]; then
   [[ ${2:-} =~ ^[0-9]+(\.[0-9]+)?$ ]] || fail "--cut-after takes a number of seconds, not '${2:-}'"
   cut_after=$2
   shift 2
 fi
-(($# > 0)) || fail "usage: ${0##*/} [--cut-after SECONDS] PROGRAM [ARGUMENT...]"
+(($# > 0)) || fail "usage: ${0##*/} [--mbit RATE] [--cut-after SECONDS] PROGRAM [ARGUMENT...]"
 
 dir=$MPI_TWO_NAMESPACES_DIR
 subnet=10.77.0
@@ -42,6 +49,12 @@ hostname node0
 ip link add wire type veth peer name wire netns "$dir/net"
 ip -batch - <<<"link set lo up"$'\n'"address add $subnet.1/24 dev wire"$'\n'"link set wire up"
 on_node1 ip -batch - <<<"link set lo up"$'\n'"address add $subnet.2/24 dev wire"$'\n'"link set wire up"
+
+if [[ -n $mbit ]]; then
+  limit=(tc qdisc add dev wire root tbf rate "${mbit}mbit" burst 256kb latency 100ms)
+  "${limit[@]}"
+  on_node1 "${limit[@]}"
+fi
 
 # Stands in for ssh, which mpirun calls with a host and a command line.
 cat >"$dir/enter" <<ENTER

@@ -38,8 +38,11 @@ pub fn own_strategy(
         ("tpu" | "xla", "ddp", _) | ("tpu" | "xla", "auto", 2..) => {
             return Ok(Some(Arc::new(fulmen_tpu::PerCore)));
         }
-        ("tpu", "ddp_spawn" | "sharded" | "fsdp", 2..) => {
+        ("tpu", "ddp_spawn" | "sharded", 2..) => {
             "needs a process for each core, and one process owns a TPU; choose `ddp`"
+        }
+        ("tpu" | "xla" | "ipu" | "ipu-sim", "fsdp", 2..) => {
+            "gathers weights within a step, which this device runs as one program; leave the strategy `auto`"
         }
         (_, "ipu", _) => "needs accelerator = `ipu-sim`; choose that, or `dp`",
         _ => return Ok(None),

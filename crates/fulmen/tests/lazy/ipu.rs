@@ -24,6 +24,10 @@ fn two_ipus_get_the_ipu_strategy_and_count_as_dp_does() -> Result<()> {
     assert_eq!(trainer.options().strategy, "ipu");
     assert_eq!(trainer.estimated_stepping_batches(numbers(64))?, Bound::Finite(64));
     assert_refused(simulated(|config| config.auto_select = Some(2)).devices(3).build(), &["1 to 2"]);
+    assert_refused(
+        simulated(|_| ()).strategy("fsdp").devices(2).build(),
+        &["`fsdp` gathers weights within a step"],
+    );
     assert_refused(quiet().accelerator("cpu").strategy("ipu").build(), &["needs accelerator = `ipu-sim`"]);
     Ok(())
 }

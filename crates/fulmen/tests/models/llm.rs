@@ -116,7 +116,7 @@ fn every_strategy_gives_the_losses_of_one_device() {
             ("bf16", "--precision bf16-mixed --strategy pipeline --devices 2", 0.1),
         ] {
             if flags.contains("fsdp") && variant.contains("quantize") {
-                scratch.refuses(&format!("{LLM} {variant} {flags}"), 1, &["is quantized", "choose `ddp`"]);
+                scratch.refuses(&format!("{LLM} {variant} {flags}"), 2, &["is quantized", "choose `ddp`"]);
                 continue;
             }
             let losses = run(name, flags);

@@ -26,7 +26,8 @@ fn the_option_changes_no_mask_statistic_or_weight() -> Result<()> {
                 &builder.activation_checkpointing(recomputes).build()?.fit(design.task(), numbers(15))?.model,
             ))
         };
-        assert!(run(true)? == run(false)?, "case {bits}");
+        // A tensor's gradients may be added in another order.
+        assert_close(&run(true)?, &run(false)?);
     }
     Ok(())
 }

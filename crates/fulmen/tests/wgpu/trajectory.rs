@@ -37,6 +37,11 @@ fn sharded_matches_pytorch() -> Result<()> {
 }
 
 #[test]
+fn fsdp_matches_pytorch() -> Result<()> {
+    replay_on("fsdp", 1, 2)
+}
+
+#[test]
 fn ddp2_matches_pytorch() -> Result<()> {
     replay_on("ddp2", 2, 2)
 }

@@ -11,6 +11,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use fulmen_core::{Interconnect, Peers};
 
 use super::api::{Api, Handle};
+use super::buckets::bucket_sizes;
 use super::buffer::Buffer;
 use super::communicators::{Collective, Communicators, GpuStream};
 use super::preflight;
@@ -74,19 +75,32 @@ struct Nccl {
     processes: usize,
 }
 
+fn outline(list: &[Tensor<1>]) -> Vec<(usize, DType)> {
+    list.iter().map(|one| (one.dims()[0], one.dtype())).collect()
+}
+
 impl Nccl {
-    /// Each list travels as one flat f32 buffer, since a collective costs much more to start than a copy.
     fn run(&self, collective: Collective, lists: &mut [Vec<Tensor<1>>]) -> Result<()> {
         let (given, wanted) = (lists.len(), self.devices.len());
         ensure!(given == wanted, "{given} lists were given for this process's {wanted} GPUs; give one each");
-        let outline =
-            |list: &[Tensor<1>]| Vec::from_iter(list.iter().map(|one| (one.dims()[0], one.dtype())));
         let parts = outline(&lists[0]);
         for (list, device) in lists.iter().zip(&self.devices) {
             ensure!(outline(list) == parts, "the GPUs' tensors differ in length or type; make them alike");
             let is_there = |tensor: &Tensor<1>| tensor.clone().without_autodiff().device() == *device;
             ensure!(list.iter().all(is_there), "a tensor for {device:?} is on another device; move it there");
         }
+        let mut waiting: Vec<_> = lists.iter_mut().map(|list| std::mem::take(list).into_iter()).collect();
+        for tensors in bucket_sizes(parts.iter().map(|(length, _)| *length)) {
+            let mut bucket: Vec<_> = waiting.iter_mut().map(|rest| rest.take(tensors).collect()).collect();
+            self.run_bucket(collective, &mut bucket)?;
+            lists.iter_mut().zip(bucket).for_each(|(list, done)| list.extend(done));
+        }
+        Ok(())
+    }
+
+    /// Each list travels as one flat f32 buffer, since a collective costs much more to start than a copy.
+    fn run_bucket(&self, collective: Collective, lists: &mut [Vec<Tensor<1>>]) -> Result<()> {
+        let parts = outline(&lists[0]);
         let count = parts.iter().map(|(length, _)| length).sum();
         if count == 0 {
             return Ok(());

@@ -2,6 +2,7 @@
 //! tested on any machine.
 
 mod api;
+mod buckets;
 #[cfg(feature = "backend")]
 mod buffer;
 mod communicators;

@@ -158,10 +158,6 @@ fn a_checkpoint_of_format_version_3_resumes() -> Result<()> {
         let fitted = builder.build()?.fit(task.optimized(|| Optimization::adam(0.1)), numbers(12))?;
         Ok((values(&fitted.model), fitted.task.seen().len()))
     };
-    if let Ok(dir) = std::env::var("WRITE_V3") {
-        run(silent().strategy("fsdp").devices(2).max_steps(3).run_dir(dir))?;
-        return Ok(());
-    }
     let (resumed, steps) = run(quiet().max_steps(6).resume(fixture("checkpoint-v3")))?;
     assert_eq!(steps, 3);
     assert_close(&resumed, &run(quiet().max_steps(6))?.0);
