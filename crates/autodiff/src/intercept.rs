@@ -51,6 +51,7 @@ fn hooked(scope: &mut Scope, stored: Erased) -> Erased {
         if scope::is_in_step() {
             // burn has used this node up, and the step looks for the gradient at the leaf.
             scope::with(|scope| scope.hooks.remove(&id));
+            scope::note_conflict();
             delivery(None);
             return Some(gradient());
         }
@@ -166,6 +167,7 @@ impl Module for Intercept {
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        scope::note_conflict();
         Self { adapter: Module::map(self.adapter, mapper), ..self }
     }
 

@@ -30,11 +30,16 @@ pub fn recompute<M: Module + 'static, I: Activations, O: Activations>(
 ) -> O {
     let (host, is_nested) = scope::with(|it| (it.host.clone(), it.recording.is_some()));
     let mut detach = Detach::default();
-    let untracked_block = block.clone().map(&mut detach);
+    let untracked_block = scope::mapping(|| block.clone().map(&mut detach));
     let untracked_input = input.clone().map_tensors(&mut |tensor| detach.tensor(tensor));
-    let Detach { tracked, states, flags } = detach;
+    let Detach { tracked, states, flags, device } = detach;
     let Some(first) = tracked.first().filter(|first| !is_nested && graph_of(first).is_some()).cloned() else {
-        host.inspect(|host| drop(host.reseed()));
+        // An outer block's second run may take the other branch, and must draw the same.
+        let is_in_block = is_nested || scope::with(|it| it.replaying.is_some());
+        match (host, device.filter(|_| is_in_block)) {
+            (Some(host), _) => drop(host.reseed()),
+            (None, device) => drop(device.map(reseed_alone)),
+        }
         return forward(block, input);
     };
 
@@ -54,7 +59,7 @@ pub fn recompute<M: Module + 'static, I: Activations, O: Activations>(
     let second_run = SecondRun { host, replay, exchanges, attach, deliveries, gradients: gradients.clone() };
     let node = Node::new(chain.unwrap_or_else(|| anchor(&first)), move |_| {
         second_run.run(|attach| {
-            let copy = copy.map(attach);
+            let copy = scope::mapping(|| copy.map(attach));
             list(&forward(&copy, kept.map_tensors(&mut |tensor| attach.tensor(tensor))))
         });
         None
@@ -137,9 +142,7 @@ fn link_inputs(
         )
     });
     // The activations come last, and must go first, so that all links are deeper than they are.
-    for (index, tensor) in
-        tracked.into_iter().enumerate().rev().filter(|(index, _)| deliveries[*index].is_none())
-    {
+    for (index, tensor) in tracked.into_iter().enumerate().rev() {
         // burn's steps need a gradient. A leaf has no step, and a parameter without a gradient is not updated.
         let (zeros, gradients) =
             ((!tensor.is_require_grad()).then(|| later_zeros(&tensor)), gradients.clone());
@@ -197,8 +200,11 @@ impl SecondRun {
         for (index, (leaf, delivery)) in attach.leaves.into_iter().zip(deliveries).enumerate() {
             let gradient = found.as_mut().and_then(|found| leaf.grad_remove(found));
             match delivery {
-                Some(deliver) => deliver(gradient.filter(|_| !scope::is_in_step())),
-                None => gradients.lock().of_inputs[index] = gradient,
+                Some(deliver) if !scope::is_in_step() => deliver(gradient),
+                unused => {
+                    unused.into_iter().for_each(|deliver| deliver(None));
+                    gradients.lock().of_inputs[index] = gradient;
+                }
             }
         }
     }
@@ -213,10 +219,12 @@ struct Detach {
     tracked: Vec<Erased>,
     states: Vec<AutodiffState>,
     flags: Vec<bool>,
+    device: Option<Device>,
 }
 
 impl Detach {
     fn tensor(&mut self, tensor: Erased) -> Erased {
+        self.device.get_or_insert_with(|| tensor.device());
         let (strategy, is_tracked) =
             *self.states.push_mut((tensor.gradient_checkpointing_strategy(), is_tracked(&tensor)));
         if is_tracked { leaf(self.tracked.push_mut(tensor).clone(), strategy, false) } else { tensor }

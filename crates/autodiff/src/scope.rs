@@ -30,6 +30,10 @@ pub trait Host: Send + Sync {
 
     /// Announces a part of the gradient of the watched leaf with this index.
     fn expect_gradient(&self, leaf: usize) -> Delivery;
+
+    /// The step does something whose result an intercept may change. burn keeps the intercept in place of any
+    /// reparameterization that a mapper gives, and `val` is no leaf, so it has no gradient of its own.
+    fn note_conflict(&self);
 }
 
 /// Runs work with the generator as it was after a [`Host::reseed`].
@@ -52,6 +56,8 @@ pub(crate) struct Scope {
     pub(crate) recording: Option<Vec<Exchange>>,
     /// In the second run, those still to come.
     pub(crate) replaying: Option<vec::IntoIter<Exchange>>,
+    /// While one of this crate's own mappers runs.
+    pub(crate) is_mapping: bool,
     pub(crate) tape: Tape,
 }
 
@@ -66,6 +72,18 @@ pub(crate) fn with<T>(work: impl FnOnce(&mut Scope) -> T) -> T {
 /// Whether a backward pass that runs now is the step's own, whose gradients are not for the update.
 pub(crate) fn is_in_step() -> bool {
     with(|scope| scope.host.is_some())
+}
+
+pub(crate) fn note_conflict() {
+    with(|scope| scope.host.iter().filter(|_| !scope.is_mapping).for_each(|host| host.note_conflict()));
+}
+
+/// Runs a mapper that gives no reparameterization.
+pub(crate) fn mapping<T>(map: impl FnOnce() -> T) -> T {
+    with(|scope| scope.is_mapping = true);
+    let mapped = map();
+    with(|scope| scope.is_mapping = false);
+    mapped
 }
 
 impl Scope {

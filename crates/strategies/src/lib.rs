@@ -13,6 +13,7 @@
 mod buckets;
 mod fsdp;
 mod launch;
+mod link;
 mod membership;
 mod parallel;
 mod requeue;

@@ -1,25 +1,24 @@
 //! The strategies. They differ only in how devices are grouped into processes, and in what each holds.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Result, ensure};
 use burn::tensor::Tensor;
-use fulmen_collectives::Group;
 use fulmen_collectives::internal::work_alone;
 use fulmen_core::internal::{Sharding, refuse, suggest, with_interconnect};
 use fulmen_core::options::Options;
 use fulmen_core::{Division, Error, Place, Strategy, Topology, Work};
 
-use crate::buckets::{self, Buckets};
+use crate::buckets;
 use crate::fsdp::Fsdp;
+use crate::link::Link;
 use crate::membership::{Membership, classify};
 
 /// Training on several devices.
 pub struct Parallel {
     kind: Kind,
-    /// Present during a run of more than one process.
-    link: Mutex<Option<Link>>,
+    link: Link,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -31,11 +30,6 @@ enum Kind {
     Sharded,
     Fsdp,
     Pipeline,
-}
-
-struct Link {
-    membership: Membership,
-    buckets: Buckets,
 }
 
 impl Parallel {
@@ -61,23 +55,7 @@ impl Parallel {
             let known = serial.iter().chain(Self::NAMES);
             refuse!("this build has no strategy `{name}`; {}", suggest(name, known.copied()));
         };
-        Ok(Self { kind: Self::KINDS[index], link: Mutex::new(None) })
-    }
-
-    fn link(&self) -> MutexGuard<'_, Option<Link>> {
-        self.link.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Runs a collective, or gives `alone` in a job of one process.
-    fn collective<T>(
-        &self,
-        alone: impl FnOnce() -> T,
-        call: impl FnOnce(&mut Group, &mut Buckets) -> Result<T>,
-    ) -> Result<T> {
-        match self.link().as_mut() {
-            Some(Link { membership, buckets }) => membership.with_group(|group| call(group, buckets)),
-            None => Ok(alone()),
-        }
+        Ok(Self { kind: Self::KINDS[index], link: Link::default() })
     }
 }
 
@@ -114,7 +92,7 @@ impl Strategy for Parallel {
             return Ok(Place::default());
         }
         let (membership, place) = Membership::join(topology, options.resolved_collective_timeout())?;
-        *self.link() = Some(Link { membership, buckets: Buckets::default() });
+        self.link.connect(membership);
         Ok(place)
     }
 
@@ -129,30 +107,31 @@ impl Strategy for Parallel {
     }
 
     fn all_reduce(&self, tensors: &mut Vec<Tensor<1>>) -> Result<()> {
-        with_interconnect(|devices| devices.all_reduce(tensors))
-            .unwrap_or_else(|| self.collective(|| (), |group, buckets| buckets.all_reduce(group, tensors)))
+        with_interconnect(|devices| devices.all_reduce(tensors)).unwrap_or_else(|| {
+            self.link.collective(|| (), |group, buckets| buckets.all_reduce(group, tensors))
+        })
     }
 
     fn reduce_scatter(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
         with_interconnect(|devices| devices.reduce_scatter(parts))
-            .unwrap_or_else(|| self.collective(|| (), |group, _| buckets::reduce_scatter(group, parts)))
+            .unwrap_or_else(|| self.link.collective(|| (), |group, _| buckets::reduce_scatter(group, parts)))
     }
 
     fn all_gather_parts(&self, parts: &mut [Vec<Tensor<1>>]) -> Result<()> {
         with_interconnect(|devices| devices.all_gather_parts(parts))
-            .unwrap_or_else(|| self.collective(|| (), |group, _| buckets::all_gather(group, parts)))
+            .unwrap_or_else(|| self.link.collective(|| (), |group, _| buckets::all_gather(group, parts)))
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        self.collective(|| vec![bytes.to_vec()], |group, _| Ok(group.all_gather_bytes(bytes)?))
+        self.link.collective(|| vec![bytes.to_vec()], |group, _| Ok(group.all_gather_bytes(bytes)?))
     }
 
     fn broadcast(&self, bytes: &mut Vec<u8>) -> Result<()> {
-        self.collective(|| (), |group, _| Ok(group.broadcast(0, bytes)?))
+        self.link.collective(|| (), |group, _| Ok(group.broadcast(0, bytes)?))
     }
 
     fn sharding(&self) -> Option<Arc<dyn Sharding>> {
-        (self.kind == Kind::Fsdp).then(|| Arc::new(Fsdp) as _)
+        (self.kind == Kind::Fsdp).then(|| Arc::new(Fsdp(self.link.clone())) as _)
     }
 
     fn takes_buckets(&self) -> bool {
@@ -160,14 +139,14 @@ impl Strategy for Parallel {
     }
 
     fn abort(&self, cause: &str) {
-        if let Some(link) = self.link().as_ref() {
-            link.membership.abort(cause);
-        }
+        self.link.abort(cause);
     }
 
     fn disconnect(&self) -> Result<()> {
-        let link = self.link().take();
-        link.into_iter().for_each(|link| link.membership.leave(self.kind == Kind::DdpSpawn));
+        self.link
+            .disconnect()
+            .into_iter()
+            .for_each(|membership| membership.leave(self.kind == Kind::DdpSpawn));
         Ok(())
     }
 }

@@ -83,6 +83,8 @@ pub(crate) struct RunState {
     /// How often `auto_micro_batches` has halved the micro-batches, if at all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) halvings: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_given_up_overlap: bool,
 }
 
 /// The settings that affect a run's result but that a resume may change, as text.

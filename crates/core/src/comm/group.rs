@@ -57,6 +57,11 @@ impl Group {
         self.size
     }
 
+    /// Whether tensors go straight to the strategy's own transport, through no wrapper and no interconnect.
+    pub fn is_direct(&self) -> bool {
+        self.interconnect.is_none() && !self.backend.is_wrapper()
+    }
+
     pub(crate) fn has_interconnect(&self) -> bool {
         self.interconnect.is_some()
     }

@@ -69,6 +69,9 @@ pub(crate) struct Accumulator {
     /// Counting the one that is running.
     pub(super) rounds_left: usize,
     overlap: Option<Arc<Overlap>>,
+    /// The replicas without their intercepts, while those can be done without.
+    plain: Vec<Model>,
+    has_given_up_overlap: bool,
     /// What each forward pass of the round has left for its backward pass.
     pub(super) tapes: Vec<Tape>,
 }
@@ -94,6 +97,7 @@ pub(super) struct Accumulated {
     pub(super) scaling: Scaling,
     /// The model's buffers, to which the mean changes are to be added.
     pub(super) buffers: Option<Tensors>,
+    pub(super) has_given_up_overlap: bool,
 }
 
 impl Accumulator {
@@ -114,14 +118,41 @@ impl Accumulator {
         });
         let empty = |_| ReplicaSum { gradients: Tensors::empty(model.layout().clone()), weight: 0.0 };
         let sums = replicas.iter().map(empty).collect();
-        Self { sums, replicas, scaling, buffers, before, rounds_left: 0, overlap: None, tapes: Vec::new() }
+        Self {
+            sums,
+            replicas,
+            scaling,
+            buffers,
+            before,
+            rounds_left: 0,
+            overlap: None,
+            plain: Vec::new(),
+            has_given_up_overlap: false,
+            tapes: Vec::new(),
+        }
     }
 
     /// Makes the replicas report their gradients. `overlap` is given the parameter of each leaf that does.
     pub(super) fn with_overlap(mut self, overlap: impl FnOnce(Vec<usize>) -> Overlap) -> Self {
+        self.plain =
+            self.replicas.iter().filter(|replica| replica.part().is_none()).map(Model::shared).collect();
         self.replicas.iter_mut().for_each(Model::intercept);
         let watched = self.replicas[0].intercepted_leaves().into_iter().map(|(_, parameter)| parameter);
         Self { overlap: Some(Arc::new(overlap(watched.collect()))), ..self }
+    }
+
+    /// Undoes the round, and takes the intercepts off the replicas, unless they have none or need them.
+    pub(super) fn give_up_overlap(&mut self) -> bool {
+        if self.plain.is_empty() {
+            return false;
+        }
+        self.replicas
+            .iter_mut()
+            .zip(self.plain.drain(..))
+            .for_each(|(replica, plain)| replica.revert_to(plain));
+        (self.overlap, self.has_given_up_overlap) = (None, true);
+        self.end_round(|_| false);
+        true
     }
 
     /// There is one if the running round's gradients are summed beside its backward pass. Whole gradients can be
@@ -165,7 +196,7 @@ impl Accumulator {
 
     /// Drops the replicas, which share the model's storage, so that the update can work in place.
     pub(super) fn finish(self, first_device: &Device) -> Accumulated {
-        let Self { sums, scaling, buffers, before, .. } = self;
+        let Self { sums, scaling, buffers, before, has_given_up_overlap, .. } = self;
         let (mut sums, weights): (Vec<_>, Vec<_>) =
             sums.into_iter().map(|it| (it.gradients, it.weight)).unzip();
         if let Some(before) = &before {
@@ -177,6 +208,12 @@ impl Accumulator {
                 }
             }
         }
-        Accumulated { sums, weight: weights.iter().sum(), scaling, buffers: before.map(|it| it.of_model) }
+        Accumulated {
+            sums,
+            weight: weights.iter().sum(),
+            scaling,
+            buffers: before.map(|it| it.of_model),
+            has_given_up_overlap,
+        }
     }
 }

@@ -67,6 +67,7 @@ impl EngineBuilder<'_> {
             sync,
             sharded,
             takes_buckets: takes_buckets && reads_freely,
+            has_given_up_overlap: false,
             meeting,
             training_rng_use: Default::default(),
             evaluation_rng_use: Default::default(),

@@ -17,6 +17,7 @@ use crate::{Activity, Progress, Tensors};
 struct Contribution<T> {
     weight: f64,
     has_gradient: Vec<bool>,
+    has_given_up_overlap: bool,
     /// The loop's own values, which travel along to save it a collective.
     extra: T,
 }
@@ -135,7 +136,7 @@ impl Engine {
     fn start_buckets(&mut self, progress: &Progress) -> Result<Option<Vec<Vec<usize>>>> {
         let buckets = match &self.sharded {
             Some(sharded) => sharded.blocks().to_vec(),
-            None if self.takes_buckets => {
+            None if self.takes_buckets && !self.has_given_up_overlap => {
                 let (parameters, phase) = (&self.model.layout().parameters, &self.phases[self.phase]);
                 let is_trained = |index: usize| parameters[index].is_trainable() && phase.owns(index);
                 buckets_of(parameters, is_trained, self.options.bucket_bytes())
@@ -160,16 +161,27 @@ impl Engine {
         extra: T,
         merge: fn(T, T) -> T,
     ) -> Result<(Mean, T)> {
-        let Accumulated { sums, weight: own_weight, scaling, buffers } = accumulator.finish(self.device());
+        let Accumulated { sums, weight: own_weight, scaling, buffers, has_given_up_overlap } =
+            accumulator.finish(self.device());
         let parameters = 0..self.model.layout().parameters.len();
         let has_gradient = parameters.map(|index| sums.iter().any(|sum| sum.has(index))).collect();
-        let own = Contribution { weight: own_weight, has_gradient, extra };
-        let Contribution { weight: total_weight, has_gradient, extra } =
+        let own = Contribution { weight: own_weight, has_gradient, has_given_up_overlap, extra };
+        let Contribution { weight: total_weight, has_gradient, has_given_up_overlap, extra } =
             self.mesh.merge(own, |a, b| Contribution {
                 weight: a.weight + b.weight,
                 has_gradient: a.has_gradient.iter().zip(b.has_gradient).map(|(a, b)| *a || b).collect(),
+                has_given_up_overlap: a.has_given_up_overlap || b.has_given_up_overlap,
                 extra: merge(a.extra, b.extra),
             })?;
+
+        if has_given_up_overlap
+            && !std::mem::replace(&mut self.has_given_up_overlap, true)
+            && self.mesh.is_first()
+        {
+            tracing::info!(
+                "the step maps or differentiates its model, so the gradients are summed only after the backward pass"
+            );
+        }
 
         let present = (0..has_gradient.len()).filter(|&index| has_gradient[index]).collect();
         let sums = GradientSums { per_device: sums, present, own_weight, total_weight };

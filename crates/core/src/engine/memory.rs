@@ -3,8 +3,8 @@
 use fulmen_autodiff::internal::free_abandoned_graphs;
 
 use super::Engine;
-use crate::data::LocalBatch;
-use crate::error::{Error, Result, guard};
+use crate::data::{Feed, LocalBatch};
+use crate::error::{Error, Result, guard, refuse};
 
 impl Engine {
     /// Runs all queued work now, so that a lack of memory shows.
@@ -21,6 +21,18 @@ impl Engine {
     /// Whether smaller micro-batches may avoid `error`, and would give the same result.
     pub(crate) fn can_retry(&self, error: &Error, batch: &LocalBatch) -> bool {
         self.is_out_of_memory(error) && batch.can_be_halved() && !self.has_gathered()
+    }
+
+    /// Ends a round under `auto_micro_batches`. Memory may have run out before a step came to its gather.
+    pub(crate) fn check_round(&self, feed: &Feed) -> Result<()> {
+        self.flush()?;
+        if feed.halvings() > 0 && self.has_gathered() {
+            refuse!(
+                "a device ran out of memory, and smaller micro-batches change what the step gathers across the \
+                 devices; use activation_checkpointing, or a smaller global batch"
+            );
+        }
+        Ok(())
     }
 
     pub(crate) fn free_failed_pass(&self) {

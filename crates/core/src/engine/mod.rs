@@ -72,6 +72,8 @@ pub(crate) struct Engine {
     sharded: Option<Arc<ShardedWeights>>,
     /// Whether gradients may be summed beside the backward pass, if the sync can.
     takes_buckets: bool,
+    /// It is saved, since it decides the order in which gradients are added.
+    pub(crate) has_given_up_overlap: bool,
     /// Where steps gather across the devices. A pipeline has none.
     meeting: Option<Arc<Meeting>>,
     training_rng_use: RngUse,
@@ -160,6 +162,7 @@ impl Engine {
             stages: self.stages.as_ref(),
             meeting: self.meeting.as_ref(),
             overlap: None,
+            has_conflict: Arc::default(),
             phase: is_training.then(|| (self.phase, &self.phases[self.phase])),
             rng_use: if is_training { &mut self.training_rng_use } else { &mut self.evaluation_rng_use },
             timeline: &mut self.timeline,

@@ -60,6 +60,7 @@ impl Engine {
         source: &TensorSource,
         checkpoint: &mut Checkpoint,
     ) -> anyhow::Result<()> {
+        self.has_given_up_overlap = saved.has_given_up_overlap;
         // The checkpoint may have changed what is frozen.
         self.prepare_sync(checkpoint.progress())?;
         for (phase, saved) in self.phases.iter_mut().zip(&saved.phases) {

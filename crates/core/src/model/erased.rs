@@ -67,6 +67,7 @@ pub(crate) trait AnyModule: Any + Send {
     fn lazily(self: Box<Self>, source_at: SourceAt<'_>) -> Box<dyn AnyModule>;
     fn split(self: Box<Self>, splitter: &mut Splitter) -> Box<dyn AnyModule>;
     fn obstacle_to_sharding(&self) -> Option<String>;
+    fn debug_text(&self) -> String;
     fn updated_variances(&self) -> BTreeSet<String>;
     fn with_plain_variances(self: Box<Self>) -> Box<dyn AnyModule>;
     /// Offers each slot's value as it is stored, without autodiff.
@@ -175,6 +176,10 @@ impl<M: Module + 'static> AnyModule for M {
 
     fn obstacle_to_sharding(&self) -> Option<String> {
         obstacle(self)
+    }
+
+    fn debug_text(&self) -> String {
+        format!("{self:?}")
     }
 
     fn updated_variances(&self) -> BTreeSet<String> {

@@ -10,6 +10,7 @@ pub(crate) struct ParamInfo {
     pub(crate) path: String,
     pub(crate) id: ParamId,
     pub(crate) elements: usize,
+    pub(crate) has_value: bool,
 }
 
 pub(crate) type DeviceOf<'a> = &'a dyn Fn(&str) -> Device;
@@ -45,7 +46,7 @@ macro_rules! walk {
             walk!(@path);
             $(fn $visit<const D: usize>(&mut self, param: &Param<Tensor<D, $kind>>) {
                 let elements = param.lazy_shape().num_elements();
-                self.work.push(ParamInfo { path: self.path.join("."), id: param.id, elements });
+                self.work.push(ParamInfo { path: self.path.join("."), id: param.id, elements, has_value: param.is_initialized() });
             })*
         }
 

@@ -106,6 +106,11 @@ impl Model {
         self.module = Some(self.take().intercepted(&|path, dtype| self.source(path, dtype?)));
     }
 
+    /// Goes back to the module of an earlier [`shared`](Self::shared) view.
+    pub(crate) fn revert_to(&mut self, mut earlier: Self) {
+        self.module = Some(earlier.take());
+    }
+
     /// Replaces each LoRA adapter of a sharded model. It drops any other reparameterization, so it comes first.
     pub(crate) fn intercept_adapters(&mut self) {
         if let Some(scales) =

@@ -168,7 +168,7 @@ impl<'a, 't> Evaluator<'a, 't> {
                 for round in &mut batch.rounds {
                     outputs.extend(engine.evaluate(inputs, round, models)?);
                     if retries {
-                        engine.flush()?;
+                        engine.check_round(feed)?;
                     }
                 }
                 Ok(outputs)

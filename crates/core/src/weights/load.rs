@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use burn::module::Module;
 use burn::store::{ModuleSnapshot, burn_pack};
 use burn::tensor::DType;
+use fulmen_autodiff::internal::intercepts;
 
 use super::assign::{Value, assign};
 use super::pytorch::{InPyTorch, translate};
 use super::rules::Rules;
 use super::slots::{self, Slot};
 use super::{Fingerprints, convert, fingerprint, require_same_base};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, refuse};
 use crate::precision::is_half;
 
 /// Loads weights, a tensor at a time, usually in `configure_model`.
@@ -142,6 +143,11 @@ impl Load {
         kept: &Fingerprints,
         model: M,
     ) -> Result<Loaded<M>> {
+        if intercepts(&model).iter().any(|(_, intercept)| intercept.source.is_some()) {
+            refuse!(
+                "this model takes its weights from `fsdp`'s shards, and would ignore loaded ones; load into a new model"
+            );
+        }
         let load = || {
             let Matching { values, missing, unused } = self.match_up(&slots::of(&model), tensors, kept)?;
             Ok(Loaded { model: assign(model, values, self.is_lazy)?, missing, unused })

@@ -227,3 +227,28 @@ fn a_file_may_set_required_flags_lists_and_switches() {
     assert_eq!(parse(&["--config", file.to_str().unwrap()]), (ExitCode::FAILURE, Some(expected)));
     assert_eq!(parse(&[]), (ExitCode::from(2), None));
 }
+
+#[test]
+fn a_program_keeps_its_own_flag_if_a_later_trainer_option_has_the_name() {
+    #[derive(clap::Args, Serialize, Deserialize)]
+    struct Own {
+        #[arg(long)]
+        sync_batchnorm: String,
+        #[arg(long, default_value_t = 3)]
+        validate_at_end: u32,
+    }
+
+    let _ = tracing_subscriber::fmt().with_test_writer().try_init();
+    let (sender, seen) = mpsc::channel();
+    let cli = Cli::<_, Unbuilt>::new(move |own: &Own| {
+        sender.send((own.sync_batchnorm.clone(), own.validate_at_end))?;
+        anyhow::bail!("the options have been seen")
+    });
+    cli.run_from(["program", "--sync-batchnorm", "mine"]);
+    assert_eq!(seen.try_recv(), Ok(("mine".to_owned(), 3)));
+
+    let own = Own { sync_batchnorm: "mine".to_owned(), validate_at_end: 3 };
+    let config: toml::Table =
+        Trainer::builder().hyperparameters(&own).build().unwrap().config_toml().parse().unwrap();
+    assert_eq!((&config["sync_batchnorm"], &config["validate_at_end"]), (&"mine".into(), &3.into()));
+}

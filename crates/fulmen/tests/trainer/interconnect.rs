@@ -279,6 +279,19 @@ fn a_wrapper_of_ddp2_sees_the_sum_of_all_of_its_devices() -> Result<()> {
 }
 
 #[test]
+fn a_wrapper_of_fsdp_sees_the_weights_and_the_gradients() -> Result<()> {
+    let calls = Arc::default();
+    let builder = quiet().custom_strategy(Halving(Parallel::named("fsdp")?, Arc::clone(&calls))).devices(2);
+    let fitted = builder.max_steps(1).gather_model(true).build()?.fit(steady(), numbers(2))?;
+    assert_eq!(fitted.model.values(), [-1.0, 0.0]);
+    assert_eq!(
+        *calls.lock().unwrap(),
+        [("all_gather_parts", 2), ("reduce_scatter", 1), ("all_gather_parts", 2)]
+    );
+    Ok(())
+}
+
+#[test]
 fn a_wrapper_of_sharded_sees_every_collective_that_goes_over_an_interconnect() -> Result<()> {
     assert_a_wrapper_sees_what_it_sees_on_the_host("sharded", 1, 2 * 6)
 }

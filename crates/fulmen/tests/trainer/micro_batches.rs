@@ -116,6 +116,11 @@ fn what_halving_cannot_cure_is_an_error_with_advice() -> Result<()> {
     assert_fails(fit(script(|_, _, _| anyhow::bail!(FULL))), &["smaller micro-batches cannot help", FULL]);
     let gathering = script(|pair, _, step| step.gather(pair.slope(1.0)).and_then(|_| anyhow::bail!(FULL)));
     assert_fails(fit(gathering), &["gathers across the devices", FULL]);
+    let before_its_gather = script(|pair, batch, step| {
+        ensure!(batch.len() < 4, FULL);
+        Ok(step.gather(pair.slope(1.0))?.tensor.into())
+    });
+    assert_fails(fit(before_its_gather), &["change what the step gathers"]);
     let other = automatic(quiet())
         .batch_size(4)
         .build()?

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use burn::module::Param;
-use burn::nn::DropoutConfig;
+use burn::nn::{Dropout, DropoutConfig};
 use fulmen::options::{Precision, Recompute};
 use fulmen::prelude::*;
 use fulmen::{TrainerBuilder, ops};
@@ -103,7 +103,8 @@ fn without_a_trainer_both_runs_draw_one_mask() {
             scope.spawn(|| {
                 let (output, _) =
                     ops::recompute(&(weight.clone(), dropout.clone()), x.clone(), |(weight, dropout), x| {
-                        (dropout.forward(weight.val() * x.clone()), x.exp())
+                        let inner = |dropout: &Dropout, x| dropout.forward(x);
+                        (dropout.forward(ops::recompute(dropout, weight.val() * x.clone(), inner)), x.exp())
                     });
                 let (mask, gradients) = (output.to_data(), output.sum().backward());
                 assert_eq!(

@@ -1,13 +1,17 @@
 //! Fully sharded data parallelism: how a block of weights is gathered, and how its gradients are summed.
 
 mod blocks;
+mod in_place;
 mod prefetch;
 
 use burn::tensor::{DType, Device, Tensor};
 use fulmen_core::internal::{Group, Part, Prefetcher, Sharding};
 use fulmen_core::{Error, Parameter};
 
-pub(crate) struct Fsdp;
+use crate::link::Link;
+
+/// An interconnect or a wrapping strategy gets each rank's parts as tensors of their own, which costs more copies.
+pub(crate) struct Fsdp(pub(crate) Link);
 
 fn parts_of(group: &Group) -> impl Iterator<Item = Part> {
     (0..group.size()).map(|rank| Part { rank, ranks: group.size() })
@@ -24,6 +28,12 @@ impl Sharding for Fsdp {
         like: (&Device, DType),
         group: &Group,
     ) -> Result<Vec<Tensor<1>>, Error> {
+        if group.is_direct() {
+            return self
+                .0
+                .collective(Vec::new, |link, _| in_place::gather(link, shards, like))
+                .map_err(Error::Distributed);
+        }
         let (lengths, own): (Vec<_>, Vec<_>) = shards.into_iter().unzip();
         let mut own = own.into_iter().flatten();
         let list = |part: Part| {
@@ -50,6 +60,12 @@ impl Sharding for Fsdp {
         gradients: Vec<Tensor<1>>,
         group: &Group,
     ) -> Result<Vec<Option<Tensor<1>>>, Error> {
+        if group.is_direct() {
+            return self
+                .0
+                .collective(Vec::new, |link, _| in_place::reduce_scatter(link, gradients))
+                .map_err(Error::Distributed);
+        }
         let (mut lists, mut has_part) = (vec![Vec::new(); group.size()], Vec::new());
         for gradient in gradients {
             let [elements] = gradient.dims();

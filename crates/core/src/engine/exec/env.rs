@@ -1,6 +1,7 @@
 //! What an executor works with, and the part of running a round that all executors share.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::caller::{Failure, MicroBatchInfo, StepCaller};
 use super::host::StepHost;
@@ -39,6 +40,8 @@ pub(in crate::engine) struct StepEnv<'a> {
     pub(in crate::engine) meeting: Option<&'a Arc<Meeting>>,
     /// During a forward pass whose gradients are summed beside its backward pass.
     pub(in crate::engine) overlap: Option<Arc<Overlap>>,
+    /// Whether a step has [conflicted](fulmen_autodiff::internal::Host::note_conflict) with an intercept.
+    pub(in crate::engine) has_conflict: Arc<AtomicBool>,
     /// In training, the running phase and its index.
     pub(in crate::engine) phase: Option<(usize, &'a Phase)>,
     pub(in crate::engine) rng_use: &'a mut RngUse,
@@ -73,7 +76,7 @@ impl<'a> StepEnv<'a> {
             if env.has_gathered_with_other_ranks() {
                 refuse!(
                     "the forward pass must be repeated, and has already gathered from other ranks; let every step \
-                     draw random numbers or none, and read no batch-norm statistics in a training step"
+                     draw random numbers or none, and neither read batch-norm statistics nor map or differentiate the model in it"
                 );
             }
             attempt(&env.caller(round, mode), replicas, batches)
@@ -182,6 +185,7 @@ impl<'a> StepEnv<'a> {
                 synchronizes_batch_norm: self.synchronizes_batch_norm(),
                 meeting: self.meeting.cloned(),
                 overlap: self.overlap.clone(),
+                has_conflict: self.has_conflict.clone(),
                 device: 0,
             },
             micro_batches: round.iter().map(describe).collect(),

@@ -1,6 +1,7 @@
 //! The trainer, as the code inside a model sees it during one forward pass.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use fulmen_autodiff::internal::{Delivery, Erased, Exchange, Host, Replay};
@@ -16,6 +17,7 @@ pub(super) struct StepHost {
     pub(super) synchronizes_batch_norm: bool,
     pub(super) meeting: Option<Arc<Meeting>>,
     pub(super) overlap: Option<Arc<Overlap>>,
+    pub(super) has_conflict: Arc<AtomicBool>,
     /// The index of the device among this process's.
     pub(super) device: usize,
 }
@@ -40,6 +42,10 @@ impl Host for StepHost {
             )
         };
         rng::unlocked(|| meeting.exchange(self.device, rows, is_tracked))
+    }
+
+    fn note_conflict(&self) {
+        self.has_conflict.store(true, Ordering::Relaxed);
     }
 
     fn expect_gradient(&self, leaf: usize) -> Delivery {

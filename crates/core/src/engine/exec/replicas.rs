@@ -1,5 +1,7 @@
 //! Data parallelism within a process: each device has a replica of the model, and runs one micro-batch of a round.
 
+use std::sync::atomic::Ordering;
+
 use fulmen_autodiff::internal::Tape;
 use smallvec::SmallVec;
 
@@ -157,8 +159,12 @@ impl Executor for ReplicaExecutor {
     ) -> Result<Vec<(Option<WeightedLoss>, StepLogs)>> {
         let step_fn = env.training_step();
         env.overlap = accumulator.overlap();
-        let outputs = accumulator.begin_round(|replicas| self.run_steps(env, round, replicas, &step_fn))?;
-        let (outputs, tapes) = outputs.into_iter().unzip();
+        let outcome = accumulator.begin_round(|replicas| self.run_steps(env, round, replicas, &step_fn));
+        if env.has_conflict.load(Ordering::Relaxed) && accumulator.give_up_overlap() {
+            drop(outcome);
+            return self.forward(env, round, accumulator);
+        }
+        let (outputs, tapes) = outcome?.into_iter().unzip();
         accumulator.tapes = tapes;
         Ok(outputs)
     }

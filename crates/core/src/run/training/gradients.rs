@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Training;
 use crate::data::LocalBatch;
 use crate::engine::{Accumulator, Engine, Inputs, WeightedLoss};
-use crate::error::{Result, guard_own, refuse};
+use crate::error::{Result, guard_own};
 use crate::run::hooks::hook;
 use crate::step::StepLogs;
 use crate::{Context, Parameter, Stage, Tensors};
@@ -101,7 +101,7 @@ impl Training<'_> {
             let detached = |loss: WeightedLoss| WeightedLoss { mean: loss.mean.without_autodiff(), ..loss };
             outputs.extend(logs.into_iter().zip(losses.into_iter().map(|loss| loss.map(detached))));
             if self.run.ctx.options.auto_micro_batches {
-                self.run.ctx.engine.flush()?;
+                self.run.ctx.engine.check_round(&self.feed)?;
             }
             hook!(self.run, on_after_backward)?;
         }
@@ -123,11 +123,6 @@ impl Training<'_> {
             let has_failed = engine.mesh.any(rounds.is_none())?;
             if let Some(rounds) = rounds.filter(|_| !has_failed) {
                 return Ok(rounds);
-            }
-            if engine.has_gathered() {
-                refuse!(
-                    "another rank ran out of memory, and smaller micro-batches would change what the step gathers"
-                );
             }
             engine.free_failed_pass();
             if engine.model.layout().has_buffers() {

@@ -198,6 +198,7 @@ impl Training<'_> {
             unfinished: self.unfinished.clone(),
             gradient_sync,
             other_ranks,
+            has_given_up_overlap: ctx.engine.has_given_up_overlap,
             halvings: Some(self.feed.halvings()).filter(|&halvings| halvings > 0),
         })
     }

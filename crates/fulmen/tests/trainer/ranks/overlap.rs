@@ -4,6 +4,7 @@ use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use burn::module::{Param, Reparameterization, Reparameterizer};
 use fulmen::options::Precision;
 use fulmen::prelude::*;
 use fulmen::strategies::Parallel;
@@ -100,5 +101,72 @@ fn a_late_layers_sum_ends_while_an_early_layer_is_still_in_its_backward_pass() -
         quiet().custom_strategy(Telling(Parallel::named("ddp")?, sender)).devices(2).bucket_cap_mb(1e-6);
     assert_eq!(builder.max_steps(1).build()?.fit(task.clone(), numbers(2))?.model.values(), [-1.0, -2.0]);
     assert_eq!(*runs.lock().unwrap(), 2);
+    Ok(())
+}
+
+#[test]
+fn a_step_may_make_a_backward_pass_of_its_own() -> Result<()> {
+    for strategy in ["ddp", "fsdp"] {
+        let task = script(move |pair, _, _| {
+            let value = pair.a.val();
+            let recomputed = ops::recompute(&pair.b, None::<Tensor<1>>, |b, _| b.val() * 5.0);
+            let found = (value.clone() * 6.0 + recomputed).backward();
+            let of_a = if strategy == "ddp" { value.grad(&found) } else { pair.a.grad(&found) };
+            let [a, b] =
+                [of_a, pair.b.grad(&found)].map(|it| it.ok_or(anyhow::anyhow!("there is no gradient")));
+            Ok((pair.slope(a?.into_scalar()) + pair.b.val() * b?.into_scalar::<f32>()).into())
+        });
+        let builder = quiet().strategy(strategy).devices(2).bucket_cap_mb(1e-6).max_steps(1);
+        assert_eq!(
+            builder.build()?.fit(task.clone(), numbers(2))?.model.values(),
+            [-6.0, -5.0],
+            "{strategy}"
+        );
+    }
+    Ok(())
+}
+
+/// Doubles a weight at each use.
+#[derive(Module, Debug)]
+struct Doubled {
+    unused: Option<Param<Tensor<1>>>,
+}
+
+impl Reparameterization for Doubled {
+    const NAME: &'static str = "doubled";
+
+    fn apply<const D: usize>(&self, base: Tensor<D>) -> Tensor<D> {
+        base * 2.0
+    }
+}
+
+impl Reparameterizer for Doubled {
+    type Reparam = Self;
+
+    fn reparameterize<const D: usize>(
+        &mut self,
+        _: &str,
+        param: Param<Tensor<D>>,
+    ) -> (Param<Tensor<D>>, Option<Self>) {
+        (param, Some(self.clone()))
+    }
+}
+
+#[test]
+fn a_step_that_applies_a_reparameterization_keeps_it() -> Result<()> {
+    let task = script(|pair, batch, _| {
+        // One rank's step does so, in its last round.
+        let pair = if batch[0] % 4 == 3 {
+            pair.clone().apply_reparameterization(Doubled { unused: None })
+        } else {
+            pair.clone()
+        };
+        Ok((pair.slope(4.0) + pair.b.val() * 8.0).into())
+    });
+    let builder =
+        quiet().strategy("ddp").devices(2).bucket_cap_mb(1e-6).accumulate_grad_batches(2).max_steps(3);
+    let fitted = builder.build()?.fit(task, numbers(12))?;
+    assert_eq!(fitted.model.values(), [-15.0, -30.0]);
+    assert_eq!(fitted.task.seen().len(), 6 + fitted.rank, "only the first such pass is repeated");
     Ok(())
 }

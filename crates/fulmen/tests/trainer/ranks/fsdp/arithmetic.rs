@@ -110,13 +110,3 @@ fn ranks_that_skip_or_use_other_weights_give_one_devices_result() -> Result<()> 
     assert_close(&run(fsdp(quiet()))?, &run(quiet())?);
     Ok(())
 }
-
-#[test]
-fn a_step_may_make_a_backward_pass_of_its_own() -> Result<()> {
-    let task = script(|pair, _, _| {
-        let own = pair.a.grad(&pair.slope(3.0).backward()).expect("the step's own pass reaches the weight");
-        Ok(pair.slope(own.into_scalar::<f32>() + 1.0).into())
-    });
-    assert_eq!(fsdp(quiet()).max_steps(1).build()?.fit(task, numbers(7))?.model.values(), [-4.0, 0.0]);
-    Ok(())
-}

@@ -4,7 +4,7 @@ use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fulmen::callbacks::LambdaCallback;
-use fulmen::checkpoint::export_for_pytorch;
+use fulmen::checkpoint::{Load, export_for_pytorch};
 use fulmen::prelude::*;
 use fulmen::{Tensors, TrainerBuilder};
 
@@ -109,7 +109,8 @@ fn a_copy_that_gathers_fails_by_name_once_the_weights_have_changed() -> Result<(
 
 #[test]
 fn a_model_that_stays_sharded_can_be_evaluated_and_not_read() -> Result<()> {
-    let task = Design { has_batch_norm: true, has_lora: true, ..Design::default() }.task();
+    let design = Design { has_batch_norm: true, has_lora: true, ..Design::default() };
+    let task = design.task();
     let trainer = |builder: TrainerBuilder| builder.max_epochs(1).build();
     let mut sharded = trainer(fsdp(quiet()).gather_model(false))?;
     let fitted = sharded.fit(task.clone(), data())?;
@@ -124,6 +125,13 @@ fn a_model_that_stays_sharded_can_be_evaluated_and_not_read() -> Result<()> {
         trainer(quiet())?.validate(task, &fitted.model, data()),
         &["only this rank's shards", "gather_model = true"],
     );
+    let file = tempfile::NamedTempFile::new()?;
+    export_for_pytorch(&design.model(&Device::flex()), file.path())?;
+    let loaded = Load::from_path(file.path()).pytorch().partial().into_model(fitted.model.clone());
+    assert_refused(loaded, &["would ignore loaded ones", "load into a new model"]);
+    let mut changed = fitted.model.clone();
+    changed.blocks.swap(0, 1);
+    assert_fails(sharded.validate(design.task(), &changed, data()), &["can take, unchanged"]);
     let panic = catch_unwind(AssertUnwindSafe(|| values(&fitted.model))).unwrap_err();
     assert!(panic.downcast_ref::<String>().unwrap().contains("gather_model = true"));
     Ok(())
