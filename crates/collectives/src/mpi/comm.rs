@@ -160,12 +160,12 @@ impl Drop for Transfer {
     }
 }
 
-/// The pause between two polls. MPI moves data only while it is polled, so this only yields at first, and then
-/// sleeps for a small share of the time waited.
+/// The pause between two polls. MPI moves data only while it is polled, so this spins at first, and then sleeps for
+/// a small share of the time waited. To yield would give a backward pass on the same core a whole time slice.
 pub(super) fn back_off(waited: Duration) {
-    if waited < Duration::from_millis(2) {
-        thread::yield_now();
+    if waited < Duration::from_micros(100) {
+        std::hint::spin_loop();
     } else {
-        thread::sleep((waited / 32).min(Duration::from_millis(10)));
+        thread::sleep((waited / 4).min(Duration::from_micros(400)).max(waited / 32).min(Duration::from_millis(10)));
     }
 }

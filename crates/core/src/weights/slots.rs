@@ -85,7 +85,7 @@ pub(crate) fn has_cloned_statistics(module: &impl Module) -> bool {
 
 /// Whether a parameter is transformed when it is saved or loaded. burn shows that only in its `Debug` text.
 pub(crate) fn has_mappers<T: Parameter>(param: &Param<T>) -> bool {
-    format!("{param:?}").contains("true")
+    !format!("{param:?}").ends_with("{ load: false, save: false }")
 }
 
 #[derive(Default)]
@@ -137,5 +137,20 @@ impl ModuleVisitor for LayoutBuilder {
 
     fn visit_bool<const D: usize>(&mut self, param: &Param<Tensor<D, Bool>>) {
         self.add(param, Kind::Bool);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use burn::tensor::Device;
+
+    use super::*;
+
+    #[test]
+    fn an_id_that_spells_true_is_no_mapper() {
+        let id = ParamId::from(0x00e0_fcee_u64);
+        let param = Param::initialized(id, Tensor::<1>::zeros([1], &Device::flex()));
+        assert!(id.to_string().starts_with("true") && !has_mappers(&param));
+        assert!(has_mappers(&param.save_mapper(|tensor| tensor)));
     }
 }

@@ -50,7 +50,8 @@ pub(super) fn reduce_scatter(group: &mut Group, gradients: Vec<Tensor<1>>) -> Re
     let mut lists = by_rank(buffers.into_iter(), 1, group.world_size());
     group.reduce_scatter_parts(&mut lists)?;
     let copy = |(sum, device): (&&mut [f32], &Device)| {
-        (!sum.is_empty()).then(|| Tensor::from_data(&sum[..], (device, DType::F32)))
+        (!sum.is_empty())
+            .then(|| Tensor::from_data(TensorData::new(sum.to_vec(), [sum.len()]), (device, DType::F32)))
     };
     Ok(lists[group.rank()].iter().zip(&devices).map(copy).collect())
 }
