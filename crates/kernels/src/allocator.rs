@@ -4,7 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout};
 use std::sync::Once;
 
-use libmimalloc_sys::{mi_option_purge_delay, mi_option_set_default};
+use libmimalloc_sys::{mi_option_arena_purge_immediate_size, mi_option_purge_delay, mi_option_set_default};
 use mimalloc::MiMalloc;
 
 /// mimalloc, set to keep freed memory for a minute. A step then reuses the last one's buffers, where the system's
@@ -23,8 +23,12 @@ pub struct ReusingAllocator;
 #[inline]
 fn mimalloc() -> MiMalloc {
     static CONFIGURED: Once = Once::new();
-    // SAFETY: it sets a number, and no other thread allocates until it has.
-    CONFIGURED.call_once(|| unsafe { mi_option_set_default(mi_option_purge_delay, 60_000) });
+    // SAFETY: it sets numbers, and no other thread allocates until it has.
+    CONFIGURED.call_once(|| unsafe {
+        mi_option_set_default(mi_option_purge_delay, 60_000);
+        // In KiB. By default a large block, such as an embedding's gradient, is given back at once.
+        mi_option_set_default(mi_option_arena_purge_immediate_size, 1 << 30);
+    });
     MiMalloc
 }
 

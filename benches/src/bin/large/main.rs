@@ -52,7 +52,8 @@ impl Task for Timed {
         }
         let config = json!({
             "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": 1280, "intermediate_size": 3456,
-            "num_hidden_layers": 24, "num_attention_heads": 20, "num_key_value_heads": 10, "tie_word_embeddings": false,
+            "num_hidden_layers": 23, "num_attention_heads": 20, "num_key_value_heads": 10, "tie_word_embeddings": false,
+            "max_position_embeddings": 2048,
         });
         AutoCausalLm::from_config(&ModelConfig::parse(&config.to_string())?, device)
     }

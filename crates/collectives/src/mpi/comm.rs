@@ -166,6 +166,8 @@ pub(super) fn back_off(waited: Duration) {
     if waited < Duration::from_micros(100) {
         std::hint::spin_loop();
     } else {
-        thread::sleep((waited / 4).min(Duration::from_micros(400)).max(waited / 32).min(Duration::from_millis(10)));
+        thread::sleep(
+            (waited / 4).min(Duration::from_micros(400)).max(waited / 32).min(Duration::from_millis(10)),
+        );
     }
 }

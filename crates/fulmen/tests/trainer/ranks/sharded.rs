@@ -131,8 +131,9 @@ fn each_rank_writes_an_even_share_and_a_damaged_one_is_named() -> Result<()> {
     })
 }
 
-#[test]
-fn a_rank_that_fails_or_dies_just_after_a_save_loses_no_whole_checkpoint() -> Result<()> {
+pub(super) fn assert_failures_lose_no_checkpoint(
+    on_ranks: fn(TrainerBuilder) -> TrainerBuilder,
+) -> Result<()> {
     if let Some((fate, dir)) = part() {
         let fail = each_step(move |ctx, _| match (fate.as_str(), ctx.rank(), ctx.progress().global_step()) {
             ("error", 1, 6) => anyhow::bail!("bad luck"),
@@ -142,7 +143,7 @@ fn a_rank_that_fails_or_dies_just_after_a_save_loses_no_whole_checkpoint() -> Re
             }
             _ => Ok(()),
         });
-        let builder = sharded(continuing(&dir)).max_steps(12).checkpoint_every_n_steps(1).callback(fail);
+        let builder = on_ranks(continuing(&dir)).max_steps(12).checkpoint_every_n_steps(1).callback(fail);
         builder
             .callback(ModelCheckpoint::new().save_on_error(true))
             .build()?
@@ -160,6 +161,11 @@ fn a_rank_that_fails_or_dies_just_after_a_save_loses_no_whole_checkpoint() -> Re
     run_part("none", broken.path()).assert_success();
     assert!(last_weights(broken.path()) == last_weights(unbroken.path()));
     Ok(())
+}
+
+#[test]
+fn a_rank_that_fails_or_dies_just_after_a_save_loses_no_whole_checkpoint() -> Result<()> {
+    assert_failures_lose_no_checkpoint(sharded)
 }
 
 #[test]

@@ -11,9 +11,9 @@ use fulmen::prelude::*;
 
 use super::{data, fsdp};
 use crate::ranks::in_shared_folder;
+use crate::ranks::sharded::assert_failures_lose_no_checkpoint;
 use crate::resume::{assert_resumes_exactly, continuing};
-use crate::support::noisy::{self, assert_close, last_weights, values};
-use crate::support::process::{part, run_part, signal_self};
+use crate::support::noisy::{self, assert_close, values};
 use crate::support::tower::Design;
 use crate::support::*;
 
@@ -43,33 +43,7 @@ fn a_cut_at_any_step_resumes_to_the_same_bits() -> Result<()> {
 
 #[test]
 fn a_killed_run_resumes_bit_for_bit() -> Result<()> {
-    if let Some((fate, dir)) = part() {
-        let fail = each_step(move |ctx, _| match (fate.as_str(), ctx.rank(), ctx.progress().global_step()) {
-            ("error", 2, 4) => anyhow::bail!("bad luck"),
-            ("kill", 1, 9) => {
-                signal_self(libc::SIGKILL);
-                unreachable!("SIGKILL does not return")
-            }
-            _ => Ok(()),
-        });
-        let builder = in_sixes(continuing(&dir)).max_steps(12).checkpoint_every_n_steps(1).callback(fail);
-        builder
-            .callback(ModelCheckpoint::new().save_on_error(true))
-            .build()?
-            .fit(noisy::task(), noisy::data())?;
-        return Ok(());
-    }
-    let (unbroken, broken) = (tempfile::tempdir()?, tempfile::tempdir()?);
-    let saved_step =
-        || Checkpoint::open(broken.path().join("checkpoints/last")).unwrap().progress().global_step();
-    run_part("none", unbroken.path()).assert_success();
-    let said = run_part("error", broken.path()).stderr;
-    assert!(said.contains("bad luck") && saved_step() == 3, "{said}");
-    assert!(run_part("kill", broken.path()).stderr.contains("SIGKILL"));
-    assert_eq!(saved_step(), 8);
-    run_part("none", broken.path()).assert_success();
-    assert!(last_weights(broken.path()) == last_weights(unbroken.path()));
-    Ok(())
+    assert_failures_lose_no_checkpoint(in_sixes)
 }
 
 #[test]
