@@ -1,5 +1,6 @@
 //! Writes snapshots in the background, one at a time.
 
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
@@ -152,7 +153,11 @@ impl Writer {
     fn start_shard(&mut self, mut shard: Shard) -> Result<()> {
         self.pin(|| shard.clone());
         let storage = self.storage.clone();
-        self.spawn(move || guard_own(|| shard.write(storage.as_ref())))
+        self.spawn(move || match guard_own(|| shard.write(storage.as_ref())) {
+            // Rank 0 has given up the save and removed its folder. It has the cause, and reports that.
+            Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        })
     }
 
     fn pin<T: Send + 'static>(&mut self, handles: impl FnOnce() -> T) {
