@@ -134,7 +134,9 @@ fn automatic_micro_batches_fit_a_step_into_the_chip() -> Result<()> {
             &Vec::from_iter(batch.iter().map(|&it| it as i32))[..],
             step.device(),
         );
-        (items.float().unsqueeze_dim::<2>(1) * 0.1 + weight.val().unsqueeze()).sin().square().mean()
+        let squares = (items.float().unsqueeze_dim::<2>(1) * 0.1 + weight.val().unsqueeze()).sin().square();
+        // One long sum in f32 would round differently for each size.
+        squares.mean_dim(0).reshape([250, 400]).mean_dim(1).mean()
     };
     let task = Script::new(
         |device| Param::from_tensor(Tensor::<1>::ones([100_000], device)),
