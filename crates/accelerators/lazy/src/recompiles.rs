@@ -26,7 +26,7 @@ impl Recompiles {
         if self.history.count_ones() < TOO_MANY || self.has_warned {
             return;
         }
-        if let Some(nearest) = cached.max_by_key(|other| common_nodes(graph, other)) {
+        if let Some(nearest) = cached.max_by_key(|other| likeness(graph, other)) {
             self.has_warned = true;
             tracing::warn!(
                 "{TOO_MANY} of the last {} steps had to be compiled, which is slow; in the latest, {}",
@@ -39,6 +39,16 @@ impl Recompiles {
 
 fn common_nodes(one: &Graph, other: &Graph) -> usize {
     one.nodes.iter().zip(&other.nodes).take_while(|(one, other)| one == other).count()
+}
+
+/// Graphs that part at the same node are ranked by the operations that they have in the same places. The cache has no
+/// order that could decide between them.
+fn likeness(one: &Graph, other: &Graph) -> (usize, usize) {
+    let pairs = one.nodes.iter().zip(&other.nodes);
+    (
+        common_nodes(one, other),
+        pairs.filter(|(one, other)| name_of(&one.operation) == name_of(&other.operation)).count(),
+    )
 }
 
 fn difference(new: &Graph, old: &Graph) -> String {
