@@ -6,12 +6,20 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::api::{self, Crates, Mode};
-use crate::optional::{Action, CLUSTER_TESTS, JUNIT, MPI, OPTIONAL, Optional};
+use crate::optional::{Action, CLUSTER_TESTS, GLOO, JUNIT, MPI, OPTIONAL, Optional};
 use crate::shell::{self, Shell};
 use crate::{layers, modules, report, setup};
 
-const CLUSTER_PACKAGES: &[&str] =
-    &["iproute2", "libclang-dev", "libopenmpi-dev", "munge", "openmpi-bin", "slurm-wlm"];
+const CLUSTER_PACKAGES: &[&str] = &[
+    "g++",
+    "iproute2",
+    "libclang-dev",
+    "libgloo-dev",
+    "libopenmpi-dev",
+    "munge",
+    "openmpi-bin",
+    "slurm-wlm",
+];
 
 type Check = fn(&Ci) -> Result<()>;
 
@@ -65,7 +73,7 @@ pub(crate) fn run(shell: &Shell, only: &[String]) -> Result<()> {
     tally.conclude(env::var("CI").is_ok_and(|value| value == "true"))
 }
 
-/// `cargo xtask cluster`: the tests that set up a SLURM cluster or network namespaces.
+/// `cargo xtask cluster`: the tests that set up a SLURM cluster, or MPI across network namespaces.
 pub(crate) fn cluster(shell: &Shell) -> Result<()> {
     ensure!(
         shell.read(&["id", "-u"])? == "0",
@@ -74,7 +82,7 @@ pub(crate) fn cluster(shell: &Shell) -> Result<()> {
     setup::debian_packages(shell, CLUSTER_PACKAGES)?;
     report::environment(shell);
     Ci::probe(shell).tests("optional", &[&["--ignored"], CLUSTER_TESTS].concat())?;
-    // One test is about a build without MPI.
+    // One test is about a build without Gloo or MPI.
     shell.run(&[
         "cargo",
         "test",
@@ -107,7 +115,12 @@ impl<'a> Ci<'a> {
     }
 
     pub(crate) fn features(&self) -> &'static str {
-        if self.has(MPI) { "--features=mlflow,models,mpi" } else { "--features=mlflow,models" }
+        match (self.has(GLOO), self.has(MPI)) {
+            (true, true) => "--features=mlflow,models,object-store,gloo,mpi",
+            (true, false) => "--features=mlflow,models,object-store,gloo",
+            (false, true) => "--features=mlflow,models,object-store,mpi",
+            (false, false) => "--features=mlflow,models,object-store",
+        }
     }
 
     /// Every command gets the same packages and features, since each other set builds burn again.

@@ -47,6 +47,7 @@ const OPT_IN: &[&str] = &[
     "hf-hub",
     "llvm-sys",
     "mpi",
+    "object_store",
     "reqwest",
     "tokenizers",
     "tokio",

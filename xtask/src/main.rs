@@ -68,6 +68,9 @@ enum Command {
         /// The seed of the first. Each later run has the next.
         #[arg(long, default_value_t = 0)]
         seed: u64,
+        /// Instead kills, freezes, cuts off and replaces the ranks of runs with `min_ranks`.
+        #[arg(long)]
+        lost_ranks: bool,
     },
     /// Has libtpu compile the examples' training steps, and prints the memory that each takes. It needs no TPU.
     TpuCheck {
@@ -87,7 +90,7 @@ fn main() -> ExitCode {
         Command::Fuzz { seconds } => stress::fuzz(&shell, seconds),
         Command::Gpu { bundle } => gpu::run(&shell, bundle),
         Command::Package => package::run(&shell),
-        Command::Soak { runs, seed } => stress::soak(&shell, runs, seed),
+        Command::Soak { runs, seed, lost_ranks } => stress::soak(&shell, runs, seed, lost_ranks),
         Command::Setup => setup::run(&shell),
         Command::TpuCheck { topologies } => tpu::run(&shell, &topologies),
     });

@@ -37,6 +37,7 @@ pub(crate) const BUILD_LAZY: &[&str] = &[
 ];
 
 pub(crate) const JUNIT: &str = "junit";
+pub(crate) const GLOO: &str = "gloo";
 pub(crate) const MPI: &str = "mpi";
 
 #[rustfmt::skip]
@@ -66,6 +67,21 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         // The bindings are generated at build time, by libclang.
         probe: &["sh", "-c", "mpirun --version && mpicc -show && /sbin/ldconfig -p | grep -q 'libclang[-.][0-9s]'"],
         action: Action::Tests(&["with_mpi", "::mpi::", "mpirun"]),
+    },
+    Optional {
+        name: GLOO,
+        probe: &["sh", "-c", "echo '#include <gloo/config.h>' | c++ -E -dM -x c++ - | grep GLOO_VERSION_MINOR"],
+        action: Action::Tests(&["with_hosts"]),
+    },
+    Optional {
+        name: "namespaces",
+        probe: &["scripts/hosts.sh", "1", "ip", "-Version"],
+        action: Action::Tests(&["with_hosts", "with_seaweedfs"]),
+    },
+    Optional {
+        name: "seaweedfs",
+        probe: &["weed", "version"],
+        action: Action::Tests(&["with_seaweedfs"]),
     },
     Optional {
         name: "wgpu",
@@ -135,6 +151,6 @@ pub(crate) const OPTIONAL: &[Optional] = &[
     },
 ];
 
-/// Tests that need root for SLURM or network namespaces, even if a filter above matches them.
+/// Tests that need root for SLURM, or for MPI across namespaces, even if a filter above matches them.
 pub(crate) const CLUSTER_TESTS: &[&str] =
     &["launchers::with_mpi::", "slurm", "srun", "namespace", "requeues", "two_hosts"];

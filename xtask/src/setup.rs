@@ -7,14 +7,25 @@ use anyhow::{Context, Result};
 
 use crate::shell::{self, Shell};
 
-const DEBIAN: &[&str] =
-    &["curl", "libclang-dev", "libopenmpi-dev", "libvulkan1", "mesa-vulkan-drivers", "openmpi-bin", "tmux"];
+const DEBIAN: &[&str] = &[
+    "curl",
+    "g++",
+    "iproute2",
+    "libclang-dev",
+    "libgloo-dev",
+    "libopenmpi-dev",
+    "libvulkan1",
+    "mesa-vulkan-drivers",
+    "openmpi-bin",
+    "tmux",
+];
 /// With the system's LLVM, a build with CUDA need not download burn's.
 const LLVM: &[&str] = &["libpolly-22-dev", "libzstd-dev", "llvm-22-dev"];
 const NEXTEST: &str = "cargo-nextest@0.9.143";
 const REQUIREMENTS: &str = ".ci/requirements.txt";
 /// PyPI's PyTorch brings gigabytes of CUDA, and its actionlint downloads a binary as it installs.
-const CONDA_FORGE: &[&str] = &["python=3.12", "pip", "pytorch-cpu=2.13.0", "actionlint=1.7.12"];
+const CONDA_FORGE: &[&str] =
+    &["python=3.12", "pip", "pytorch-cpu=2.13.0", "actionlint=1.7.12", "seaweedfs=4.18"];
 const WITHOUT_CONDA_FORGE: &[&str] = &["torch==2.13.0"];
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
@@ -61,7 +72,9 @@ fn nextest(shell: &Shell) -> Result<()> {
 pub(crate) fn python(shell: &Shell) -> Result<()> {
     let has_micromamba = shell.succeeds(&["micromamba", "--version"]);
     if !has_micromamba {
-        println!("There is no micromamba, so PyTorch comes from PyPI, and actionlint is yours to install");
+        println!(
+            "There is no micromamba, so PyTorch comes from PyPI, and actionlint and SeaweedFS are yours to install"
+        );
     }
     let base = if has_micromamba { CONDA_FORGE } else { WITHOUT_CONDA_FORGE };
     let requirements = fs::read_to_string(shell.root.join(REQUIREMENTS)).context(REQUIREMENTS)?;

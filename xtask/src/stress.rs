@@ -5,10 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use crate::ci::Ci;
+use crate::optional::GLOO;
 use crate::programs;
 use crate::shell::{self, Shell};
 
 const SOAK: &str = "soak::with_unshare_broken_runs_end_as_unbroken_ones";
+const SOAK_OF_LOST_RANKS: &str =
+    "elastic::soak::with_hosts_runs_that_lose_and_gain_ranks_end_as_unbroken_ones";
 /// The test program and the name of each fuzz test.
 const FUZZ_TESTS: [(&str, &str); 6] = [
     ("trainer", "fuzz::a_damaged_manifest_is_refused_or_harmless"),
@@ -19,9 +22,11 @@ const FUZZ_TESTS: [(&str, &str); 6] = [
     ("fulmen_collectives", "local::rendezvous::fuzz::only_a_true_greeting_gets_the_memory"),
 ];
 
-pub(crate) fn soak(shell: &Shell, runs: u64, first_seed: u64) -> Result<()> {
-    let [program] = programs::build(shell, &build_tests(&Ci::probe(shell)), ["trainer"])?;
-    let mut test = shell.command(&[&program.to_string_lossy(), "--ignored", "--nocapture", "--exact", SOAK]);
+pub(crate) fn soak(shell: &Shell, runs: u64, first_seed: u64, loses_ranks: bool) -> Result<()> {
+    let (ci, name) = (Ci::probe(shell), if loses_ranks { SOAK_OF_LOST_RANKS } else { SOAK });
+    ensure!(!loses_ranks || ci.features().contains(GLOO), "--lost-ranks needs Gloo; run `cargo xtask setup`");
+    let [program] = programs::build(shell, &build_tests(&ci), ["trainer"])?;
+    let mut test = shell.command(&[&program.to_string_lossy(), "--ignored", "--nocapture", "--exact", name]);
     shell::run(test.env("FULMEN_SOAK_RUNS", runs.to_string()).env("FULMEN_SOAK_SEED", first_seed.to_string()))
 }
 

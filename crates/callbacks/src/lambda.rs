@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use burn::tensor::Tensor;
-use fulmen_core::{Callback, Context, Error, Pass, Planner, Predictions, State, StepReport, Tensors};
+use fulmen_core::{
+    Callback, Context, Error, Pass, Planner, Predictions, Progress, State, StepReport, Tensors,
+};
 
 macro_rules! lambda_callback {
     ($($hook:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
@@ -68,6 +70,7 @@ lambda_callback! {
     on_train_epoch_end(ctx: &mut Context) -> ();
     on_step_end(ctx: &mut Context, report: &StepReport) -> ();
     on_save_checkpoint(ctx: &mut Context) -> Option<State>;
+    on_checkpoint_complete(ctx: &mut Context, name: &str, progress: &Progress) -> ();
     on_fit_end(ctx: &mut Context) -> ();
     on_evaluation_start(ctx: &mut Context, pass: &Pass) -> ();
     on_evaluation_batch_start(ctx: &mut Context, pass: &Pass) -> ();

@@ -21,6 +21,11 @@ pub enum Error {
         cause: String,
     },
 
+    /// The job has `min_ranks`, and goes on without some ranks. The collective has completed on no survivor.
+    #[doc(hidden)]
+    #[error("{0}")]
+    RanksLost(String),
+
     /// Some ranks did not arrive in time.
     #[error(
         "ranks {missing:?} did not reach {collective} within {timeout:?}; if they are only slow, raise the timeout"
@@ -103,7 +108,7 @@ pub enum Error {
     #[error("{reason}; {fix}")]
     #[non_exhaustive]
     NoTransport {
-        /// Why shared memory does not serve.
+        /// Why those that it has do not serve.
         reason: String,
         /// What would.
         fix: &'static str,

@@ -10,7 +10,7 @@ pub(crate) struct History {
     /// It has connected to rank 0, so rank 0 learns of any failure of the job.
     pub(crate) has_joined: bool,
     pub(crate) has_failed: bool,
-    /// A collective timed out waiting for rank 0, which may therefore never print the failure.
+    /// Rank 0 is out of reach or has gone on without this rank, so it may never print the failure.
     pub(crate) has_missed_rank_0: bool,
 }
 

@@ -23,6 +23,16 @@ pub fn work_alone() -> Result<()> {
     Err(Error::InvalidArgument(refusal.to_owned()))
 }
 
+/// Describes the job of several processes that `cluster` belongs to, unless it may be this process alone.
+pub fn describe_siblings(cluster: &Cluster) -> Option<String> {
+    match (cluster.world_size().or(cluster.declared_size), cluster.nodes(), cluster.node_rank()) {
+        (Some(size @ 2..), ..) => Some(format!("{size} processes")),
+        (_, Some(nodes @ 2..), _) => Some(format!("{nodes} nodes")),
+        (.., node @ 1..) => Some(format!("this process as node {node}")),
+        _ => None,
+    }
+}
+
 /// Tells the other ranks that this process is ending with `cause`, unless they know, so that none waits for it.
 /// Returns whether another process will print the job's failure.
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
@@ -33,7 +43,15 @@ pub fn share_failure(cause: &str) -> bool {
         return !cluster.is_first() && !has_missed_rank_0;
     }
     cfg_select! {
-        target_os = "linux" => { crate::local::report_early_failure(&cluster, cause) }
+        target_os = "linux" => {
+            // Which transport the job would have had is not known, so both are tried.
+            std::thread::scope(|scope| {
+                if cluster.may_span_hosts() {
+                    scope.spawn(|| crate::network::report_early_failure(&cluster, cause));
+                }
+                crate::local::report_early_failure(&cluster, cause)
+            })
+        }
         _ => { false }
     }
 }

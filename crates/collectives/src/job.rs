@@ -3,14 +3,9 @@
 use std::{thread, time::Duration};
 
 use crate::{
-    Cluster, Error, Group, Launcher, Result,
-    cluster::{Hosts, process_var},
-    history::history,
-    shape::Shape,
-    transport::{MPI_ADVICE, RankConfig, SingleRank, Transport},
+    Cluster, Error, Group, Launcher, Result, connect::connect, history::history, shape::Shape,
+    transport::RankConfig,
 };
-
-const TRANSPORT_VARIABLE: &str = "FULMEN_TRANSPORT";
 
 /// The job that a program asks for.
 #[derive(Clone, Debug)]
@@ -26,12 +21,26 @@ pub struct JobSpec {
     pub timeout: Duration,
     /// Named values that all ranks must agree on, as in [`Group::require_agreement`].
     pub identity: Vec<(String, String)>,
+    /// Makes the job go on while at least so many ranks live. It is no part of the API.
+    #[doc(hidden)]
+    pub min_ranks: Option<usize>,
+    /// Says that the ranks have another way to pass tensors, so they need no Gloo. It is no part of the API.
+    #[doc(hidden)]
+    pub has_interconnect: bool,
 }
 
 impl JobSpec {
     /// A job with the default timeout and nothing to agree on.
     pub fn new(nodes: usize, processes_per_node: usize) -> Self {
-        Self { nodes, processes_per_node, timeout: Duration::from_secs(30 * 60), identity: Vec::new() }
+        let timeout = Duration::from_secs(30 * 60);
+        Self {
+            nodes,
+            processes_per_node,
+            timeout,
+            identity: Vec::new(),
+            min_ranks: None,
+            has_interconnect: false,
+        }
     }
 
     /// Sets the timeout.
@@ -83,21 +92,22 @@ impl Job {
     /// # Errors
     ///
     /// The launcher started another shape of job, ranks differ in [`JobSpec::identity`], a rank ends or does not
-    /// arrive in time, or the ranks are on several hosts and MPI cannot connect them.
+    /// arrive in time, or the ranks are on several hosts and this build cannot connect them.
     #[doc(alias = "init_process_group")]
     pub fn start(spec: JobSpec) -> Result<Self> {
         let shape = spec.shape()?;
         let cluster = Cluster::detect()?;
-        let rank = cluster.as_ref().map_or(Ok(0), |cluster| cluster.rank_in(shape))?;
-        let config = RankConfig { rank, shape, timeout: spec.timeout };
-        let transport = connect(config, cluster.as_ref());
+        let rank =
+            cluster.as_ref().map_or(Ok(0), |cluster| cluster.rank_in(shape, spec.min_ranks.is_some()))?;
+        let config = RankConfig { rank, shape, timeout: spec.timeout, min_ranks: spec.min_ranks };
+        let transport = connect(config, cluster.as_ref(), spec.has_interconnect);
         let spawned = cluster.is_some_and(|cluster| cluster.launcher() == Launcher::Fulmen);
         if shape.size() > 1 && matches!(transport, Ok(_) | Err(Error::RankFailed { .. })) {
             let mut history = history();
             (history.has_joined, history.has_failed) = (true, transport.is_err());
             history.is_spawned |= spawned;
         }
-        let mut job = Self { group: Group::new(rank, shape, spec.timeout, transport?), spawned };
+        let mut job = Self { group: Group::new(config, transport?), spawned };
         job.group.handshake(&spec.identity).inspect_err(|error| job.group.abort(&error.to_string()))?;
         Ok(job)
     }
@@ -146,46 +156,4 @@ impl Drop for Job {
         }
         _ = self.group.close();
     }
-}
-
-fn connect(config: RankConfig, cluster: Option<&Cluster>) -> Result<Box<dyn Transport>> {
-    if config.shape.size() == 1 {
-        return Ok(Box::new(SingleRank));
-    }
-    match process_var(TRANSPORT_VARIABLE).as_deref() {
-        None | Some("" | "auto") => match cluster.map_or(Hosts::One, |cluster| cluster.hosts(config.shape)) {
-            Hosts::Several => connect_mpi(config, cluster, "the ranks are on several hosts"),
-            hosts => connect_locally(config, cluster, hosts),
-        },
-        Some("shm") => connect_locally(config, cluster, Hosts::One),
-        Some("mpi") => connect_mpi(config, cluster, "FULMEN_TRANSPORT asks for MPI"),
-        Some(other) => Err(Error::Variable {
-            name: TRANSPORT_VARIABLE,
-            value: other.to_owned(),
-            expected: "auto, shm or mpi".to_owned(),
-        }),
-    }
-}
-
-#[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
-fn connect_mpi(config: RankConfig, cluster: Option<&Cluster>, reason: &str) -> Result<Box<dyn Transport>> {
-    #[cfg(feature = "mpi")]
-    if cluster.is_some_and(|cluster| matches!(cluster.launcher(), Launcher::Mpirun | Launcher::Srun)) {
-        return Ok(Box::new(crate::mpi::Mpi::connect(config)?));
-    }
-    Err(Error::NoTransport { reason: reason.to_owned(), fix: MPI_ADVICE })
-}
-
-#[cfg(target_os = "linux")]
-fn connect_locally(
-    config: RankConfig,
-    cluster: Option<&Cluster>,
-    hosts: Hosts,
-) -> Result<Box<dyn Transport>> {
-    Ok(Box::new(crate::local::connect(config, cluster, hosts)?))
-}
-
-#[cfg(not(target_os = "linux"))]
-fn connect_locally(config: RankConfig, cluster: Option<&Cluster>, _: Hosts) -> Result<Box<dyn Transport>> {
-    connect_mpi(config, cluster, "the shared-memory transport needs Linux")
 }

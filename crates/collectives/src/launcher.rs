@@ -16,10 +16,12 @@ pub enum Launcher {
     Mpirun,
     /// SLURM's `srun`.
     Srun,
-    /// A Kubeflow PyTorchJob, which starts one process per node.
+    /// A Kubeflow TrainJob or PyTorchJob, which starts one process per node.
     Kubeflow,
     /// One command per node, each with `NODE_RANK`, `MASTER_ADDR` and `MASTER_PORT`.
     Manual,
+    /// The `mpiexec` or `mpirun` of MPICH or Intel MPI.
+    Mpiexec,
 }
 
 impl Launcher {
@@ -35,11 +37,12 @@ impl Launcher {
             Self::Fulmen => "make every run of the program ask for the same job".to_owned(),
             Self::Torchrun => format!("use `torchrun --nnodes {nodes} --nproc-per-node {per_node}`"),
             Self::Mpirun => format!("use `mpirun -n {} --map-by ppr:{per_node}:node`", shape.size()),
+            Self::Mpiexec => format!("use `mpiexec -n {} -ppn {per_node}`", shape.size()),
             Self::Srun => format!("use `srun --nodes {nodes} --ntasks-per-node {per_node}`"),
             Self::Kubeflow => {
-                format!("give the PyTorchJob {nodes} replica(s) in all and nprocPerNode {per_node}")
+                format!("give the job {nodes} pod(s) in all, and {per_node} process(es) per node")
             }
-            Self::Manual => format!("keep NODE_RANK below {nodes}"),
+            Self::Manual => format!("keep NODE_RANK below {nodes}, and any WORLD_SIZE at {}", shape.size()),
         }
     }
 }
@@ -50,6 +53,7 @@ impl fmt::Display for Launcher {
             Self::Fulmen => "the parent rank",
             Self::Torchrun => "torchrun",
             Self::Mpirun => "mpirun",
+            Self::Mpiexec => "mpiexec",
             Self::Srun => "srun",
             Self::Kubeflow => "Kubeflow",
             Self::Manual => "a manual launch",

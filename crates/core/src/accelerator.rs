@@ -92,6 +92,13 @@ pub trait Processor: Send + Sync {
         Ok(())
     }
 
+    /// Whether a failed operation shows only when its result, or one that follows from it, is read. This contract is
+    /// no part of the API yet.
+    #[doc(hidden)]
+    fn defers_errors(&self) -> bool {
+        false
+    }
+
     /// Whether `error`, which is ending a run, was caused by this device's memory running out.
     fn is_out_of_memory(&self, _error: &Error) -> bool {
         false

@@ -23,8 +23,8 @@ use crate::{Context, Error, Planner, Predictions, Progress, Span, Stage, State, 
 ///     [validation]
 ///     [on_train_epoch_end]
 ///     on_step_end
-///     [on_save_checkpoint]
-/// on_fit_end, teardown                              after an error: on_exception, teardown
+///     [on_checkpoint_complete], [on_save_checkpoint]
+/// [on_checkpoint_complete], on_fit_end, teardown    after an error: on_exception, teardown
 /// ```
 ///
 /// The sanity check, validation, `validate`, `test` and `predict` are all one evaluation pass; the
@@ -128,6 +128,14 @@ pub trait Callback: Any + Send {
     /// A checkpoint is being taken: return the state to keep in it. Rank 0's is saved.
     fn on_save_checkpoint(&mut self, ctx: &mut Context) -> Result<Option<State>> {
         Ok(None)
+    }
+
+    /// The checkpoint `name`, of the run at `progress`, is whole in the run's storage and would survive a kill.
+    ///
+    /// Saves run beside training, so this comes at the end of some later step, but always before the next save
+    /// starts. It is called on rank 0 alone, so use no collective here.
+    fn on_checkpoint_complete(&mut self, ctx: &mut Context, name: &str, progress: &Progress) -> Result<()> {
+        Ok(())
     }
 
     /// Training has stopped and its last checkpoint is on disk. Weights set here reach the caller, and

@@ -8,6 +8,7 @@
 //! with `fulmen-cpu` is enough to train, starting from [`Trainer::on`].
 
 mod accelerator;
+mod bucket;
 mod callback;
 pub mod checkpoint;
 mod codec;

@@ -117,6 +117,15 @@ pub(crate) struct StepLogs {
     pub(crate) counts: Vec<(String, u64)>,
 }
 
+impl StepLogs {
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor<1>> {
+        self.entries.iter().filter_map(|entry| match &entry.reading {
+            Reading::Device(tensor) => Some(tensor),
+            Reading::Host(_) | Reading::Tracked(_) => None,
+        })
+    }
+}
+
 /// The stages that a step has yet to run: all of them, or in a pipeline the last.
 pub(crate) struct StagesLeft<'a> {
     pub(crate) stages: &'a AnyStages,

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use burn::tensor::Tensor;
 
-use crate::comm::{Backend, Mesh, TensorCollectives, distributed, with_interconnect};
-use crate::engine::{self, GradientSync, Parallelism, Sharding, StrategyParts};
+use crate::comm::{Backend, Elastic, Mesh, TensorCollectives, distributed, with_interconnect};
+use crate::engine::{self, GradientSync, Parallelism, RankState, Sharding, StrategyParts};
+use crate::error::refuse;
 use crate::options::Options;
 use crate::{Error, Place, Topology, Work};
 
@@ -102,6 +103,12 @@ pub trait Strategy: Send + Sync {
         false
     }
 
+    /// What lets a job with `min_ranks` go on when a rank is lost. This contract is no part of the API yet.
+    #[doc(hidden)]
+    fn elastic(&self) -> Option<Arc<dyn Elastic>> {
+        self.inner().and_then(Strategy::elastic)
+    }
+
     /// Tells the other processes that this one has failed. It must not block.
     fn abort(&self, cause: &str) {
         self.inner().inspect(|inner| inner.abort(cause));
@@ -135,6 +142,29 @@ fn defer(
     }
 }
 
+/// Refuses a `min_ranks` that the job cannot honour.
+pub(crate) fn check_min_ranks(
+    strategy: &dyn Strategy,
+    topology: &Topology,
+    options: &Options,
+) -> Result<(), Error> {
+    let Some(least) = options.min_ranks else { return Ok(()) };
+    let has_one_state =
+        strategy.gradient_sync().is_none_or(|sync| sync.rank_state() == RankState::Replicated);
+    if strategy.elastic().is_none() || !has_one_state {
+        refuse!(
+            "min_ranks needs several processes that each have all the state, and strategy = `{}` does not; \
+             choose `ddp`, `ddp_spawn`, `ddp2` or `pipeline`, or leave it out",
+            strategy.name()
+        );
+    }
+    match topology.world_size() {
+        1 => refuse!("min_ranks = {least} is set for a job of one process; give it more, or leave it out"),
+        size if least > size => refuse!("min_ranks = {least} is above the job's {size} processes; lower it"),
+        _ => Ok(()),
+    }
+}
+
 /// Starts or joins the job.
 pub(crate) fn connect(
     strategy: &Arc<dyn Strategy>,
@@ -142,7 +172,8 @@ pub(crate) fn connect(
     options: &Options,
 ) -> Result<Mesh, Error> {
     let place = distributed(|| strategy.connect(&topology, options))?;
-    Ok(Mesh::new(Arc::new(AsBackend(strategy.clone())), topology, place))
+    let elastic = options.min_ranks.and_then(|_| strategy.elastic());
+    Mesh::new(Arc::new(AsBackend(strategy.clone())), elastic, topology, place)
 }
 
 /// How the engine is to use this process's devices.

@@ -9,7 +9,7 @@ use fulmen_collectives::Cluster;
 use fulmen_core::options::Options;
 use fulmen_core::{Accelerator, Callback, Catalog, Error, Logger, Single, Strategy, Trainer, TrainerBuilder};
 use fulmen_loggers::{CsvLogger, CurvesLogger};
-use fulmen_strategies::{Parallel, SlurmRequeue, adapt_to_launcher};
+use fulmen_strategies::{Parallel, SlurmRequeue, adapt_to_launcher, ranks_with_own_devices, siblings};
 
 /// Gives [`Trainer`] its usual entry point. It is in the prelude.
 pub trait TrainerDefaults {
@@ -35,6 +35,10 @@ impl Catalog for Standard {
             allow_single_process()?;
         }
         adapt_to_launcher(options)
+    }
+
+    fn ranks_with_own_devices(&self) -> Option<usize> {
+        ranks_with_own_devices()
     }
 
     fn accelerator(&self, name: &str) -> Result<Arc<dyn Accelerator>, Error> {
@@ -96,11 +100,8 @@ fn allow_single_process() -> Result<(), Error> {
 
 /// An accelerator's own strategy has no ranks, so each of several launched processes would do all the work.
 fn require_one_process(accelerator: &dyn Accelerator) -> Result<(), Error> {
-    match Cluster::detect().ok().flatten().and_then(|cluster| cluster.world_size()) {
-        Some(size @ 2..) => Err(Error::Config(format!(
-            "a launcher started {size} processes, but one drives all of `{}`; start the program directly",
-            accelerator.name()
-        ))),
-        _ => Ok(()),
-    }
+    siblings()?.map_or(Ok(()), |siblings| {
+        let name = accelerator.name();
+        Err(Error::Config(format!("{siblings}, but one drives all of `{name}`; start the program directly")))
+    })
 }

@@ -134,6 +134,7 @@ impl Exporter {
 
     /// A hidden folder beside the target, and the target's real path.
     fn stage(&self) -> Result<(TempDir, PathBuf)> {
+        fulmen_core::internal::require_local(&self.folder)?;
         let shown = self.folder.display();
         if self.base.is_in(&self.folder) {
             refuse!("{shown} holds the model that training starts from; export to another folder");

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use burn::tensor::Device;
 use fulmen_core::checkpoint::{Load, Loaded};
+use fulmen_core::internal::local_copy;
 
 use crate::architecture::is_in_head;
 #[cfg(feature = "hub")]
@@ -54,8 +55,9 @@ enum Source {
 impl Pretrained {
     /// Opens a folder in the Hub's layout, or else the Hub's model `OWNER/NAME` or `OWNER/NAME@REVISION`.
     /// That downloads its small files now, and its weights when they are first [loaded](Self::load).
+    /// With the feature `object-store` the folder may be in a bucket.
     pub fn open(name: impl AsRef<Path>) -> Result<Self> {
-        let (path, name) = (name.as_ref(), name.as_ref().display().to_string());
+        let (path, name) = (&local_copy(name.as_ref())?, name.as_ref().display().to_string());
         let open = || {
             ensure!(!path.is_file(), "it is a file; give the folder that holds {CONFIG_FILE}");
             let source = if path.is_dir() { Source::Folder(path.to_owned()) } else { Source::hub(&name)? };

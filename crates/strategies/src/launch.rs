@@ -2,7 +2,8 @@
 
 use std::env;
 
-use fulmen_collectives::Cluster;
+use fulmen_collectives::internal::describe_siblings;
+use fulmen_collectives::{Cluster, Launcher};
 use fulmen_core::Error;
 use fulmen_core::internal::has_checkpoints;
 use fulmen_core::options::{Devices, Options, Resume};
@@ -13,19 +14,14 @@ use crate::membership::classify;
 ///
 /// Under `torchrun`, `mpirun`, `srun` or Kubeflow, `devices = "auto"` and `num_nodes = 1` become the
 /// launched job's counts and `strategy = "auto"` becomes `ddp`, unless the strategy is one of a single
-/// process. In a SLURM job that has been requeued, a `run_dir` makes `resume` `auto`, unless `resume` names
-/// the checkpoint to start from and the folder has none of its own yet.
+/// process. In a job that may be started again, a `run_dir` makes `resume` `auto`.
 pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
-    let restarts = env::var("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse::<u64>().ok());
-    let is_fresh = options.resume.is_none();
-    if restarts > Some(0) && options.run_dir.as_ref().is_some_and(|dir| is_fresh || has_checkpoints(dir)) {
-        options.resume = Some(Resume::Auto);
-    }
+    adapt_to_restarts(options)?;
     if ["single", "dp"].contains(&options.strategy.as_str()) {
         return Ok(());
     }
     let Some(cluster) = outside_launcher()? else { return Ok(()) };
-    if options.strategy == "auto" && cluster.world_size() > Some(1) {
+    if options.strategy == "auto" && describe_siblings(&cluster).is_some() {
         "ddp".clone_into(&mut options.strategy);
     }
     let is_one_process_a_node =
@@ -43,17 +39,50 @@ pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
     Ok(())
 }
 
+/// A `resume` that names a checkpoint holds until the job has been restarted with one of its own.
+fn adapt_to_restarts(options: &mut Options) -> Result<(), Error> {
+    let is_above_0 =
+        |name| env::var(name).is_ok_and(|count| count.parse::<u64>().is_ok_and(|count| count > 0));
+    let has_restarted = ["SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"].into_iter().any(is_above_0);
+    // torchrun counts only the restarts that this node has caused.
+    let may_restart = is_above_0("TORCHELASTIC_MAX_RESTARTS") || options.min_ranks.is_some();
+    let resumes = match (&options.run_dir, &options.resume) {
+        (Some(_), None) => has_restarted || may_restart,
+        (Some(dir), Some(Resume::From(_))) => has_restarted && has_checkpoints(dir)?,
+        _ => false,
+    };
+    if resumes {
+        options.resume = Some(Resume::Auto);
+    }
+    Ok(())
+}
+
+/// Says which launcher has started what, if this process is one of several.
+pub fn siblings() -> Result<Option<String>, Error> {
+    let describe =
+        |cluster: Cluster| Some(format!("{} started {}", cluster.launcher(), describe_siblings(&cluster)?));
+    Ok(outside_launcher()?.and_then(describe))
+}
+
+/// The ranks on this node, where `srun --gpus-per-task` or a script may have shown each only its own devices.
+pub fn ranks_with_own_devices() -> Option<usize> {
+    let cluster = outside_launcher().ok()??;
+    let may_be_bound = match cluster.launcher() {
+        Launcher::Srun => true,
+        Launcher::Kubeflow | Launcher::Manual => false,
+        _ => env::var_os("CUDA_VISIBLE_DEVICES").is_some(),
+    };
+    cluster.local_size().filter(|_| may_be_bound)
+}
+
 /// Refuses to train alone in one of several launched processes, which would each do all the work.
 pub(crate) fn require_no_siblings() -> Result<(), Error> {
-    let Some(cluster) = outside_launcher()? else { return Ok(()) };
-    match cluster.world_size() {
-        Some(size @ 2..) => Err(Error::Config(format!(
-            "{} started {size} processes, but devices and num_nodes ask for 1; \
-             leave them out, or choose the strategy `single` for separate runs",
-            cluster.launcher()
-        ))),
-        _ => Ok(()),
-    }
+    siblings()?.map_or(Ok(()), |siblings| {
+        Err(Error::Config(format!(
+            "{siblings}, but devices and num_nodes ask for 1; \
+             make them match, or choose the strategy `single` for separate runs"
+        )))
+    })
 }
 
 /// A rank that Fulmen spawned must see what its parent saw, so the `FULMEN_` variables are ignored.

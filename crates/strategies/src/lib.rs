@@ -8,9 +8,11 @@
 //! Trainer::builder().strategy("ddp").devices(4)
 //! ```
 //!
-//! Processes on one machine need nothing installed. Across machines they need the feature `mpi`.
+//! Processes on one machine need nothing installed. Across machines they need the feature `gloo` or `mpi`, unless
+//! NCCL carries their tensors.
 
 mod buckets;
+mod elastic;
 mod fsdp;
 mod launch;
 mod link;
@@ -19,6 +21,6 @@ mod parallel;
 mod requeue;
 
 #[doc(hidden)]
-pub use launch::adapt_to_launcher;
+pub use launch::{adapt_to_launcher, ranks_with_own_devices, siblings};
 pub use parallel::Parallel;
 pub use requeue::SlurmRequeue;

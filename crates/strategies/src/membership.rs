@@ -6,13 +6,14 @@
 use std::cell::RefCell;
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 use std::{fs, process};
 
 use anyhow::Result;
+use fulmen_collectives::Error::RanksLost;
 use fulmen_collectives::internal::share_failure;
 use fulmen_collectives::{Group, Job, JobSpec};
-use fulmen_core::{Error, Place, Topology};
+use fulmen_core::internal::refuse;
+use fulmen_core::{Error, Place};
 
 thread_local! {
     static CURRENT: RefCell<Option<Membership>> = const { RefCell::new(None) };
@@ -24,56 +25,65 @@ pub(crate) struct Membership(Arc<Mutex<State>>);
 struct State {
     /// `None` once the job has failed and its workers have ended.
     job: Option<Job>,
-    nodes: usize,
-    processes_per_node: usize,
+    spec: JobSpec,
     has_failed: bool,
     /// The previous run left the spawned ranks waiting for the next.
     has_parked_workers: bool,
 }
 
 impl Membership {
-    pub(crate) fn join(topology: &Topology, timeout: Duration) -> Result<(Self, Place)> {
+    pub(crate) fn join(spec: &JobSpec) -> Result<(Self, Place)> {
         let membership = match CURRENT.with_borrow(Clone::clone) {
             Some(membership) => membership,
-            None => Self::start(topology, timeout)?,
+            None => Self::start(spec)?,
         };
-        membership.reenter(topology)?;
+        membership.reenter(spec)?;
         let place = membership.with_group(|group| {
-            group.set_timeout(timeout);
-            Ok(Place::new(group.rank(), group.local_rank(), ranks_on_same_cores(group)?))
+            group.set_timeout(spec.timeout);
+            // A joiner learns which ranks share its cores when it enters.
+            Ok(if group.is_joining() {
+                Place::new(group.rank(), group.local_rank(), 1)
+            } else {
+                place_of(group)?
+            })
         })?;
         Ok((membership, place))
     }
 
-    fn start(topology: &Topology, timeout: Duration) -> Result<Self> {
-        let Topology { nodes, processes_per_node, .. } = *topology;
-        let job = Job::start(JobSpec::new(nodes, processes_per_node).timeout(timeout)).map_err(classify)?;
+    fn start(spec: &JobSpec) -> Result<Self> {
+        let job = Job::start(spec.clone()).map_err(classify)?;
         let state =
-            State { job: Some(job), nodes, processes_per_node, has_failed: false, has_parked_workers: false };
+            State { job: Some(job), spec: spec.clone(), has_failed: false, has_parked_workers: false };
         let membership = Self(Arc::new(Mutex::new(state)));
         CURRENT.set(Some(membership.clone()));
         Ok(membership)
     }
 
-    fn reenter(&self, topology: &Topology) -> Result<()> {
+    fn reenter(&self, later: &JobSpec) -> Result<()> {
         let mut state = self.lock();
-        let State { nodes, processes_per_node, .. } = *state;
-        if (nodes, processes_per_node) != (topology.nodes, topology.processes_per_node) {
-            let problem = format!(
+        let JobSpec { nodes, processes_per_node, min_ranks, .. } = state.spec;
+        if (nodes, processes_per_node) != (later.nodes, later.processes_per_node) {
+            refuse!(
                 "this program's job has {nodes} node(s) of {processes_per_node} process(es), and a later trainer asks \
                  for {} of {}; give all its trainers the same devices and num_nodes",
-                topology.nodes, topology.processes_per_node
+                later.nodes,
+                later.processes_per_node
             );
-            return Err(Error::Config(problem).into());
+        }
+        if min_ranks != later.min_ranks {
+            refuse!("this program's trainers share one job, but differ in min_ranks; give all the same");
         }
         if std::mem::take(&mut state.has_parked_workers) {
-            state.group()?.broadcast(0, &mut Vec::new())?;
+            despite_losses(state.group()?, |group| group.broadcast(0, &mut Vec::new()))?;
         }
         Ok(())
     }
 
     pub(crate) fn with_group<T>(&self, call: impl FnOnce(&mut Group) -> Result<T>) -> Result<T> {
-        call(self.lock().group()?)
+        let mut state = self.lock();
+        let group = state.group()?;
+        call(group)
+            .inspect_err(|error| error.downcast_ref().into_iter().for_each(|it| warn_of_loss(group, it)))
     }
 
     pub(crate) fn abort(&self, cause: &str) {
@@ -88,9 +98,11 @@ impl Membership {
     /// run, and exits here if it never does.
     pub(crate) fn leave(self, parks_workers: bool) {
         let mut state = self.lock();
+        // A new process starts at the top of the program, so it could not be in a later run.
+        state.group().into_iter().for_each(Group::admit_no_more);
         let is_parking = parks_workers && state.job.as_ref().is_some_and(Job::is_spawned);
         state.has_parked_workers = parks_workers && !is_parking;
-        let woken = state.job.as_mut().filter(|_| is_parking).map(|job| (job.group().rank(), job.wait()));
+        let woken = state.job.as_mut().filter(|_| is_parking).map(|job| (job.group().rank(), park(job)));
         let exit_status = match woken {
             None | Some((_, Ok(Some(_)))) => None,
             Some((_, Ok(None))) => Some(0),
@@ -126,13 +138,41 @@ impl State {
     }
 }
 
-/// How many ranks run on this one's cores. A launcher may have bound each to cores of its own.
-fn ranks_on_same_cores(group: &mut Group) -> Result<usize> {
+fn park(job: &mut Job) -> fulmen_collectives::Result<Option<Vec<u8>>> {
+    loop {
+        match job.wait() {
+            Err(RanksLost(_)) => {}
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Counts the ranks that run on this one's cores, since a launcher may have bound each to its own. A collective.
+pub(crate) fn place_of(group: &mut Group) -> fulmen_collectives::Result<Place> {
     let read = |path| fs::read_to_string(path).unwrap_or_default();
     let status = read("/proc/self/status");
     let allowed = status.lines().find(|line| line.starts_with("Cpus_allowed:")).unwrap_or_default();
     let own = (read("/proc/sys/kernel/hostname") + allowed).into_bytes();
-    Ok(group.all_gather_bytes(&own)?.iter().filter(|theirs| **theirs == own).count())
+    let all = despite_losses(group, |group| group.all_gather_bytes(&own))?;
+    Ok(Place::new(group.rank(), group.local_rank(), all.iter().filter(|theirs| **theirs == own).count()))
+}
+
+pub(crate) fn despite_losses<T>(
+    group: &mut Group,
+    mut collective: impl FnMut(&mut Group) -> fulmen_collectives::Result<T>,
+) -> fulmen_collectives::Result<T> {
+    loop {
+        match collective(group) {
+            Err(error @ RanksLost(_)) => warn_of_loss(group, &error),
+            outcome => return outcome,
+        }
+    }
+}
+
+fn warn_of_loss(group: &Group, error: &fulmen_collectives::Error) {
+    if matches!(error, RanksLost(_)) && group.rank() == 0 {
+        tracing::warn!("{error}; going on with {}", group.world_size());
+    }
 }
 
 /// A job that was asked for wrongly is a configuration error, and not a failure.

@@ -5,8 +5,9 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 use burn::tensor::Tensor;
+use fulmen_collectives::JobSpec;
 use fulmen_collectives::internal::work_alone;
-use fulmen_core::internal::{Sharding, refuse, suggest, with_interconnect};
+use fulmen_core::internal::{Elastic, Sharding, refuse, suggest, with_interconnect};
 use fulmen_core::options::Options;
 use fulmen_core::{Division, Error, Place, Strategy, Topology, Work};
 
@@ -91,7 +92,12 @@ impl Strategy for Parallel {
             work_alone().map_err(classify)?;
             return Ok(Place::default());
         }
-        let (membership, place) = Membership::join(topology, options.resolved_collective_timeout())?;
+        let timeout = options.resolved_collective_timeout();
+        let mut spec = JobSpec::new(topology.nodes, topology.processes_per_node).timeout(timeout);
+        spec.min_ranks = options.min_ranks;
+        // A pipeline's replicas are summed through the host.
+        spec.has_interconnect = options.accelerator == "cuda" && self.kind != Kind::Pipeline;
+        let (membership, place) = Membership::join(&spec)?;
         self.link.connect(membership);
         Ok(place)
     }
@@ -132,6 +138,11 @@ impl Strategy for Parallel {
 
     fn sharding(&self) -> Option<Arc<dyn Sharding>> {
         (self.kind == Kind::Fsdp).then(|| Arc::new(Fsdp(self.link.clone())) as _)
+    }
+
+    fn elastic(&self) -> Option<Arc<dyn Elastic>> {
+        (!matches!(self.kind, Kind::Dp | Kind::Sharded | Kind::Fsdp))
+            .then(|| Arc::new(self.link.clone()) as _)
     }
 
     fn takes_buckets(&self) -> bool {

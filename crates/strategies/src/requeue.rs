@@ -3,6 +3,7 @@
 use anyhow::Result;
 use fulmen_collectives::SlurmJob;
 use fulmen_core::checkpoint::LAST;
+use fulmen_core::internal::checkpoint_exists;
 use fulmen_core::options::Resume;
 use fulmen_core::{Callback, Context, StopReason};
 
@@ -17,10 +18,11 @@ pub struct SlurmRequeue;
 impl Callback for SlurmRequeue {
     fn teardown(&mut self, ctx: &mut Context) -> Result<()> {
         let is_preempted = ctx.stop_reason() == Some(&StopReason::Signal(libc::SIGUSR1));
-        let has_saved = ctx.checkpoint_path(LAST).is_some_and(|last| last.exists());
+        let has_saved =
+            || ctx.checkpoint_path(LAST).is_some_and(|last| checkpoint_exists(&last).unwrap_or(false));
         // Otherwise every requeued attempt would start from the beginning, and the job would never end.
         let would_resume = ctx.options().run_dir.is_some() || ctx.options().resume == Some(Resume::Auto);
-        if is_preempted && has_saved && would_resume && ctx.is_global_zero() {
+        if is_preempted && would_resume && ctx.is_global_zero() && has_saved() {
             // The run itself is safe, so it still ends as interrupted and not as failed.
             match SlurmJob::detect().and_then(|job| job.map(|job| job.requeue().map(|()| job)).transpose()) {
                 Ok(Some(job)) => tracing::info!("requeued SLURM job {}", job.id()),

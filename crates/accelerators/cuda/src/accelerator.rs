@@ -5,12 +5,13 @@ use burn::tensor::Device;
 use fulmen_core::internal::Allocator;
 use fulmen_core::{Accelerator, Error, Interconnect, Inventory, Peers, Processor, Seat};
 
-use crate::{MemoryProfile, driver, nccl};
+use crate::{MemoryProfile, driver, nccl, runtime};
 
 /// The NVIDIA GPUs that `CUDA_VISIBLE_DEVICES` leaves visible.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cuda {
     memory_profile: Option<MemoryProfile>,
+    allows_tf32: bool,
 }
 
 impl Cuda {
@@ -22,7 +23,26 @@ impl Cuda {
     /// Adds the memory in use on all visible GPUs to each device's stats.
     #[must_use]
     pub fn memory_profile(self, profile: MemoryProfile) -> Self {
-        Self { memory_profile: Some(profile) }
+        Self { memory_profile: Some(profile), ..self }
+    }
+
+    /// Lets f32 matrix products and convolutions run on tensor cores, which keep 10 bits of each factor's
+    /// mantissa. The first use of a GPU decides this for the whole process.
+    #[must_use]
+    pub fn allow_tf32(self, is_allowed: bool) -> Self {
+        Self { allows_tf32: is_allowed, ..self }
+    }
+
+    fn start(&self, index: usize) {
+        let has_tf32 = runtime::start(index, self.allows_tf32);
+        if has_tf32 && !self.allows_tf32 {
+            tracing::warn!(
+                "f32 products on GPU {index} may round to TF32, since it was first used with that allowed; \
+                 let the trainer use it first, or accept this with `Cuda::allow_tf32`"
+            );
+        } else if self.allows_tf32 && !has_tf32 {
+            tracing::warn!("`allow_tf32` does nothing: GPU {index} lacks TF32, or was first used without it");
+        }
     }
 }
 
@@ -48,6 +68,7 @@ impl Accelerator for Cuda {
         }
         // Otherwise a read copies its bytes only when they are first used, and an update in place may come first.
         burn_std::set_runtime_kind(burn_std::RuntimeKind::Async);
+        self.start(index);
         let device = Device::cuda(index);
         device.sync().with_context(|| format!("cannot open CUDA device {index}"))?;
         Ok(Box::new(Gpu {
@@ -82,6 +103,10 @@ impl Processor for Gpu {
 
     fn end_step(&self) -> Result<()> {
         self.device.flush().context("the CUDA device failed")
+    }
+
+    fn defers_errors(&self) -> bool {
+        true
     }
 
     fn is_out_of_memory(&self, error: &Error) -> bool {

@@ -13,6 +13,8 @@ mod cards;
 mod driver;
 #[cfg_attr(not(feature = "backend"), allow(dead_code, reason = "it is tested without the backend too"))]
 mod nccl;
+#[cfg(feature = "backend")]
+mod runtime;
 
 #[cfg(feature = "backend")]
 pub use accelerator::Cuda;

@@ -74,6 +74,10 @@ impl Processor for Gpu {
         self.runtime.submit().context("the wgpu device failed")
     }
 
+    fn defers_errors(&self) -> bool {
+        true
+    }
+
     fn is_out_of_memory(&self, error: &Error) -> bool {
         Allocator::is_exhausted(error, self.runtime.submit().err())
     }

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use fulmen_core::checkpoint::{BEST, LAST};
-use fulmen_core::internal::{Label, callback_key, label_checkpoint};
+use fulmen_core::internal::{Label, callback_key, is_admitting, label_checkpoint};
 use fulmen_core::metrics::Monitor;
 use fulmen_core::{Bound, Callback, Context, Error, Planner, Span, Stage, State, StepReport};
 use template::{Template, label};
@@ -277,7 +277,11 @@ impl Callback for ModelCheckpoint {
         Ok(())
     }
 
-    fn on_load_checkpoint(&mut self, _: &mut Context, state: &State) -> Result<()> {
+    fn on_load_checkpoint(&mut self, ctx: &mut Context, state: &State) -> Result<()> {
+        if ctx.is_joining() {
+            (self.top_k, self.due_since, self.names.taken) = state.read(1)?;
+            return Ok(());
+        }
         (self.top_k, self.due_since) = state.read(1)?;
         self.unlabelled = self.top_k.kept.iter().map(|kept| kept.name.clone()).collect();
         Ok(())
@@ -288,7 +292,7 @@ impl Callback for ModelCheckpoint {
         if self.monitor.is_none() {
             self.names.best = claim_best(ctx);
         }
-        self.scan_run_folder(ctx)
+        if ctx.is_joining() { Ok(()) } else { self.scan_run_folder(ctx) }
     }
 
     fn on_train_batch_start(&mut self, ctx: &mut Context) -> Result<()> {
@@ -343,7 +347,10 @@ impl Callback for ModelCheckpoint {
         Ok(())
     }
 
-    fn on_save_checkpoint(&mut self, _: &mut Context) -> Result<Option<State>> {
+    fn on_save_checkpoint(&mut self, ctx: &mut Context) -> Result<Option<State>> {
+        if is_admitting(ctx) {
+            return State::new(1, &(&self.top_k, self.due_since, &self.names.taken)).map(Some);
+        }
         let kept =
             self.top_k.kept.iter().filter(|kept| self.unlabelled.contains(&kept.name)).cloned().collect();
         State::new(1, &(TopK { kept, best: self.top_k.best.clone() }, self.due_since)).map(Some)

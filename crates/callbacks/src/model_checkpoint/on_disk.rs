@@ -1,9 +1,11 @@
 //! Finds the checkpoints that a callback already has when a run starts or resumes.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use fulmen_core::Context;
 use fulmen_core::checkpoint::Checkpoint;
-use fulmen_core::internal::{Label, callback_key, labelled_checkpoints};
+use fulmen_core::internal::{Label, callback_key, checkpoint_exists, labelled_checkpoints};
 use fulmen_core::metrics::Monitor;
 
 use super::top_k::TopK;
@@ -28,8 +30,7 @@ impl ModelCheckpoint {
         }
         let mut unlabelled = TopK::default();
         if ctx.is_global_zero() {
-            let exists =
-                |kept: &KeptCheckpoint| ctx.checkpoint_path(&kept.name).is_some_and(|path| path.exists());
+            let exists = |kept: &KeptCheckpoint| saved_path(ctx, &kept.name).is_some();
             let is_labelled = |kept: &KeptCheckpoint| self.top_k.kept.iter().any(|own| own.name == kept.name);
             unlabelled.kept =
                 from_state.kept.into_iter().filter(|kept| exists(kept) && !is_labelled(kept)).collect();
@@ -61,11 +62,15 @@ impl ModelCheckpoint {
         from_state: Option<&KeptCheckpoint>,
     ) -> Option<KeptCheckpoint> {
         let name = self.names.best.clone()?;
-        let saved = Checkpoint::open(ctx.checkpoint_path(&name).filter(|path| path.exists())?).ok()?;
+        let saved = Checkpoint::open(saved_path(ctx, &name)?).ok()?;
         let (progress, step) = (saved.progress(), saved.progress().global_step());
         from_state.filter(|best| best.name == name && best.step == step).cloned().or_else(|| {
             let epoch = progress.epoch().saturating_sub((progress.step_in_epoch() == 0).into());
             Some(KeptCheckpoint { name, epoch, step, score: Some(saved.metrics()?.get(monitor.name())?) })
         })
     }
+}
+
+fn saved_path(ctx: &Context, name: &str) -> Option<PathBuf> {
+    ctx.checkpoint_path(name).filter(|path| checkpoint_exists(path).unwrap_or(false))
 }

@@ -1,8 +1,8 @@
 //! Telling whether a job's nodes are separate hosts.
 
-use std::net::{IpAddr, ToSocketAddrs, UdpSocket};
+use std::net::UdpSocket;
 
-use super::Cluster;
+use super::{Cluster, Endpoint};
 use crate::{Launcher, shape::Shape};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,21 +19,23 @@ impl Cluster {
             return Hosts::One;
         }
         match &self.master {
-            Some(master) if is_loopback(master) => Hosts::One,
+            // These launchers know their nodes, and an address of theirs proves nothing.
+            _ if matches!(self.launcher, Launcher::Mpirun | Launcher::Mpiexec | Launcher::Srun) => {
+                Hosts::Several
+            }
+            Some(master) if master.is_loopback() => Hosts::One,
             Some(master) if is_this_host(master) => Hosts::Unknown,
             _ => Hosts::Several,
         }
     }
-}
 
-/// Does not resolve the name, because a host's public name often resolves to loopback on that host.
-fn is_loopback(host: &str) -> bool {
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+    /// The same with no program to say how many nodes there are.
+    pub(crate) fn may_span_hosts(&self) -> bool {
+        self.is_invited_to_network() || self.hosts(Shape { nodes: usize::MAX, per_node: 1 }) != Hosts::One
+    }
 }
 
 /// Only a host's own addresses can be bound. Nothing is sent.
-fn is_this_host(host: &str) -> bool {
-    (host, 0)
-        .to_socket_addrs()
-        .is_ok_and(|mut addresses| addresses.any(|address| UdpSocket::bind(address).is_ok()))
+fn is_this_host(master: &Endpoint) -> bool {
+    master.resolve().is_ok_and(|addresses| addresses.into_iter().any(|ip| UdpSocket::bind((ip, 0)).is_ok()))
 }

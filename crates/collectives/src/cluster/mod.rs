@@ -1,5 +1,6 @@
 //! Finding out which launcher started this process, and as which rank.
 
+mod endpoint;
 mod hosts;
 mod launchers;
 mod slurm;
@@ -8,7 +9,7 @@ mod vars;
 use std::{env, fmt};
 
 pub use self::slurm::SlurmJob;
-pub(crate) use self::{hosts::Hosts, launchers::Invitation};
+pub(crate) use self::{endpoint::Endpoint, hosts::Hosts, launchers::Invitation};
 use crate::{Error, Launcher, Result, shape::Shape};
 
 /// A launcher's description of the job that this process belongs to.
@@ -22,8 +23,11 @@ pub struct Cluster {
     local_rank: usize,
     nodes: Option<usize>,
     local_size: Option<usize>,
-    /// The host of node 0, where the launcher names it.
-    master: Option<String>,
+    /// `WORLD_SIZE` in a launch by hand, which may count nodes or processes.
+    pub(crate) declared_size: Option<usize>,
+    /// Where rank 0 is to listen, if the launcher or the user says so.
+    master: Option<Endpoint>,
+    has_mpi: bool,
     /// Equal on all ranks of this job, and different in any other that runs at the same time.
     pub(crate) secret: String,
     /// In a spawned rank, the runs of one process that its parent had made before it spawned.
@@ -97,10 +101,31 @@ impl Cluster {
         self.nodes
     }
 
-    /// This process's rank in a job of the requested shape, if that is the job that was launched.
-    pub(crate) fn rank_in(&self, requested: Shape) -> Result<usize> {
+    /// Whether the launcher can start MPI.
+    pub(crate) fn has_mpi(&self) -> bool {
+        self.has_mpi
+    }
+
+    pub(crate) fn is_invited_to_network(&self) -> bool {
+        self.launcher == Launcher::Fulmen && self.master.is_some()
+    }
+
+    pub(crate) fn require_endpoint(&self) -> Result<Endpoint> {
+        self.master.clone().filter(|master| *master.ports.start() > 0).ok_or_else(|| Error::NoTransport {
+            reason: format!("{} does not say where rank 0 is to listen", self.launcher),
+            fix: "set MASTER_ADDR to its host and MASTER_PORT to a free port above 0, on every rank",
+        })
+    }
+
+    /// This process's rank in a job of the requested shape, if that is the job that was launched. One that
+    /// `may_grow` takes further nodes.
+    pub(crate) fn rank_in(&self, requested: Shape, may_grow: bool) -> Result<usize> {
+        // One node of several that is told nothing else would train alone.
+        let declared = self.declared_size.filter(|&size| requested.nodes == 1 && size > requested.size());
+        let least_nodes = declared.map_or(1, |size| size.div_ceil(requested.per_node));
+        let least_nodes = if may_grow { least_nodes } else { least_nodes.max(self.node_rank + 1) };
         let launched = Shape {
-            nodes: self.nodes.unwrap_or(requested.nodes.max(self.node_rank + 1)),
+            nodes: self.nodes.unwrap_or(requested.nodes.max(least_nodes)),
             per_node: self.local_size.unwrap_or(requested.per_node),
         };
         // The ranks of one real node may be grouped into several nodes, as spawned ranks can be.

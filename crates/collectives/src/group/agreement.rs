@@ -19,7 +19,14 @@ impl Group {
     pub(crate) fn handshake(&mut self, identity: &[Named]) -> Result<()> {
         let mut values = vec![("the layout".to_owned(), self.shape.to_string())];
         values.extend_from_slice(identity);
-        self.agree_as(Collective::Start, &values)
+        while !self.is_joining() {
+            match self.agree_as(Collective::Start, &values) {
+                Err(Error::RanksLost(cause)) if self.rank == 0 => tracing::warn!("{cause}"),
+                Err(Error::RanksLost(_)) => {}
+                outcome => return outcome,
+            }
+        }
+        Ok(())
     }
 
     fn agree_as(&mut self, collective: Collective, values: &[Named]) -> Result<()> {

@@ -3,8 +3,11 @@
 use super::{Call, Collective, Group, chunk};
 use crate::{
     Error, Result,
-    transport::{Outgoing, Stall, WaitLimit},
+    transport::{Outgoing, Route, Stall, WaitLimit},
 };
+
+/// A longer broadcast goes the way of tensors, where they have one of their own.
+const LONGEST_IN_ROUNDS: usize = 16 << 10;
 
 impl Group {
     /// Replaces `bytes` by those of rank `root`, whatever their length.
@@ -19,6 +22,9 @@ impl Group {
         if root != self.rank {
             self.round(call, Outgoing::ToAll(&[]))?;
             return self.receive_broadcast(call, root, bytes);
+        }
+        if self.takes_in_bulk(call.len) {
+            return self.in_bulk(call, |bulk, timeout| bulk.share(vec![(root, bytes)], timeout));
         }
         let capacity = self.transport.capacity();
         (0..bytes.len().div_ceil(capacity).max(1)).try_for_each(|index| {
@@ -67,10 +73,19 @@ impl Group {
     /// Receives a broadcast whose first round has just completed.
     fn receive_broadcast(&mut self, call: Call, root: usize, bytes: &mut Vec<u8>) -> Result<()> {
         bytes.clear();
+        let len = Call::decode(self.transport.header(root)).len;
+        if self.takes_in_bulk(len) {
+            bytes.resize(len, 0);
+            return self.transfer(call, |bulk, timeout| bulk.share(vec![(root, bytes)], timeout));
+        }
         while !self.append_received(root, bytes) {
             self.round(call, Outgoing::ToAll(&[]))?;
         }
         Ok(())
+    }
+
+    fn takes_in_bulk(&mut self, len: usize) -> bool {
+        len > LONGEST_IN_ROUNDS && matches!(self.transport.route(), Route::Bulk(_))
     }
 
     /// Appends the chunk that `peer` just sent, and says whether its bytes are now complete.

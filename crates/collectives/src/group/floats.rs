@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{Call, Collective, Group, chunk};
 use crate::{Result, transport::Outgoing};
@@ -17,6 +17,9 @@ impl Group {
     /// Replaces `values` by their sum over all ranks, formed as `(rank 0 + rank 1) + rank 2 + …`.
     pub fn all_reduce(&mut self, values: &mut [f32]) -> Result<()> {
         let call = Collective::AllReduce.call(values.len());
+        if !self.has_tensors_in_rounds() {
+            return self.in_bulk(call, |bulk, timeout| bulk.sum(vec![(None, values)], timeout));
+        }
         if values.len() <= self.values_per_round().min(ONE_ROUND_VALUES / self.world_size()) {
             self.round(call, Outgoing::ToAll(cast_slice(values)))?;
             self.sum_received(values);
@@ -33,13 +36,22 @@ impl Group {
     /// sum, whose range is returned. The rest of `values` is left as it was.
     pub fn reduce_scatter(&mut self, values: &mut [f32]) -> Result<Range<usize>> {
         let call = Collective::ReduceScatter.call(values.len());
-        (0..self.rounds(call)).try_for_each(|index| self.reduce_chunk(call, values, index))?;
-        Ok(self.shard(values.len()))
+        if self.has_tensors_in_rounds() {
+            (0..self.rounds(call)).try_for_each(|index| self.reduce_chunk(call, values, index))?;
+        } else {
+            let shards = self.shards(values).map(|(owner, shard)| (Some(owner), shard)).collect();
+            self.in_bulk(call, |bulk, timeout| bulk.sum(shards, timeout))?;
+        }
+        Ok(self.shard(call.len))
     }
 
     /// Fills `values` with every rank's own [`shard`](Self::shard) of it.
     pub fn all_gather(&mut self, values: &mut [f32]) -> Result<()> {
         let call = Collective::AllGather.call(values.len());
+        if !self.has_tensors_in_rounds() {
+            let shards = self.shards(values).map(|(root, shard)| (root, cast_slice_mut(shard))).collect();
+            return self.in_bulk(call, |bulk, timeout| bulk.share(shards, timeout));
+        }
         (0..self.rounds(call)).try_for_each(|index| self.gather_chunk(call, values, index))
     }
 
@@ -47,6 +59,14 @@ impl Group {
     /// `len % size` of them are one value longer than the others.
     pub fn shard(&self, len: usize) -> Range<usize> {
         shard(len, self.rank, self.world_size())
+    }
+
+    fn shards<'a>(
+        &self,
+        mut values: &'a mut [f32],
+    ) -> impl Iterator<Item = (usize, &'a mut [f32])> + use<'a> {
+        let (len, size) = (values.len(), self.world_size());
+        (0..size).filter_map(move |rank| Some((rank, values.split_off_mut(..shard(len, rank, size).len())?)))
     }
 
     pub(super) fn values_per_round(&self) -> usize {

@@ -3,6 +3,7 @@
 mod agreement;
 mod bytes;
 mod call;
+mod elastic;
 mod floats;
 mod parts;
 
@@ -13,8 +14,11 @@ use crate::{
     Error, Result,
     history::history,
     shape::Shape,
-    transport::{Failure, Outgoing, Stall, Transport, WaitLimit},
+    transport::{Bulk, Failure, GLOO_ADVICE, Outgoing, RankConfig, Route, Stall, Transport, WaitLimit},
 };
+
+trait Transfer: FnOnce(&mut dyn Bulk, Duration) -> Result<(), Stall> {}
+impl<F: FnOnce(&mut dyn Bulk, Duration) -> Result<(), Stall>> Transfer for F {}
 
 /// This process's handle on all the ranks of a [`Job`](crate::Job).
 ///
@@ -28,6 +32,9 @@ use crate::{
 #[doc(alias("ProcessGroup", "communicator"))]
 pub struct Group {
     rank: usize,
+    size: usize,
+    /// The rank that this process was launched as. Errors name that, since a rank changes when another is lost.
+    slot: usize,
     shape: Shape,
     timeout: Duration,
     transport: Box<dyn Transport>,
@@ -35,8 +42,16 @@ pub struct Group {
 }
 
 impl Group {
-    pub(crate) fn new(rank: usize, shape: Shape, timeout: Duration, transport: Box<dyn Transport>) -> Self {
-        Self { rank, shape, timeout, transport, broken: None }
+    pub(crate) fn new(
+        RankConfig { rank, shape, timeout, .. }: RankConfig,
+        transport: Box<dyn Transport>,
+    ) -> Self {
+        let mut group =
+            Self { rank, size: shape.size(), slot: rank, shape, timeout, transport, broken: None };
+        if let Some(view) = group.transport.elastic().map(|elastic| elastic.view().clone()) {
+            group.adopt(&view);
+        }
+        group
     }
 
     /// This process's number, below [`world_size`](Self::world_size).
@@ -46,12 +61,12 @@ impl Group {
 
     /// The number of ranks on all nodes.
     pub fn world_size(&self) -> usize {
-        self.shape.size()
+        self.size
     }
 
     /// This process's number on its node, below [`local_size`](Self::local_size).
     pub fn local_rank(&self) -> usize {
-        self.rank % self.shape.per_node
+        self.slot % self.shape.per_node
     }
 
     /// The number of ranks on each node.
@@ -62,7 +77,7 @@ impl Group {
 
     /// The number of this process's node.
     pub fn node_rank(&self) -> usize {
-        self.rank / self.shape.per_node
+        self.slot / self.shape.per_node
     }
 
     /// Sets how long this rank's collectives wait for other ranks. A long transfer that keeps moving is not
@@ -82,7 +97,7 @@ impl Group {
     /// Never blocks. If the job has already failed, the earlier cause stands.
     pub fn abort(&mut self, cause: &str) {
         if self.broken.is_none() {
-            let failure = Failure::new(self.rank, cause);
+            let failure = Failure::new(self.slot, cause);
             self.fail(&failure, failure.clone().into());
         }
     }
@@ -107,22 +122,48 @@ impl Group {
         self.check_outcome(call, outcome)
     }
 
+    fn has_tensors_in_rounds(&mut self) -> bool {
+        matches!(self.transport.route(), Route::Rounds)
+    }
+
+    /// Checks the call in an empty round, and then moves its tensors.
+    fn in_bulk(&mut self, call: Call, transfer: impl Transfer) -> Result<()> {
+        self.round(call, Outgoing::ToAll(&[]))?;
+        self.transfer(call, transfer)
+    }
+
+    fn transfer(&mut self, call: Call, transfer: impl Transfer) -> Result<()> {
+        let Route::Bulk(bulk) = self.transport.route() else {
+            return Err(Error::NoTransport { reason: format!("{call} would cross hosts"), fix: GLOO_ADVICE });
+        };
+        transfer(bulk, self.timeout).map_err(|stall| self.explain(call, stall))
+    }
+
     fn check_outcome(&mut self, call: Call, outcome: Result<(), Stall>) -> Result<()> {
-        let failure = match outcome {
-            Ok(()) => return self.require_same_call(call),
-            Err(Stall::Failed(failure)) => failure,
-            Err(Stall::Left(rank)) => Failure::new(rank, &format!("it left the job before {call}")),
-            Err(Stall::Missing(missing)) => {
+        outcome.map_err(|stall| self.explain(call, stall))?;
+        self.require_same_call(call)
+    }
+
+    fn explain(&mut self, call: Call, stall: Stall) -> Error {
+        let failure = match stall {
+            Stall::Regrouped(view) => {
+                self.adopt(&view);
+                let lost =
+                    view.lost.iter().map(|lost| format!("rank {} is lost: {}", lost.rank, lost.cause()));
+                return Error::RanksLost(Vec::from_iter(lost).join("; "));
+            }
+            Stall::Failed(failure) => failure,
+            Stall::Left(rank) => Failure::new(rank, &format!("it left the job before {call}")),
+            Stall::Missing(missing) => {
                 let timeout = self.timeout;
                 history().has_missed_rank_0 = missing[0] == 0;
                 let failure =
                     Failure::new(missing[0], &format!("it did not reach {call} within {timeout:?}"));
-                return Err(
-                    self.fail(&failure, Error::Timeout { collective: call.to_string(), missing, timeout })
-                );
+                return self
+                    .fail(&failure, Error::Timeout { collective: call.to_string(), missing, timeout });
             }
         };
-        Err(self.fail(&failure, failure.clone().into()))
+        self.fail(&failure, failure.clone().into())
     }
 
     /// Every rank sees every header and compares with rank 0's, so all give the same error.

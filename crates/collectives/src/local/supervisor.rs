@@ -18,18 +18,15 @@ use rustix::{
 use super::{
     rendezvous::{Link, Listener},
     segment::Segment,
-    spawn::Children,
     state::SharedState,
 };
 use crate::{
     Result,
     error::Attempt,
+    spawn::{Children, EXIT_STATUS_DELAY, describe_exit},
     stopwatch::{self, Stopwatch},
     transport::{Failure, GRACE},
 };
-
-/// How long to delay the report that a rank is gone, so that its parent can report the exit status instead.
-pub(super) const EXIT_STATUS_DELAY: Duration = Duration::from_millis(500);
 
 /// Sockets wake the thread at once. Children and the shared state are polled this often.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: stopwatch::TICK.subsec_nanos() as _ };
@@ -159,10 +156,6 @@ fn record_exit(state: SharedState<'_>, rank: usize, status: Option<ExitStatus>) 
         return state.mark_left(rank);
     }
     let when = if has_joined { "" } else { " before joining the job" };
-    let how = match status {
-        Some(status) if status.code() == Some(101) => format!(" with {status}, that of a panic"),
-        Some(status) => format!(" with {status}"),
-        None => String::new(),
-    };
+    let how = describe_exit(status);
     state.report(&Failure::new(rank, &format!("its process ended{when}{how}")));
 }

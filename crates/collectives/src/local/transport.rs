@@ -7,12 +7,10 @@
 
 use std::{hint, sync::Arc, thread, time::Duration};
 
-use super::{
-    segment::Segment,
-    supervisor::{EXIT_STATUS_DELAY, Supervisor},
-};
+use super::{segment::Segment, supervisor::Supervisor};
 use crate::{
     Result,
+    spawn::EXIT_STATUS_DELAY,
     stopwatch::{Stopwatch, TICK},
     transport::{Failure, Header, Outgoing, Stall, Transport, WaitLimit},
 };

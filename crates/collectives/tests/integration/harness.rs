@@ -132,3 +132,11 @@ pub(crate) fn get_stuck() -> ! {
     thread::sleep(2 * HANG);
     std::process::abort()
 }
+
+#[cfg(feature = "gloo")]
+pub(crate) fn die_after(life: Duration) {
+    thread::spawn(move || {
+        thread::sleep(life);
+        die()
+    });
+}

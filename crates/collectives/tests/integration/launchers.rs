@@ -6,7 +6,8 @@ use fulmen_collectives::{Cluster, Launcher, SlurmJob};
 
 use crate::harness::{assert_mentions, assert_sums_ranks, command, in_ranks, mpirun, outcome_of, start};
 
-const SLURM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/slurm-one-node.sh");
+const SLURM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/slurm.sh");
+#[cfg(any(feature = "mpi", not(feature = "gloo")))]
 const TWO_HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/mpi-two-namespaces.sh");
 
 fn joins_two_ranks(launcher: Launcher, nodes: usize, mut command: Command) {
@@ -47,7 +48,7 @@ fn mpirun_is_joined() {
 #[test]
 #[ignore = "needs root and slurm-wlm"]
 fn srun_is_joined() {
-    joins_two_ranks(Launcher::Srun, 1, command(&[SLURM, "srun", "--ntasks=2"]));
+    joins_two_ranks(Launcher::Srun, 1, command(&[SLURM, "1", "srun", "--ntasks=2"]));
 }
 
 #[test]
@@ -58,7 +59,7 @@ fn an_allocation_without_srun_spawns_its_own_ranks() {
         // Only batch jobs can go back in the queue.
         assert_mentions(SlurmJob::detect().unwrap().unwrap().requeue(), &["scontrol requeue 1", "batch"]);
     });
-    outcome_of(&mut command(&[SLURM, "salloc", "--ntasks=2"])).assert_finished(3);
+    outcome_of(&mut command(&[SLURM, "1", "salloc", "--ntasks=2"])).assert_finished(3);
 }
 
 #[test]
@@ -70,7 +71,7 @@ fn a_task_of_a_job_array_requeues_itself() {
     });
     let script = r#"sbatch --array 7 --output /dev/null --wrap "$*"
         for _ in $(seq 100); do scontrol show job 1_7 | grep Restarts=1 >&2 && exit; sleep 0.2; done"#;
-    let outcome = outcome_of(&mut command(&[SLURM, "sh", "-c", script, "sh"]));
+    let outcome = outcome_of(&mut command(&[SLURM, "1", "sh", "-c", script, "sh"]));
     assert!(outcome.log.contains("Restarts=1"), "{}", outcome.log);
 }
 
@@ -83,7 +84,7 @@ mod with_mpi {
     #[test]
     #[ignore = "needs root and slurm-wlm"]
     fn srun_starts_mpi() {
-        let srun = [SLURM, "srun", "--ntasks=2", "--mpi=pmix", "env", "FULMEN_TRANSPORT=mpi"];
+        let srun = [SLURM, "1", "srun", "--ntasks=2", "--mpi=pmix", "env", "FULMEN_TRANSPORT=mpi"];
         joins_two_ranks(Launcher::Srun, 1, command(&srun));
     }
 
@@ -108,12 +109,19 @@ mod with_mpi {
     }
 }
 
-#[cfg(not(feature = "mpi"))]
+#[cfg(feature = "gloo")]
+#[test]
+#[ignore = "needs root and slurm-wlm"]
+fn plain_srun_joins_two_nodes() {
+    joins_two_ranks(Launcher::Srun, 2, command(&[SLURM, "2", "srun", "--nodes=2"]));
+}
+
+#[cfg(not(any(feature = "gloo", feature = "mpi")))]
 #[test]
 #[ignore = "needs root and mpirun"]
-fn two_hosts_ask_for_the_mpi_feature() {
+fn two_hosts_ask_for_a_feature() {
     use fulmen_collectives::{Job, JobSpec};
 
-    in_ranks(|| assert_mentions(Job::start(JobSpec::new(2, 1)), &["several hosts", "cargo feature `mpi`"]));
+    in_ranks(|| assert_mentions(Job::start(JobSpec::new(2, 1)), &["several hosts", "cargo feature `gloo`"]));
     outcome_of(&mut command(&[TWO_HOSTS])).assert_finished(2);
 }

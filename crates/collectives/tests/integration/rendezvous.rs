@@ -93,9 +93,12 @@ fn a_launch_of_another_size_is_refused_with_the_fix() {
         .assert_finished(1);
 }
 
+#[cfg(not(feature = "gloo"))]
 #[test]
 fn several_hosts_without_an_engine_are_refused_with_the_fix() {
-    in_ranks(|| assert_mentions(Job::start(JobSpec::new(2, 1)), &["several hosts", "`mpi`", "mpirun"]));
+    in_ranks(|| {
+        assert_mentions(Job::start(JobSpec::new(2, 1)), &["several hosts", "`gloo`", "`mpi`", "mpirun"])
+    });
     // An address that is reserved for documentation, and so is not this host's. Nothing is sent to it.
     wait(launch(&[("NODE_RANK", "1"), ("MASTER_ADDR", "203.0.113.1")])).assert_finished(1);
 }

@@ -19,6 +19,14 @@ macro_rules! suite {
             })*
         }
 
+        #[cfg(feature = "gloo")]
+        mod gloo {
+            $(#[test]
+            fn $test() {
+                super::run_suite_test($ranks, super::$test, crate::harness::command(&["FULMEN_TRANSPORT=gloo"]));
+            })*
+        }
+
         #[cfg(feature = "mpi")]
         mod mpi {
             $(#[test]
@@ -42,6 +50,8 @@ suite! {
     different_lengths_are_an_error_on_every_rank: 3,
     different_collectives_are_an_error_on_every_rank: 2,
     different_roots_are_an_error_on_every_rank: 2,
+    parts_that_are_cut_differently_are_an_error: 2,
+    long_sums_keep_their_order_on_many_ranks: 7,
     a_disagreement_names_the_key_and_both_values: 3,
     an_abort_reaches_every_rank_with_its_cause: 3,
     an_abort_does_not_spoil_a_finished_collective: 3,
@@ -169,6 +179,27 @@ fn different_collectives_are_an_error_on_every_rank(mut job: Job) {
 fn different_roots_are_an_error_on_every_rank(mut job: Job) {
     let group = job.group();
     assert_mentions(group.broadcast(group.rank(), &mut vec![1]), &["from rank 1", "from rank 0"]);
+}
+
+fn parts_that_are_cut_differently_are_an_error(mut job: Job) {
+    let mut values = [0.0; 10];
+    let (first, second) = values.split_at_mut(3 + job.group().rank());
+    let outcome = job.group().all_gather_parts(&mut [vec![first], vec![second]]);
+    assert_mentions(outcome, &["rank 1 called all_gather of 10 values, cut as"]);
+}
+
+fn long_sums_keep_their_order_on_many_ranks(mut job: Job) {
+    let (group, len) = (job.group(), 3_000_001);
+    let (mut values, sum) = (values_of(group.rank(), len), sum_over(0..7, len));
+    let mut scattered = values.clone();
+    group.all_reduce(&mut values).unwrap();
+    assert!(same_bits(&values, &sum));
+    // Far more buffers than a transport has in flight.
+    let mut parts =
+        Vec::from_iter(scattered.chunks_mut(len / 7 + 1).map(|part| part.chunks_mut(5000).collect()));
+    group.reduce_scatter_parts(&mut parts).unwrap();
+    group.all_gather_parts(&mut parts).unwrap();
+    assert!(same_bits(&scattered, &sum));
 }
 
 fn a_disagreement_names_the_key_and_both_values(mut job: Job) {

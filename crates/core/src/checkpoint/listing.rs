@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::names::{LAST, RECORD_FILE};
+use super::names::{BEST, LAST, RECORD_FILE};
 use super::{Checkpoint, Storage};
 use crate::error::Result;
 use crate::requests::Label;
@@ -91,4 +91,16 @@ pub(crate) fn labels(storage: &dyn Storage) -> Vec<(String, u64, Label)> {
         labels.remove(&name).map(|label| (name, progress.global_step, label))
     };
     headers(storage).into_iter().filter_map(labelled).collect()
+}
+
+/// The names of the best checkpoints that the run had by `step`.
+pub(crate) fn best_by(storage: &dyn Storage, step: u64) -> Vec<String> {
+    let is_best =
+        |name: &str| name.strip_prefix(BEST).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
+    let is_earlier = |header: &RecordHeader| header.progress.global_step <= step;
+    let found = headers(storage).into_iter();
+    found
+        .filter(|(name, header)| is_best(name) && header.as_ref().is_some_and(is_earlier))
+        .map(|(name, _)| name)
+        .collect()
 }

@@ -85,6 +85,17 @@ pub(super) fn open_listed(storage: &dyn Storage, dir: &Path) -> Result<(u64, Fil
     Ok((manifest.header.version, manifest.files.into_iter().map(open).collect::<Result<_>>()?))
 }
 
+/// Copies a checkpoint into a staged folder, with its manifest last.
+pub(super) fn copy_checkpoint(from: (&dyn Storage, &Path), to: (&dyn Storage, &Path)) -> Result<()> {
+    let path = from.1.join(MANIFEST_FILE);
+    let manifest = read_manifest(from.0, &path).map_err(|reason| Error::checkpoint(&path, reason))?;
+    for name in manifest.files.keys().map(String::as_str).chain([MANIFEST_FILE]) {
+        let (mut file, _) = from.0.get(&from.1.join(name)).map_err(Error::io("read", &from.1.join(name)))?;
+        to.0.put(&to.1.join(name), Box::new(|out| io::copy(&mut file, out).map(drop)))?;
+    }
+    Ok(())
+}
+
 fn read_manifest(storage: &dyn Storage, path: &Path) -> Result<Manifest, String> {
     let (mut file, size) = storage.get(path).map_err(|cause| cause.to_string())?;
     if size > LARGEST_MANIFEST {

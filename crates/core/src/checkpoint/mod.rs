@@ -5,9 +5,11 @@
 
 pub(crate) mod listing;
 mod local;
+mod locations;
 mod manifest;
 mod names;
 mod record;
+mod remote;
 mod save;
 mod shard;
 mod sharing;
@@ -24,6 +26,9 @@ use std::path::{Path, PathBuf};
 use burn::module::Module;
 use burn::store::burn_pack;
 pub(crate) use local::{LocalStorage, Lock};
+#[doc(hidden)]
+pub use locations::{checkpoint_exists, run_around};
+pub(crate) use locations::{path_in_run, storage_around, storage_for_shards, storage_of};
 use manifest::{Files, OpenFile};
 pub(crate) use names::check_name;
 #[doc(hidden)]
@@ -31,16 +36,22 @@ pub use names::check_weights_name;
 pub use names::{BEST, LAST};
 use names::{MANIFEST_FILE, MODEL_FILE, RECORD_FILE, TENSORS_FILE, TRAINING_FILE, shard_file};
 pub(crate) use record::{Record, RunState, SavedSync, Settings, UnfinishedStep};
+use remote::BucketStorage;
+pub(crate) use remote::Claim;
 pub(crate) use snapshot::{SavedWeights, Snapshot};
-pub(crate) use storage::Storage;
+pub(crate) use storage::{RunStorage, Storage};
 pub(crate) use writer::{Writer, Writers};
 
 use crate::Progress;
+use crate::bucket::Address;
 use crate::error::{Error, Result};
 use crate::metrics::Metrics;
 use crate::state::TensorSource;
 use crate::weights::Pieces;
 pub use crate::weights::{Adapters, Export, Load, Loaded, export_for_pytorch};
+
+const IS_A_RUN: &str =
+    "it is a run folder; give its `checkpoints/last`, or make it the run_dir and resume `auto`";
 
 /// A checkpoint that has passed its checksums. It keeps its files open, and reads a tensor when that is needed.
 pub struct Checkpoint {
@@ -52,9 +63,13 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens the checkpoint in the folder `path`, or says which file is wrong and why.
+    /// Opens the checkpoint in the folder `path`, or says which file is wrong and why. With the feature
+    /// `object-store`, `path` may be an address such as `s3://BUCKET/RUN/checkpoints/last`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        LocalStorage::open(path.as_ref())
+        match Address::parse(path.as_ref())? {
+            Some(address) => BucketStorage::open(&address),
+            None => LocalStorage::open(path.as_ref()),
+        }
     }
 
     fn read(storage: &dyn Storage, path: &Path) -> Result<Self> {

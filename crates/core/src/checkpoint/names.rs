@@ -10,6 +10,8 @@ pub const BEST: &str = "best";
 /// The `last` before the present one, kept in case that one is damaged.
 pub(super) const PREVIOUS: &str = "previous";
 
+/// The folder in a run's that holds its checkpoints.
+pub(super) const FOLDER: &str = "checkpoints";
 pub(super) const MANIFEST_FILE: &str = "manifest.json";
 pub(super) const RECORD_FILE: &str = "state.json";
 pub(super) const TENSORS_FILE: &str = "state.safetensors";

@@ -3,8 +3,7 @@
 //! The ranks write in the background, where they cannot make a collective. So each puts a small file beside its
 //! shard to say that it is done, and rank 0 commits the checkpoint once it has seen them all.
 
-use std::collections::BTreeMap;
-use std::io::ErrorKind;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::thread;
@@ -21,7 +20,8 @@ use crate::error::{Error, Result};
 use crate::state::TensorSink;
 use crate::weights::safetensors::encode;
 
-const POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// The pause between two looks grows with the wait, since a bucket charges for each.
+const POLL_INTERVAL: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(1));
 
 /// One rank's files of one save.
 #[derive(Clone)]
@@ -32,8 +32,8 @@ pub(super) struct Shard {
     pub(super) ranks: usize,
     /// A snapshot's index, one of its files, and this rank's part of that.
     pub(super) weights: Vec<(usize, &'static str, Vec<burn_pack::Tensor>)>,
-    /// The same for the state that the resumable snapshots share.
-    pub(super) state: Option<(&'static str, TensorSink)>,
+    /// The same for the state that the resumable snapshots share, with the first of those.
+    pub(super) state: Option<(usize, &'static str, TensorSink)>,
 }
 
 /// What one or all ranks have written.
@@ -45,40 +45,38 @@ pub(super) struct Receipt {
 
 #[derive(Serialize, Deserialize)]
 struct StagedFile {
-    /// There is none for the shared state.
-    snapshot: Option<usize>,
+    snapshot: usize,
+    is_state: bool,
     name: String,
     info: FileInfo,
 }
 
-fn staged_path(folder: &Path, snapshot: Option<usize>, name: &str) -> PathBuf {
-    folder.join(snapshot.map_or_else(|| name.to_owned(), |index| format!("{index}-{name}")))
-}
-
-fn receipt_path(folder: &Path, rank: usize) -> PathBuf {
-    folder.join(format!("{rank}.receipt"))
+fn receipt_name(rank: usize) -> String {
+    format!("{rank}.receipt")
 }
 
 impl Shard {
     pub(super) fn write(&mut self, storage: &dyn Storage) -> Result<()> {
         let mut receipt = Receipt::default();
-        let mut files =
-            Vec::from_iter(self.weights.drain(..).map(|(index, file, tensors)| (Some(index), file, tensors)));
-        if let Some((file, sink)) = self.state.take() {
+        let mut files = Vec::from_iter(
+            self.weights.drain(..).map(|(index, file, tensors)| (index, false, file, tensors)),
+        );
+        if let Some((index, file, sink)) = self.state.take() {
             // Under `fsdp` memory is what counts.
             let (tensors, scalars) =
                 if file == OPTIMIZER_FILE { sink.unpack() } else { sink.unpack_lazily() };
-            files.push((None, file, tensors));
+            files.push((index, true, file, tensors));
             receipt.scalars = scalars;
         }
-        for (snapshot, file, tensors) in files {
+        for (snapshot, is_state, file, tensors) in files {
             let name = shard_file(file, self.rank);
-            let info =
-                write_file(storage, &staged_path(&self.folder, snapshot, &name), |out| encode(tensors, out))?;
-            receipt.files.push(StagedFile { snapshot, name, info });
+            let info = write_file(storage, &storage.shard_path(&self.folder, snapshot, &name), |out| {
+                encode(tensors, out)
+            })?;
+            receipt.files.push(StagedFile { snapshot, is_state, name, info });
         }
         let receipt = codec::to_bytes(&receipt).map_err(Error::Internal)?;
-        storage.put_atomically(&receipt_path(&self.folder, self.rank), &receipt)
+        storage.put_atomically(&self.folder.join(receipt_name(self.rank)), &receipt)
     }
 
     /// All ranks' receipts as one. It waits for as long as it takes, until `timeout` is set.
@@ -87,23 +85,26 @@ impl Shard {
         storage: &dyn Storage,
         timeout: &OnceLock<Duration>,
     ) -> Result<Receipt> {
-        let (mut all, mut waited) = (Receipt::default(), Duration::ZERO);
-        for rank in 0..self.ranks {
-            let path = receipt_path(&self.folder, rank);
-            let receipt = loop {
-                match storage.read(&path) {
-                    Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-                    outcome => break outcome.map_err(Error::io("read", &path))?,
-                }
-                // Count the sleeps and read no clock, so that the time for which the job is suspended does not count.
-                waited += timeout.get().map_or(Duration::ZERO, |_| POLL_INTERVAL);
-                if timeout.get().is_some_and(|timeout| waited > *timeout) {
-                    let reason =
-                        format!("rank {rank}'s shard never arrived, so this checkpoint was not saved");
-                    return Err(Error::checkpoint(&self.folder, reason));
-                }
-                thread::sleep(POLL_INTERVAL);
+        // The sleeps are counted and no clock is read, so that the time for which the job is suspended does not count.
+        let (mut waited, mut counted) = (Duration::ZERO, Duration::ZERO);
+        loop {
+            // NFS remembers for a minute that a name was missing, but lists a folder afresh.
+            let present = storage.files_in(&self.folder).map_err(Error::io("read", &self.folder))?;
+            let present = BTreeSet::from_iter(present);
+            let Some(rank) = (0..self.ranks).find(|&rank| !present.contains(&receipt_name(rank))) else {
+                break;
             };
+            if timeout.get().is_some_and(|timeout| counted >= *timeout) {
+                let reason = format!("rank {rank}'s shard never arrived, so this checkpoint was not saved");
+                return Err(Error::checkpoint(&self.folder, reason));
+            }
+            let pause = (waited / 16).clamp(POLL_INTERVAL.0, POLL_INTERVAL.1);
+            thread::sleep(pause);
+            (waited, counted) = (waited + pause, counted + timeout.get().map_or(Duration::ZERO, |_| pause));
+        }
+        let mut all = Receipt::default();
+        for path in (0..self.ranks).map(|rank| self.folder.join(receipt_name(rank))) {
+            let receipt = storage.read(&path).map_err(Error::io("read", &path))?;
             let Receipt { files, scalars } =
                 codec::from_bytes(&receipt).map_err(|cause| Error::checkpoint(&path, cause))?;
             all.files.extend(files);
@@ -120,10 +121,15 @@ impl Shard {
         snapshot: Option<usize>,
         dir: &Path,
     ) -> Result<Vec<(String, FileInfo)>> {
-        let take = |StagedFile { name, info, .. }: &StagedFile| {
-            storage.rename(&staged_path(&self.folder, snapshot, name), &dir.join(name))?;
+        let take = |StagedFile { snapshot, name, info, .. }: &StagedFile| {
+            storage.rename(&storage.shard_path(&self.folder, *snapshot, name), &dir.join(name))?;
             Ok((name.clone(), info.clone()))
         };
-        receipt.files.iter().filter(|file| file.snapshot == snapshot).map(take).collect()
+        receipt
+            .files
+            .iter()
+            .filter(|file| Some(file.snapshot).filter(|_| !file.is_state) == snapshot)
+            .map(take)
+            .collect()
     }
 }

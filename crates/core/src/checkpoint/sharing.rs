@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use burn::store::burn_pack;
 
 use super::manifest::{Files, OpenFile, open_listed};
-use super::names::{OPTIMIZER_FILE, RECORD_FILE, TENSORS_FILE, TRAINING_FILE, shard_file};
-use super::{Checkpoint, LocalStorage, take_joined};
+use super::names::{MODEL_FILE, OPTIMIZER_FILE, RECORD_FILE, TENSORS_FILE, TRAINING_FILE, shard_file};
+use super::{Checkpoint, Snapshot, storage_around, take_joined};
 use crate::comm::Mesh;
 use crate::error::{Error, Result};
+use crate::state::TensorSink;
 use crate::weights::Pieces;
 use crate::weights::safetensors::{decode, encode};
 
@@ -16,7 +17,7 @@ impl Checkpoint {
     /// Ranks that hold the whole model are sent it, and need not see rank 0's file system. Ranks that `take_shards`
     /// open the files themselves, and read only their part. A collective.
     pub(crate) fn share(mut own: Option<Self>, mesh: &Mesh, take_shards: bool) -> Result<Option<Self>> {
-        if mesh.size() == 1 {
+        if mesh.is_alone() || mesh.is_joining() {
             return Ok(own);
         }
         let listing = own.as_ref().map(|own| (own.path.clone(), own.weights_file == TRAINING_FILE));
@@ -41,9 +42,30 @@ impl Checkpoint {
         Ok(Some(checkpoint))
     }
 
+    /// Sends rank 0's `state` to the ranks that are joining, and returns it to them. No file is read or written.
+    pub(crate) fn hand_over(state: Option<(Snapshot, TensorSink)>, mesh: &Mesh) -> Result<Option<Self>> {
+        let (path, mut files) = (PathBuf::from("the state of rank 0"), Files::new());
+        let mut contents = <[Vec<u8>; 3]>::default();
+        if let Some((Snapshot { mut record, weights, .. }, sink)) = state {
+            let ([record_bytes, model, state], (tensors, scalars)) = (contents.each_mut(), sink.unpack());
+            record.scalars = scalars;
+            let encoded = encode(weights.whole, model).and_then(|()| encode(tensors, state));
+            encoded
+                .and_then(|()| Ok(serde_json::to_writer(record_bytes, &record)?))
+                .map_err(Error::io("read", &path))?;
+        }
+        for (name, mut bytes) in [RECORD_FILE, MODEL_FILE, TENSORS_FILE].into_iter().zip(contents) {
+            mesh.hand_over_bytes(&mut bytes)?;
+            files.extend(
+                mesh.is_joining().then(|| (name.to_owned(), OpenFile::received(path.clone(), bytes))),
+            );
+        }
+        mesh.is_joining().then(|| Self::from_files(&path, files)).transpose()
+    }
+
     /// Rank 0 has verified the files, so it is enough to see that these are of the same save.
     fn reopen(path: PathBuf, record: &[u8], rank: usize) -> Result<Self> {
-        let open = || Self::from_files(&path, open_listed(&LocalStorage::of_run(&path), &path)?.1);
+        let open = || Self::from_files(&path, open_listed(storage_around(&path)?.as_ref(), &path)?.1);
         let fault = match open().and_then(|mut own| Ok((own.read_file(RECORD_FILE)?, own))) {
             Ok((found, own)) if found == record => return Ok(own),
             Ok(_) => "sees another save here than rank 0".to_owned(),

@@ -4,6 +4,7 @@ use std::io::{self, Read, Seek, Write};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 
+use super::Checkpoint;
 use crate::error::Result;
 
 /// Writes the content of a file.
@@ -26,6 +27,9 @@ pub(crate) trait Storage: Send + Sync {
 
     /// The names of the committed checkpoints.
     fn list(&self) -> Vec<String>;
+
+    /// The names of the files in a staged folder.
+    fn files_in(&self, folder: &Path) -> io::Result<Vec<String>>;
 
     /// Opens a file and gives its size. The reader keeps this content even if the file is
     /// replaced or removed later.
@@ -54,6 +58,11 @@ pub(crate) trait Storage: Send + Sync {
     /// An empty folder that every rank can put its shard of one save into.
     fn stage_shards(&self) -> Result<PathBuf>;
 
+    /// Where in that `folder` a rank puts its file `name` of the save's checkpoint number `snapshot`.
+    fn shard_path(&self, folder: &Path, snapshot: usize, name: &str) -> PathBuf {
+        folder.join(format!("{snapshot}-{name}"))
+    }
+
     /// Gives the staged checkpoints the names in their records, and removes those that they supersede.
     fn commit(&self) -> Result<()>;
 
@@ -64,4 +73,26 @@ pub(crate) trait Storage: Send + Sync {
 
     /// Whether this process sees the same storage as rank 0, which has claimed it.
     fn is_shared(&self) -> bool;
+}
+
+/// What a run needs of its storage besides, to decide how it starts.
+pub(crate) trait RunStorage: Storage {
+    /// Whether anything has been saved.
+    fn is_used(&self) -> bool;
+
+    /// Whether a checkpoint that resumes exactly was ever committed.
+    fn has_been_resumable(&self) -> bool;
+
+    fn holds(&self, checkpoint: &Path) -> bool;
+
+    /// Gives one of its checkpoints back any names that a kill has cost it, and says whether `last` is that one.
+    fn repair(&self, checkpoint: &Checkpoint) -> Result<bool>;
+
+    /// The run that this one goes on from at `step`, while it has yet to inherit that run's best checkpoints.
+    fn source_at(&self, step: u64) -> Option<PathBuf>;
+
+    fn set_source(&self, source: Option<&Path>, step: u64) -> Result<()>;
+
+    /// Copies another run's checkpoint `name`.
+    fn import(&self, source: &dyn Storage, name: &str) -> Result<()>;
 }

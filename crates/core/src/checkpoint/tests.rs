@@ -28,6 +28,10 @@ impl Storage for InMemory {
         manifests.map(|file| file.iter().nth(1).unwrap().to_str().unwrap().to_owned()).collect()
     }
 
+    fn files_in(&self, _: &Path) -> io::Result<Vec<String>> {
+        unreachable!("one rank waits for no shard")
+    }
+
     fn get(&self, file: &Path) -> io::Result<(Box<dyn Reader>, u64)> {
         let content = self.0.lock().unwrap().get(file).cloned().ok_or(io::ErrorKind::NotFound)?;
         Ok((Box::new(Cursor::new(content.clone())), content.len() as u64))

@@ -2,17 +2,21 @@
 
 use burn::module::Module;
 
-use super::Checkpoint;
 use super::names::{MANIFEST_FILE, RECORD_FILE};
+use super::{Checkpoint, checkpoint_exists};
+use crate::bucket::local_copy;
 use crate::error::{Error, Result};
+use crate::fs::is_address;
 use crate::weights::{Export, Fingerprints, Load, Loaded, files};
 
 impl Load {
     /// Reads the weights and puts them into `model`.
     pub fn into_model<M: Module>(self, model: M) -> Result<Loaded<M>> {
-        let path = &self.path;
+        let is_stored_checkpoint = is_address(&self.path) && checkpoint_exists(&self.path)?;
+        let path = &if is_stored_checkpoint { self.path.clone() } else { local_copy(&self.path)? };
         // A checkpoint has a `model.safetensors` too, but must be read through its checksums.
-        let is_checkpoint = [MANIFEST_FILE, RECORD_FILE].iter().any(|file| path.join(file).exists());
+        let is_checkpoint =
+            is_stored_checkpoint || [MANIFEST_FILE, RECORD_FILE].iter().any(|file| path.join(file).exists());
         let file = if path.is_dir() { files::in_folder(path) } else { Some(path.clone()) };
         if let Some(file) = file.filter(|_| !is_checkpoint) {
             return self.apply_to_base(files::open(&file)?, Fingerprints::new(), model);

@@ -10,7 +10,8 @@ use super::listing::next_sequence;
 use super::names::{OPTIMIZER_FILE, TENSORS_FILE};
 use super::save::Save;
 use super::shard::Shard;
-use super::{Snapshot, Storage};
+use super::{Record, Snapshot, Storage};
+use crate::Progress;
 use crate::comm::Mesh;
 use crate::error::{Error, Result, guard_own, refuse};
 use crate::state::TensorSink;
@@ -39,6 +40,10 @@ pub(crate) struct Writer {
     sequence: u64,
     pytorch: Translation,
     in_flight: Option<JoinHandle<Result<()>>>,
+    /// The names that the write in flight saves, each with its progress.
+    saving: Vec<(String, Progress)>,
+    /// The same for writes that are complete. The caller takes them.
+    pub(crate) completed: Vec<(String, Progress)>,
     /// How much longer the write in flight may wait for other ranks' shards.
     timeout: Arc<OnceLock<Duration>>,
     /// Extra handles that keep the tensors being written alive, on a device that queues its work. burn drops a
@@ -63,6 +68,8 @@ impl Writer {
             writers,
             pytorch,
             in_flight: None,
+            saving: Vec::new(),
+            completed: Vec::new(),
             timeout: Arc::default(),
             pinned,
         }
@@ -80,7 +87,7 @@ impl Writer {
         {
             refuse!(
                 "rank {rank} cannot see {}, where each rank of a sharded run writes its part of a checkpoint; \
-                 put run_dir on a file system that all nodes share",
+                 put run_dir on a file system that all nodes share, or in a bucket that all may write to",
                 run_dir.display()
             );
         }
@@ -118,21 +125,20 @@ impl Writer {
             snapshot.record.ranks = Some(self.mesh.size());
             weights.extend(snapshot.files().map(|(file, it)| (index, file, std::mem::take(&mut it.shards))));
         }
-        let state =
-            state.map(|state| (if has_weights { TENSORS_FILE } else { OPTIMIZER_FILE }, state.take_shard()));
-        Ok(Shard {
-            folder: self.mesh.broadcast(folder)?,
-            rank: self.mesh.rank(),
-            ranks: self.mesh.size(),
-            weights,
-            state,
-        })
+        let first = snapshots.iter().position(|snapshot| snapshot.record.run.is_some()).unwrap_or(0);
+        // Only rank 0's snapshots are written, and what a rank has logged may have split its own differently.
+        let (folder, first) = self.mesh.broadcast((folder, first))?;
+        let file = if has_weights { TENSORS_FILE } else { OPTIMIZER_FILE };
+        let state = state.map(|state| (first, file, state.take_shard()));
+        Ok(Shard { folder, rank: self.mesh.rank(), ranks: self.mesh.size(), weights, state })
     }
 
     fn start_save(&mut self, mut save: Save) -> Result<()> {
         for snapshot in &mut save.snapshots {
             snapshot.record.sequence = self.sequence;
             snapshot.record.pytorch = self.pytorch.clone();
+            let Record { names, progress, .. } = &snapshot.record;
+            self.saving.extend(names.iter().map(|name| (name.clone(), progress.clone())));
             self.pin(|| (snapshot.weights.clone(), snapshot.training_weights.clone()));
         }
         self.pin(|| (save.tensor_sink.clone(), save.shard.clone()));
@@ -203,6 +209,7 @@ impl Writer {
         let died = |_| Err(Error::checkpoint(&self.storage.dir(), "the thread that writes checkpoints died"));
         let written = self.in_flight.take().map_or(Ok(()), |thread| thread.join().unwrap_or_else(died));
         self.pinned.iter_mut().for_each(Vec::clear);
+        self.completed.extend(self.saving.drain(..).filter(|_| written.is_ok()));
         written
     }
 }

@@ -10,6 +10,7 @@ use anyhow::anyhow;
 use burn::tensor::{Device, Tensor};
 
 use super::protocol::{Answer, BlockKey, Call, GatherBlock, Protocol, ReduceBucket, Request};
+use super::world::World;
 use super::{Backend, Group};
 use crate::error::{Error, Result, guard_own};
 use crate::model::Tensors;
@@ -18,7 +19,7 @@ type Job = (Call, Sender<Result<Answer>>);
 
 /// Every method but those that set it up is a request of the [`Protocol`].
 pub(crate) struct Coordinator {
-    rank: usize,
+    world: Arc<World>,
     shared: Arc<Shared>,
     /// The thread starts with the first request that does not wait, and ends with this sender.
     queue: OnceLock<Sender<Job>>,
@@ -30,6 +31,8 @@ struct Shared {
     queued: AtomicUsize,
     /// Why no more requests are made.
     end: OnceLock<String>,
+    /// The same until a [restart](Coordinator::restart).
+    failure: Mutex<Option<String>>,
 }
 
 /// A block of weights that is on its way.
@@ -54,26 +57,31 @@ impl Shared {
 
     fn make(&self, call: Call) -> Result<Answer> {
         let mut protocol = self.protocol();
-        if let Some(reason) = self.end.get() {
+        if let Some(reason) = self.failure().as_ref().or(self.end.get()) {
             return Err(Error::Distributed(anyhow!(reason.clone())));
         }
-        guard_own(|| protocol.make(call)).inspect_err(|error| _ = self.end.set(error.to_string()))
+        guard_own(|| protocol.make(call)).inspect_err(|error| *self.failure() = Some(error.to_string()))
+    }
+
+    fn failure(&self) -> MutexGuard<'_, Option<String>> {
+        self.failure.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Coordinator {
-    pub(super) fn new(backend: Arc<dyn Backend>, rank: usize) -> Self {
-        let protocol = Mutex::new(Protocol::new(backend, rank));
+    pub(super) fn new(backend: Arc<dyn Backend>, world: Arc<World>) -> Self {
+        let protocol = Mutex::new(Protocol::new(backend, world.clone()));
+        let (queued, end, failure) = Default::default();
         Self {
-            rank,
-            shared: Arc::new(Shared { protocol, queued: AtomicUsize::new(0), end: OnceLock::new() }),
+            world,
+            shared: Arc::new(Shared { protocol, queued, end, failure }),
             queue: OnceLock::new(),
             pass: AtomicU32::new(0),
         }
     }
 
     pub(super) fn rank(&self) -> usize {
-        self.rank
+        self.world.rank()
     }
 
     pub(super) fn use_devices(&self, group: Group, device: Device) {
@@ -99,6 +107,16 @@ impl Coordinator {
     /// Fails every request that is queued or still to come.
     pub(super) fn close(&self, reason: impl ToString) {
         self.shared.end.get_or_init(|| reason.to_string());
+    }
+
+    /// Takes requests again after a rank was lost. Those that are still queued fail at once.
+    pub(super) fn restart(&self) {
+        while self.shared.queued.load(SeqCst) > 0 && self.shared.failure().is_some() {
+            thread::yield_now();
+        }
+        self.shared.protocol().forget_buckets();
+        *self.shared.failure() = None;
+        self.pass.store(0, SeqCst);
     }
 
     /// Waits for the request in progress, and lets go of the devices.

@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::interconnect::{DeviceCollectives, guard_interconnect};
+use super::world::World;
 use super::{Backend, Interconnect, TensorCollectives, distributed};
 use crate::codec;
 use crate::error::Result;
@@ -27,34 +28,34 @@ pub(crate) enum Axis {
 #[derive(Clone)]
 pub struct Group {
     backend: Arc<dyn Backend>,
-    rank: usize,
-    size: usize,
+    world: Arc<World>,
     interconnect: Option<Arc<DeviceCollectives>>,
 }
 
 impl Group {
     /// The group along `axis`. If that is of several devices, `connect` may give them an interconnect.
-    pub(crate) fn along(
+    pub(super) fn along(
         axis: Axis,
-        (backend, rank, size): (Arc<dyn Backend>, usize, usize),
+        backend: Arc<dyn Backend>,
+        world: Arc<World>,
         devices: Vec<Device>,
         connect: impl FnOnce() -> anyhow::Result<Option<Box<dyn Interconnect>>>,
     ) -> Result<Self> {
-        let is_of_several_devices = axis == Axis::Devices && size * devices.len() > 1;
+        let is_of_several_devices = axis == Axis::Devices && world.size() * devices.len() > 1;
         let interconnect =
             if is_of_several_devices { guard_interconnect("connect the devices", connect)? } else { None };
         let interconnect = interconnect.map(|inner| Arc::new(DeviceCollectives { inner, devices }));
-        Ok(Self { backend, rank, size, interconnect })
+        Ok(Self { backend, world, interconnect })
     }
 
     /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.world.rank()
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.size
+        self.world.size()
     }
 
     /// Whether tensors go straight to the strategy's own transport, through no wrapper and no interconnect.
@@ -68,7 +69,7 @@ impl Group {
 
     /// Every rank's `value`, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
-        if self.size == 1 {
+        if self.size() == 1 {
             return Ok(vec![value]);
         }
         distributed(|| {

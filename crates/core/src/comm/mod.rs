@@ -6,15 +6,18 @@
 
 mod backend;
 mod coordinator;
+mod elastic;
 mod group;
 mod interconnect;
 mod meeting;
 mod mesh;
 mod protocol;
+mod world;
 
 pub use backend::TensorCollectives;
 pub(crate) use backend::{Backend, distributed};
 pub(crate) use coordinator::{Coordinator, Fetch};
+pub use elastic::{Elastic, Roster};
 pub(crate) use group::Axis;
 pub use group::Group;
 pub use interconnect::{Interconnect, Peers, with_interconnect};

@@ -11,6 +11,7 @@ use anyhow::Context;
 use burn::tensor::{DType, Device, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::world::World;
 use super::{Backend, Group, distributed};
 use crate::codec;
 use crate::error::Result;
@@ -81,7 +82,7 @@ struct OpenBucket {
 
 pub(super) struct Protocol {
     backend: Arc<dyn Backend>,
-    rank: usize,
+    world: Arc<World>,
     /// A group that does not come back here, and the device of its tensors.
     pub(super) devices: Option<(Group, Device)>,
     pub(super) gather_block: Option<GatherBlock>,
@@ -92,9 +93,13 @@ pub(super) struct Protocol {
 }
 
 impl Protocol {
-    pub(super) fn new(backend: Arc<dyn Backend>, rank: usize) -> Self {
+    pub(super) fn new(backend: Arc<dyn Backend>, world: Arc<World>) -> Self {
         let open = BTreeMap::new();
-        Self { backend, rank, devices: None, gather_block: None, reduce_bucket: None, open, reduced: None }
+        Self { backend, world, devices: None, gather_block: None, reduce_bucket: None, open, reduced: None }
+    }
+
+    pub(super) fn forget_buckets(&mut self) {
+        (self.open, self.reduced) = Default::default();
     }
 
     pub(super) fn make(
@@ -125,7 +130,7 @@ impl Protocol {
                     return Ok(payloads(all, &|_| true));
                 }
                 Request::Barrier if all.iter().all(Message::is_idle) => return Ok(Answer::default()),
-                _ if in_step.contains(&self.rank) => {
+                _ if in_step.contains(&self.world.rank()) => {
                     return Ok(payloads(all, &|rank| in_step.contains(&rank)));
                 }
                 _ => {}
@@ -142,7 +147,7 @@ impl Protocol {
             if !served.contains(&key) {
                 let gather = self.gather_block.as_ref().expect("all ranks have the same strategy");
                 let block = gather(*served.push_mut(key), &self.devices().0)?;
-                if wanted(&all[self.rank]) == Some(key) {
+                if wanted(&all[self.world.rank()]) == Some(key) {
                     own = block;
                 }
             }
@@ -194,7 +199,7 @@ impl Protocol {
         let mut sum = Vec::new();
         if let Request::Sum { length, .. } = first.request {
             let (group, device) = self.devices();
-            let own = term.take_if(|_| ranks.contains(&self.rank));
+            let own = term.take_if(|_| ranks.contains(&self.world.rank()));
             sum.push(
                 own.map_or_else(
                     || Tensor::zeros([length], (device, DType::F32)),

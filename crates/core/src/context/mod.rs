@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{LocalStorage, Storage, check_name, check_weights_name};
+use crate::checkpoint::{check_name, check_weights_name, path_in_run};
 use crate::current_hook::CurrentHook;
 use crate::engine::Engine;
 use crate::error::{Result, refuse};
@@ -30,7 +30,7 @@ pub struct Context {
     pub(crate) options: Arc<Options>,
     pub(crate) stage: Stage,
     pub(crate) plan: Option<Plan>,
-    pub(crate) run_dir: Option<PathBuf>,
+    pub(crate) folder: Option<FolderPaths>,
     pub(crate) engine: Engine,
     pub(crate) evaluation_weights: Option<Tensors>,
     pub(crate) progress: Progress,
@@ -42,6 +42,15 @@ pub struct Context {
     pub(crate) requests: Requests,
     pub(crate) overrides: Overrides,
     pub(crate) claims: BTreeMap<String, usize>,
+    pub(crate) is_admitting: bool,
+}
+
+/// Where a run's folder is. The two differ for one in a bucket.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct FolderPaths {
+    pub(crate) address: PathBuf,
+    /// What loggers and hooks write to.
+    pub(crate) local: PathBuf,
 }
 
 /// The run.
@@ -56,7 +65,7 @@ impl Context {
             options,
             stage,
             plan: None,
-            run_dir: None,
+            folder: None,
             engine,
             evaluation_weights: None,
             progress: Progress::default(),
@@ -68,6 +77,7 @@ impl Context {
             requests: Requests::default(),
             overrides: Overrides::default(),
             claims: BTreeMap::new(),
+            is_admitting: false,
         }
     }
 
@@ -92,8 +102,14 @@ impl Context {
     }
 
     /// The run folder, unless the run writes nothing. Only rank 0 should write there.
+    ///
+    /// For a run in a bucket it is a local copy on rank 0's host, whose changes are uploaded.
     pub fn run_dir(&self) -> Option<&Path> {
-        self.run_dir.as_deref()
+        self.folder.as_ref().map(|folder| folder.local.as_path())
+    }
+
+    pub(crate) fn run_address(&self) -> Option<&Path> {
+        self.folder.as_ref().map(|folder| folder.address.as_path())
     }
 
     /// Stops `fit` at the end of this step, or once `min_epochs` and `min_steps` are reached.
@@ -238,9 +254,9 @@ impl Context {
         self.engine.model.omits(parameter.path())
     }
 
-    /// Where the checkpoint called `name` is or would be.
+    /// Where the checkpoint called `name` is or would be. For a run in a bucket that is an address.
     pub fn checkpoint_path(&self, name: &str) -> Option<PathBuf> {
-        self.run_dir().map(|dir| LocalStorage::of_run(dir).path(name))
+        self.run_address().map(|run| path_in_run(run, name))
     }
 }
 
@@ -265,7 +281,7 @@ impl Context {
         draw()
     }
 
-    /// This process's rank.
+    /// This process's rank. Under `min_ranks` it may change, unless it is 0.
     pub fn rank(&self) -> usize {
         self.engine.mesh.rank()
     }
@@ -285,6 +301,23 @@ impl Context {
         self.engine.mesh.is_first()
     }
 
+    /// Whether this process is joining a job that is under way, until the end of `on_fit_start`. The others are past
+    /// those hooks, so it cannot exchange values with them there. It gets rank 0's state in `on_load_checkpoint`.
+    pub fn is_joining(&self) -> bool {
+        self.engine.mesh.is_joining()
+    }
+
+    fn require_others(&self, collective: &str) -> Result<()> {
+        if self.is_joining() {
+            refuse!(
+                "`{}` calls `{collective}` at the start, which a joining process cannot; skip that if \
+                 `ctx.is_joining()`, and pass the value in `on_save_checkpoint`",
+                self.current_hook.key()
+            );
+        }
+        Ok(())
+    }
+
     /// Waits for every rank.
     pub fn barrier(&self) -> Result<()> {
         self.engine.mesh.barrier()
@@ -292,11 +325,13 @@ impl Context {
 
     /// Rank 0's `value`.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<T> {
+        self.require_others("broadcast")?;
         self.engine.mesh.broadcast(value)
     }
 
     /// Every rank's `value`, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>> {
+        self.require_others("all_gather")?;
         self.engine.mesh.gather(value)
     }
 }

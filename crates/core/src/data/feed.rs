@@ -83,6 +83,15 @@ impl LocalBatch {
     }
 }
 
+/// Which part of each batch is this process's.
+#[derive(Clone, Copy)]
+pub(crate) struct Share {
+    /// Changes whenever the ranks do.
+    pub(crate) generation: u64,
+    pub(crate) rank: usize,
+    pub(crate) processes: usize,
+}
+
 pub(crate) struct Feed {
     pub(crate) loader: Loader,
     stage: Stage,
@@ -91,6 +100,10 @@ pub(crate) struct Feed {
     is_fixed: bool,
     devices: Arc<[Device]>,
     config: SamplerConfig,
+    generation: u64,
+    launched_processes: usize,
+    /// The limit on the open epoch's batches.
+    at_most: Option<u64>,
     threads: Option<Threads>,
     epoch: Option<Epoch>,
     /// How often a lack of memory has halved the micro-batches. The reader thread shares it.
@@ -112,10 +125,9 @@ impl Feed {
         loader: Loader,
         options: &Options,
         stage: Stage,
-        (rank, topology): (usize, Topology),
+        (Share { generation, rank, processes }, topology): (Share, Topology),
         devices: Vec<Device>,
     ) -> Result<Self> {
-        let processes = topology.world_size();
         let loader = loader.for_stage(options, stage);
         if let Extent::Stream { partitions, .. } = loader.extent
             && partitions % processes != 0
@@ -142,6 +154,9 @@ impl Feed {
             is_fixed,
             devices: devices.into(),
             config,
+            generation,
+            launched_processes: topology.world_size(),
+            at_most: None,
             threads: None,
             epoch: None,
             halvings: Arc::default(),
@@ -177,8 +192,11 @@ impl Feed {
         let epoch = if self.is_fixed { 0 } else { epoch };
         let epoch_seed = seed::derive(self.seed, Purpose::Order, &[epoch]);
         self.config = SamplerConfig { epoch, epoch_seed, position, batches_per_step, ..self.config };
+        self.at_most = at_most;
         let batching = at_most.map_or(self.batching(), |batches| self.batching().first(batches));
-        let batching = batching.starting_at(position);
+        let mut batching = batching.starting_at(position);
+        // Fewer ranks take more rounds, since larger micro-batches might not fit.
+        batching.rounds = (batching.rounds * self.launched_processes).div_ceil(self.config.processes);
         let sampler = Sampler::new(&self.loader, SamplerConfig { batching, ..self.config });
         let sampler = sampler.map_err(|cause| self.failed(cause))?;
         self.epoch = Some(match self.loader.workers {
@@ -198,6 +216,22 @@ impl Feed {
         let mut batch = batch.map_err(|cause| self.failed(cause))?;
         batch.halve(self.halvings());
         Ok(batch)
+    }
+
+    /// If the ranks have changed, replaces `batch`, which was the last one, by this process's new share of it.
+    pub(crate) fn recut(&mut self, batch: &mut LocalBatch, share: Share) -> Result<()> {
+        if share.generation != self.generation {
+            self.reassign(share);
+            let SamplerConfig { epoch, batches_per_step, .. } = self.config;
+            self.open(epoch, batch.positions.start, batches_per_step, self.at_most)?;
+            *batch = self.next()?;
+        }
+        Ok(())
+    }
+
+    /// It holds from the next [`open`](Self::open) on.
+    pub(crate) fn reassign(&mut self, Share { generation, rank, processes }: Share) {
+        (self.generation, self.config.rank, self.config.processes) = (generation, rank, processes);
     }
 
     /// The batches of one round. Batches need not be `Clone`, so a second call loads them again.

@@ -32,7 +32,7 @@ mod stream_reader;
 mod workers;
 
 pub(crate) use batching::Batching;
-pub(crate) use feed::{Feed, LocalBatch, MicroBatch};
+pub(crate) use feed::{Feed, LocalBatch, MicroBatch, Share};
 pub use loader::DataLoader;
 pub(crate) use loader::{AnyBatch, DataSize, Loader};
 pub(crate) use module::AnyData;

@@ -161,6 +161,10 @@ impl Accumulator {
         self.overlap.clone().filter(|_| self.rounds_left == 1 || self.replicas[0].part().is_some())
     }
 
+    pub(crate) fn gradients(&self) -> impl Iterator<Item = &Tensor<1>> {
+        self.sums.iter().flat_map(|sum| sum.gradients.iter()).map(|(_, gradient)| gradient)
+    }
+
     pub(super) fn with_kernels(mut self, kernels: &Option<Arc<dyn UpdateKernels>>) -> Self {
         self.sums.iter_mut().for_each(|sum| sum.gradients.use_kernels(kernels.clone()));
         self

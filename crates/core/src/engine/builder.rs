@@ -48,8 +48,9 @@ impl EngineBuilder<'_> {
         sharded.iter().for_each(|sharded| sharded.publish(&mut model));
 
         let peers = mesh.peers(seats, options.resolved_collective_timeout());
-        // Evaluation passes tensors only to gather weights.
-        let connect = || if is_fit || sharded.is_some() { accelerator.interconnect(peers) } else { Ok(None) };
+        // Evaluation passes tensors only to gather weights. An interconnect cannot outlive a rank.
+        let wants_interconnect = (is_fit || sharded.is_some()) && !mesh.is_elastic();
+        let connect = || if wants_interconnect { accelerator.interconnect(peers) } else { Ok(None) };
         let group = mesh.group(axis, devices.iter().map(|it| it.device.clone()).collect(), connect)?;
         // To read a bucket from a device that queues its work would end the step's program early.
         let reads_freely = group.has_interconnect() || devices[0].processor.is_synchronous();

@@ -113,7 +113,7 @@ impl Engine {
         let scaling = Scaling {
             expected_weight,
             loss_scale: phase.loss_scale.map_or(1.0, LossScale::factor),
-            is_one_micro_batch: self.mesh.size() == 1
+            is_one_micro_batch: self.mesh.is_alone()
                 && matches!(&batch.rounds[..], [only] if only.len() == 1),
         };
         let widest_round = batch.rounds.iter().map(Vec::len).max().unwrap_or(0);

@@ -189,7 +189,7 @@ pub(super) fn make_equal(
         }
         return Ok(model);
     }
-    if is_restored || mesh.size() == 1 || have_equal_weights(&model, mesh)? {
+    if is_restored || mesh.is_alone() || have_equal_weights(&model, mesh)? {
         return Ok(model);
     }
     let mut bytes = Vec::new();

@@ -1,5 +1,6 @@
 //! Notices that a device has run out of memory, and makes it ready for another attempt.
 
+use burn::tensor::{FloatDType, Tensor};
 use fulmen_autodiff::internal::free_abandoned_graphs;
 
 use super::Engine;
@@ -24,8 +25,15 @@ impl Engine {
     }
 
     /// Ends a round under `auto_micro_batches`. Memory may have run out before a step came to its gather.
-    pub(crate) fn check_round(&self, feed: &Feed) -> Result<()> {
+    pub(crate) fn check_round<'a>(
+        &self,
+        feed: &Feed,
+        results: impl Iterator<Item = &'a Tensor<1>>,
+    ) -> Result<()> {
         self.flush()?;
+        if self.devices.iter().any(|device| device.processor.defers_errors()) {
+            self.read_from_each(results)?;
+        }
         if feed.halvings() > 0 && self.has_gathered() {
             refuse!(
                 "a device ran out of memory, and smaller micro-batches change what the step gathers across the \
@@ -33,6 +41,15 @@ impl Engine {
             );
         }
         Ok(())
+    }
+
+    fn read_from_each<'a>(&self, tensors: impl Iterator<Item = &'a Tensor<1>>) -> Result<()> {
+        let sum = |tensor: &Tensor<1>| tensor.clone().sum().cast(FloatDType::F32).to_device(self.device());
+        let sums = Vec::from_iter(tensors.map(sum));
+        if sums.is_empty() {
+            return Ok(());
+        }
+        Tensor::cat(sums, 0).try_into_data().map(drop).map_err(|cause| Error::Device(cause.into()))
     }
 
     pub(crate) fn free_failed_pass(&self) {

@@ -1,10 +1,13 @@
 //! File operations that several modules need.
 
+mod address;
 mod whole_file;
 
 use std::path::Path;
 use std::{fs, io};
 
+pub(crate) use address::{SCHEMES, split_address};
+pub use address::{is_address, require_local};
 pub use whole_file::WholeFile;
 
 /// Only a regular file has a size: opening a pipe could block for good.

@@ -18,6 +18,7 @@ pub struct WholeFile {
 impl WholeFile {
     /// At a path that a user gave, which several ranks may be writing at once.
     pub fn create(path: &Path) -> Result<Self> {
+        super::require_local(path)?;
         // The rename would replace a link, and not the file that it points to.
         let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let (Some(folder), true) = (target.parent(), target.is_file() || !target.exists()) else {

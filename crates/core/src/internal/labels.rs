@@ -1,7 +1,7 @@
 //! Each kept checkpoint records its callback and its score, so that no checkpoint has to list the others.
 
 use crate::Context;
-use crate::checkpoint::{LocalStorage, listing};
+use crate::checkpoint::{listing, storage_of};
 use crate::error::Result;
 use crate::requests::Label;
 
@@ -12,11 +12,16 @@ pub fn label_checkpoint(ctx: &mut Context, name: &str, label: Label) {
 
 /// The name, the step and the label of each labelled checkpoint on disk. A collective.
 pub fn labelled_checkpoints(ctx: &Context) -> Result<Vec<(String, u64, Label)>> {
-    let dir = ctx.run_dir().filter(|_| ctx.is_global_zero());
-    ctx.broadcast(dir.map(|dir| listing::labels(&LocalStorage::of_run(dir))).unwrap_or_default())
+    let storage = ctx.run_address().filter(|_| ctx.is_global_zero()).map(storage_of).transpose()?;
+    ctx.broadcast(storage.map(|storage| listing::labels(storage.as_ref())).unwrap_or_default())
 }
 
 /// The key of the callback whose hook is running.
 pub fn callback_key(ctx: &Context) -> &str {
     ctx.current_hook.key()
+}
+
+/// Whether `on_save_checkpoint` is asked for the state that a joining rank starts from, which reads no run folder.
+pub fn is_admitting(ctx: &Context) -> bool {
+    ctx.is_admitting
 }

@@ -6,15 +6,16 @@ mod labels;
 mod runs;
 
 pub use allocator::Allocator;
-pub use labels::{callback_key, label_checkpoint, labelled_checkpoints};
-pub use runs::{config_of_run, has_checkpoints, run_around};
+pub use labels::{callback_key, is_admitting, label_checkpoint, labelled_checkpoints};
+pub use runs::{config_of_run, has_checkpoints};
 
-pub use crate::checkpoint::check_weights_name;
-pub use crate::comm::{Group, ReduceBucket, TensorCollectives, with_interconnect};
+pub use crate::bucket::local_copy;
+pub use crate::checkpoint::{check_weights_name, checkpoint_exists, run_around};
+pub use crate::comm::{Elastic, Group, ReduceBucket, Roster, TensorCollectives, with_interconnect};
 pub use crate::engine::{
     GradientSums, GradientSync, Prefetcher, RankState, Sharding, SyncContext, WeightedSum,
 };
-pub use crate::fs::WholeFile;
+pub use crate::fs::{WholeFile, is_address, require_local};
 pub use crate::model::Part;
 pub use crate::requests::Label;
 pub use crate::suggest::suggest;

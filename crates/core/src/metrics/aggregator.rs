@@ -14,6 +14,8 @@ use crate::error::{Error, guard_hook};
 
 /// Bounds the device memory that unread values hold when log steps are far apart.
 const MOST_UNREAD: usize = 1024;
+/// The same for the encoded metrics that rank 0 collects under `min_ranks`.
+const MOST_UNMERGED: usize = 1024;
 
 pub(crate) struct Entry {
     pub(crate) name: String,
@@ -35,6 +37,7 @@ pub(crate) enum Reading {
 impl Reading {
     pub(crate) fn tracked<M: Metric>(empty: M, input: M::Input) -> Self {
         Self::Tracked(Box::new(|total| {
+            total.merge = Some(merge_encoded::<M>);
             let metric: &mut dyn Any = total.metric.get_or_insert_with(|| Box::new(empty)).as_mut();
             metric.downcast_mut::<M>().context("it is tracked with two different metrics")?.update(input)
         }))
@@ -43,8 +46,7 @@ impl Reading {
 
 trait AnyMetric: Any + Send {
     fn encode(&self) -> Result<Cbor>;
-    /// The value of some encoded metrics of this one's type, merged.
-    fn compute_merged(&self, parts: &[Cbor]) -> Result<f64>;
+    fn value(&self) -> f64;
 }
 
 impl<M: Metric> AnyMetric for M {
@@ -52,14 +54,20 @@ impl<M: Metric> AnyMetric for M {
         Ok(Cbor::serialized(self)?)
     }
 
-    fn compute_merged(&self, parts: &[Cbor]) -> Result<f64> {
-        let mut parts = parts.iter().map(Cbor::deserialized::<M>);
-        let mut merged = parts.next().context("no rank has it")??;
-        for part in parts {
-            merged.merge(part?);
-        }
-        Ok(merged.compute())
+    fn value(&self) -> f64 {
+        self.compute()
     }
+}
+
+type Merge = fn(&[Cbor]) -> Result<Box<dyn AnyMetric>>;
+
+fn merge_encoded<M: Metric>(parts: &[Cbor]) -> Result<Box<dyn AnyMetric>> {
+    let mut parts = parts.iter().map(Cbor::deserialized::<M>);
+    let mut merged = parts.next().context("no rank has it")??;
+    for part in parts {
+        merged.merge(part?);
+    }
+    Ok(Box::new(merged))
 }
 
 #[derive(Default)]
@@ -67,6 +75,8 @@ pub(crate) struct Total {
     /// The mean of logged values, and any encoded metrics from before a resume.
     part: Part,
     metric: Option<Box<dyn AnyMetric>>,
+    /// Only a rank that has tracked a metric knows its type.
+    merge: Option<Merge>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -79,6 +89,20 @@ struct Part {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Parts(BTreeMap<String, Part>);
 
+impl Part {
+    fn add(&mut self, other: Self) {
+        self.mean.merge(other.mean);
+        self.metrics.extend(other.metrics);
+    }
+}
+
+impl Parts {
+    pub(crate) fn merge(mut self, other: Self) -> Self {
+        other.0.into_iter().for_each(|(name, part)| self.0.entry(name).or_default().add(part));
+        self
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Aggregator {
     unread: Vec<Entry>,
@@ -87,7 +111,7 @@ pub(crate) struct Aggregator {
 
 impl Aggregator {
     pub(crate) fn from_parts(parts: Parts) -> Self {
-        let totals = parts.0.into_iter().map(|(name, part)| (name, Total { part, metric: None }));
+        let totals = parts.0.into_iter().map(|(name, part)| (name, Total { part, ..Total::default() }));
         Self { unread: Vec::new(), totals: totals.collect() }
     }
 
@@ -140,13 +164,25 @@ impl Aggregator {
 
     /// The sums of all ranks together. A collective.
     pub(crate) fn merged(&mut self, mesh: &Mesh) -> Result<Parts, Error> {
-        let mut merged = Parts::default();
-        for (name, part) in mesh.gather(self.parts()?)?.into_iter().flat_map(|parts| parts.0) {
-            let sum = merged.0.entry(name).or_default();
-            sum.mean.merge(part.mean);
-            sum.metrics.extend(part.metrics);
+        mesh.merge(self.parts()?, Parts::merge)
+    }
+
+    /// Takes in one batch of a job that may lose ranks, where rank 0 keeps all sums. `own` has what this rank
+    /// logged in it, and `all` the [`parts`](Self::parts) of every rank's.
+    pub(crate) fn absorb(&mut self, own: Self, all: Parts, mesh: &Mesh) -> Result<(), Error> {
+        for (name, part) in all.0 {
+            let total = self.totals.entry(name.clone()).or_default();
+            total.merge = total.merge.or(own.totals.get(&name).and_then(|own| own.merge));
+            if mesh.is_first() {
+                total.part.add(part);
+            }
+            if let Some(merge) = total.merge.filter(|_| total.part.metrics.len() >= MOST_UNMERGED) {
+                let merged =
+                    guard_hook(|| format!("the metric `{name}`"), || merge(&total.part.metrics)?.encode());
+                total.part.metrics = vec![merged?];
+            }
         }
-        Ok(merged)
+        Ok(())
     }
 
     pub(crate) fn parts(&mut self) -> Result<Parts, Error> {
@@ -174,11 +210,10 @@ impl Aggregator {
         let merged = self.merged(mesh)?;
         let mut values = BTreeMap::new();
         for (name, Part { mean, metrics }) in &merged.0 {
-            let metric = self.totals.get(name).and_then(|total| total.metric.as_ref());
-            let value = || match metric {
+            let value = || match self.totals.get(name).and_then(|total| total.merge) {
                 _ if metrics.is_empty() => Ok((!mean.is_empty()).then(|| mean.compute())),
                 _ if !mean.is_empty() => bail!("it is both logged and tracked; give each a name of its own"),
-                metric => metric.map(|metric| metric.compute_merged(metrics)).transpose(),
+                merge => merge.map(|merge| Ok(merge(metrics)?.value())).transpose(),
             };
             values.extend(
                 guard_hook(|| format!("the metric `{name}`"), value)?.map(|value| (name.clone(), value)),

@@ -1,7 +1,9 @@
 //! Refuses options that are out of range or contradict each other.
 
 use super::{Batches, Options, Resume, ValInterval};
+use crate::bucket::Address;
 use crate::error::{Result, refuse};
+use crate::fs::is_address;
 use crate::{Bound, Span};
 
 /// Far beyond any real job, and small enough that products of sizes cannot overflow.
@@ -19,6 +21,7 @@ impl Options {
         if matches!(&self.resume, Some(Resume::From(path)) if path.as_os_str().is_empty()) {
             refuse!("resume is empty; give `auto`, `last`, `best` or a checkpoint's folder, or leave it out");
         }
+        self.check_addresses()?;
         if self.checkpoint_every_n_steps.is_some() && !self.enable_checkpointing {
             refuse!("checkpoint_every_n_steps is set, but enable_checkpointing = false; drop one of them");
         }
@@ -30,9 +33,21 @@ impl Options {
         Ok(())
     }
 
+    fn check_addresses(&self) -> Result<()> {
+        if is_address(&self.default_root_dir) {
+            refuse!(
+                "default_root_dir is an address, and runs are numbered only in a folder; give it as run_dir"
+            );
+        }
+        let resume =
+            self.resume.iter().filter_map(|it| if let Resume::From(path) = it { Some(path) } else { None });
+        self.run_dir.iter().chain(resume).try_for_each(|path| Address::parse(path).map(drop))
+    }
+
     fn check_ranges(&self) -> Result<()> {
         for (name, value, most) in [
             ("num_nodes", Some(self.num_nodes as u64), MOST_PARTS),
+            ("min_ranks", self.min_ranks.map(|ranks| ranks as u64), u64::MAX),
             ("batch_size", self.batch_size.map(|size| size as u64), MOST_ITEMS),
             ("global_batch_size", self.global_batch_size.map(|size| size as u64), MOST_ITEMS),
             ("accumulate_grad_batches", Some(self.accumulate_grad_batches as u64), MOST_PARTS),

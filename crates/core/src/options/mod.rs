@@ -18,11 +18,12 @@ use crate::{Bound, Span, Stage};
 /// The options that the first release did not have. A program may already use such a name for a flag or a
 /// hyperparameter of its own, and keeps it.
 #[doc(hidden)]
-pub const LATER_OPTIONS: [&str; 6] = [
+pub const LATER_OPTIONS: [&str; 7] = [
     "auto_micro_batches",
     "bucket_cap_mb",
     "checkpoint_frozen_weights",
     "gather_model",
+    "min_ranks",
     "sync_batchnorm",
     "validate_at_end",
 ];
@@ -42,6 +43,9 @@ pub struct Options {
     pub strategy: String,
     /// How long a rank waits for the others before the job fails. The default is 30 minutes.
     pub collective_timeout: Option<Span>,
+    /// Goes on while at least so many processes live, with the same global batch, and lets new ones join. The
+    /// default is that the job ends with any of them.
+    pub min_ranks: Option<usize>,
     /// The devices in one pipeline. The default is all of a node's; with fewer, each pipeline is a process,
     /// and they train together as under `ddp`.
     pub pipeline_devices: Option<usize>,
@@ -129,7 +133,7 @@ pub struct Options {
     pub log_every_n_steps: u64,
     /// The folder in which each run gets a `version_N` folder of its own.
     pub default_root_dir: PathBuf,
-    /// The run folder itself, in place of a numbered one.
+    /// The run folder itself, in place of a numbered one. With the feature `object-store` it may be in a bucket.
     pub run_dir: Option<PathBuf>,
     /// The checkpoint that `fit` continues from.
     pub resume: Option<Resume>,
@@ -158,6 +162,7 @@ impl Default for Options {
             num_nodes: 1,
             strategy: "auto".to_owned(),
             collective_timeout: None,
+            min_ranks: None,
             pipeline_devices: None,
             pipeline_balance: None,
             pipeline_chunks: None,

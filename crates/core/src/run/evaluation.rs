@@ -5,7 +5,7 @@ use super::signals::Signals;
 use super::{Components, Config, Run};
 use crate::checkpoint::Checkpoint;
 use crate::data::{AnyData, Batching, Feed, LocalBatch};
-use crate::engine::{Inputs, Origin};
+use crate::engine::{self, Inputs, Origin};
 use crate::error::{Result, guard_hook, guard_own, refuse};
 use crate::metrics::{Aggregator, Metrics};
 use crate::model::Model;
@@ -101,10 +101,14 @@ impl<'a, 't> Evaluator<'a, 't> {
         let model = self.ctx.model_to_evaluate();
         let revision = self.ctx.evaluation_weights.is_none().then(|| self.ctx.engine.model.revision());
         let mut models = self.ctx.engine.evaluation_models(&model);
+        // A worker that the job can do without leaves after the pass.
+        let mesh = &self.ctx.engine.mesh;
+        let signals = signals.filter(|_| mesh.is_first() || !mesh.is_elastic());
         let (mut kept_rows, has_many) = (Rows::new(), feeds.len() > 1);
         for feed in feeds {
             pass.loader.clone_from(&feed.loader.name);
             let mut values = Aggregator::default();
+            feed.reassign(self.ctx.engine.share());
             feed.open(0, 0, 1, at_most)?;
             let mut has_more = true;
             while has_more {
@@ -114,9 +118,11 @@ impl<'a, 't> Evaluator<'a, 't> {
                 let is_signalled = signals.and_then(Signals::received).is_some();
                 // A hook that has swapped the weights for the pass must get to swap them back.
                 let is_changed = self.ctx.engine.model.revision() != revision_before;
-                let own = [batch.items() > 0, batch.has_more, is_signalled, is_changed];
                 let [has_items, more, is_signalled, is_changed] =
-                    self.ctx.engine.mesh.merge(own, |a, b| std::array::from_fn(|flag| a[flag] || b[flag]))?;
+                    self.with_batch(feed, &mut batch, |it, _, batch| {
+                        let own = [batch.items() > 0, batch.has_more, is_signalled, is_changed];
+                        it.ctx.engine.mesh.merge(own, |a, b| std::array::from_fn(|flag| a[flag] || b[flag]))
+                    })?;
                 has_more = more;
                 let is_near_end = pass.batches.is_some_and(|all| all <= pass.batches_done + GRACE_BATCHES);
                 if is_signalled && has_items && !is_changed && !is_near_end {
@@ -127,9 +133,10 @@ impl<'a, 't> Evaluator<'a, 't> {
                     continue;
                 }
                 hook!(self, on_evaluation_batch_start, &pass)?;
-                let rows = self.evaluate_batch(feed, &mut batch, &mut models, &mut values)?;
-                if stage == Stage::Predict {
-                    let rows = self.gather_rows(rows)?;
+                let rows = self.with_batch(feed, &mut batch, |it, feed, batch| {
+                    it.evaluate_and_share(feed, batch, &mut models, &mut values)
+                })?;
+                if let Some(rows) = rows {
                     hook!(self, on_predictions, &pass, &rows)?;
                     kept_rows.extend(rows.0.into_iter().filter(|_| self.ctx.options.return_predictions));
                 }
@@ -150,6 +157,38 @@ impl<'a, 't> Evaluator<'a, 't> {
         Ok(Some(Evaluated { rows: kept_rows, model, revision }))
     }
 
+    fn with_batch<T>(
+        &mut self,
+        feed: &mut Feed,
+        batch: &mut LocalBatch,
+        mut work: impl FnMut(&mut Self, &Feed, &mut LocalBatch) -> Result<T>,
+    ) -> Result<T> {
+        engine::with_batch(
+            &mut (self, feed),
+            |(it, feed)| (&it.ctx.engine, feed),
+            batch,
+            |(it, feed), batch| work(it, feed, batch),
+        )
+    }
+
+    /// Returns all ranks' rows, if the pass predicts. In a job that may lose ranks, rank 0 takes their values too.
+    fn evaluate_and_share(
+        &mut self,
+        feed: &Feed,
+        batch: &mut LocalBatch,
+        models: &mut [Model],
+        values: &mut Aggregator,
+    ) -> Result<Option<Predictions>> {
+        let mut pending = self.ctx.engine.mesh.is_elastic().then(Aggregator::default);
+        let rows = self.evaluate_batch(feed, batch, models, pending.as_mut().unwrap_or(values))?;
+        let rows = (self.ctx.stage == Stage::Predict).then(|| self.gather_rows(rows)).transpose()?;
+        if let Some(mut pending) = pending {
+            let all = pending.merged(&self.ctx.engine.mesh)?;
+            values.absorb(pending, all, &self.ctx.engine.mesh)?;
+        }
+        Ok(rows)
+    }
+
     /// Returns any predicted rows, each with the position of its item.
     fn evaluate_batch(
         &mut self,
@@ -166,10 +205,11 @@ impl<'a, 't> Evaluator<'a, 't> {
             let attempt = guard_own(|| {
                 let mut outputs = Vec::new();
                 for round in &mut batch.rounds {
-                    outputs.extend(engine.evaluate(inputs, round, models)?);
+                    let of_round = engine.evaluate(inputs, round, models)?;
                     if retries {
-                        engine.check_round(feed)?;
+                        engine.check_round(feed, of_round.iter().flat_map(|(_, logs)| logs.tensors()))?;
                     }
+                    outputs.extend(of_round);
                 }
                 Ok(outputs)
             });
@@ -199,7 +239,7 @@ impl<'a, 't> Evaluator<'a, 't> {
     }
 
     fn gather_rows(&self, mut placed: Vec<(u64, Box<dyn Row>)>) -> Result<Predictions> {
-        if self.ctx.engine.mesh.size() > 1 {
+        if !self.ctx.engine.mesh.is_alone() {
             let name = || "passing predictions between ranks".to_owned();
             let encode =
                 || placed.iter().map(|(position, row)| Ok((*position, row.as_ref().to_bytes()?))).collect();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::training::Training;
 use super::{Components, Run};
-use crate::checkpoint::{BEST, LAST};
+use crate::checkpoint::{BEST, LAST, checkpoint_exists};
 use crate::data::AnyData;
 use crate::error::{Error, Result, refuse};
 use crate::metrics::Metrics;
@@ -43,7 +43,7 @@ pub struct Fitted<T: Task> {
     pub validated_at: Option<u64>,
     /// This process's rank. Under `ddp` every rank returns from `fit`, and only rank 0 should print or write.
     pub rank: usize,
-    /// The run folder, unless the run wrote nothing.
+    /// The run folder or its address, unless the run wrote nothing.
     pub run_dir: Option<PathBuf>,
     /// The checkpoint with the best monitored score, if one was saved.
     pub best_checkpoint: Option<PathBuf>,
@@ -95,7 +95,7 @@ impl<'t, T: Task> Fit<'t, T> {
         let Some(mut training) = self.training.take() else { refuse!("this fit has already failed") };
         let stop_reason = training.attempt(Training::finish)?;
         let Run { hooks, ctx, .. } = training.run;
-        let saved = |name| ctx.checkpoint_path(name).filter(|path| path.exists());
+        let saved = |name| ctx.checkpoint_path(name).filter(|path| checkpoint_exists(path).unwrap_or(false));
         let task: Box<dyn Any> = hooks.task;
         Ok(Fitted {
             model: ctx.engine.model.to_result(),
@@ -107,7 +107,7 @@ impl<'t, T: Task> Fit<'t, T> {
             rank: ctx.rank(),
             progress: ctx.progress,
             metrics: ctx.metrics,
-            run_dir: ctx.run_dir,
+            run_dir: ctx.folder.map(|folder| folder.address),
         })
     }
 }

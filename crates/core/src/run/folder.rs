@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fs, io};
 
 use rustix::fs::{Access, access};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{LocalStorage, Lock, Storage};
+use crate::bucket::Address;
+use crate::checkpoint::{Claim, LocalStorage, Lock, RunStorage, Storage};
+use crate::context::FolderPaths;
 use crate::error::{Error, Result, refuse};
 use crate::fs::WholeFile;
 use crate::options::Options;
@@ -20,10 +23,13 @@ const SUMMARY_FILE: &str = "summary.json";
 
 /// A folder that this run alone may write to.
 pub(crate) struct RunFolder {
+    /// For a run in a bucket, the local copy of its files.
     pub(super) dir: PathBuf,
-    pub(super) lock: Lock,
+    pub(super) address: PathBuf,
+    lock: Lock,
     storage_lock: Option<Lock>,
     is_new: bool,
+    claim: Option<Claim>,
 }
 
 /// `summary.json`. JSON has no NaN, so such a metric is `null`.
@@ -52,13 +58,19 @@ impl Summary {
 }
 
 /// Whether the run failed by its first step and saved nothing, as after a mistake in its command.
-fn was_rejected(dir: &Path) -> bool {
+fn was_rejected(dir: &Path, storage: &dyn RunStorage) -> bool {
     Summary::of(dir).is_some_and(|summary| summary.status == "failed" && summary.global_step <= 1)
-        && !LocalStorage::of_run(dir).is_used()
+        && !storage.is_used()
 }
 
 impl RunFolder {
     pub(super) fn claim(dir: &Path) -> Result<Self> {
+        if let Some(address) = Address::parse(dir)? {
+            let (path, claim) = (address.path(), Claim::new(address)?);
+            let mut folder = Self::lock(claim.local_dir(), false)?;
+            (folder.address, folder.claim) = (path, Some(claim));
+            return Ok(folder);
+        }
         let is_new = !dir.exists();
         fs::create_dir_all(dir).map_err(Error::io("create the run folder", dir))?;
         Self::lock(dir, is_new)
@@ -80,9 +92,13 @@ impl RunFolder {
 
     /// The highest `version_N` under `root` in which a `fit` has run.
     fn latest_fit(root: &Path) -> Option<PathBuf> {
-        let has_fit = |dir: &Path| Self::config_path(dir).exists() && !was_rejected(dir);
+        let has_fit =
+            |dir: &Path| Self::config_path(dir).exists() && !was_rejected(dir, &LocalStorage::of_run(dir));
         versions(root).filter(|(_, dir)| has_fit(dir)).max().map(|(_, dir)| dir)
     }
+
+    /// In order of preference.
+    pub(crate) const CONFIG_FILES: [&str; 2] = [RESOLVED_CONFIG_FILE, CONFIG_FILE];
 
     pub(crate) fn config_path(dir: &Path) -> PathBuf {
         Some(dir.join(RESOLVED_CONFIG_FILE))
@@ -105,19 +121,20 @@ impl RunFolder {
                 summary.display()
             );
         }
-        let mut folder = Self { dir: dir.to_owned(), lock: Lock::acquire(dir)?, storage_lock: None, is_new };
+        let (dir, address, lock) = (dir.to_owned(), dir.to_owned(), Lock::acquire(dir)?);
+        let mut folder = Self { dir, address, lock, storage_lock: None, is_new, claim: None };
         // The folders of two runs may link to the same place.
         if storage.dir().is_symlink() {
             folder.storage_lock = Some(Lock::acquire(&storage.dir())?);
         }
-        folder.storage().recover()?;
+        folder.local_storage().recover()?;
         Ok(folder)
     }
 
     /// A folder with only a configuration, or only an evaluation of untrained weights, does not hold a run.
     pub(super) fn holds_a_run(&self) -> bool {
-        let is_empty_run =
-            was_rejected(&self.dir) || self.read_summary().is_some_and(|it| it.is_from_evaluation_only());
+        let is_empty_run = was_rejected(&self.dir, self.storage().as_ref())
+            || self.read_summary().is_some_and(|it| it.is_from_evaluation_only());
         let has = |file| self.dir.join(file).exists();
         self.storage().is_used() || ((has(SUMMARY_FILE) || has("metrics.csv")) && !is_empty_run)
     }
@@ -134,10 +151,37 @@ impl RunFolder {
 
     pub(super) fn contains(&self, path: &Path) -> bool {
         let is_in = |dir: &Path| matches!((path.canonicalize(), dir.canonicalize()), (Ok(path), Ok(dir)) if path.starts_with(&dir));
-        is_in(&self.dir) || is_in(&self.storage().dir())
+        is_in(&self.dir)
+            || is_in(&self.storage().dir())
+            || (self.claim.is_some() && path.starts_with(&self.address))
     }
 
-    pub(super) fn storage(&self) -> LocalStorage {
+    pub(super) fn paths(&self) -> FolderPaths {
+        FolderPaths { address: self.address.clone(), local: self.dir.clone() }
+    }
+
+    /// Fails if the folder was removed, or a bucket's run was taken over or is out of reach.
+    pub(super) fn require_held(&self) -> Result<()> {
+        self.claim.iter().try_for_each(Claim::require_held).and_then(|()| self.lock.require_held())
+    }
+
+    pub(super) fn require_working_saves(&self) -> Result<()> {
+        if self.claim.is_some() { Ok(()) } else { self.local_storage().require_renames() }
+    }
+
+    /// Ends the run's use of it. For a run in a bucket that uploads what has changed.
+    pub(super) fn release(self) -> Result<()> {
+        self.claim.iter().try_for_each(Claim::upload_files)
+    }
+
+    pub(super) fn storage(&self) -> Arc<dyn RunStorage> {
+        match &self.claim {
+            Some(claim) => Arc::new(claim.storage()),
+            None => Arc::new(self.local_storage()),
+        }
+    }
+
+    fn local_storage(&self) -> LocalStorage {
         LocalStorage::of_run(&self.dir).with_lock(Some(self.lock.clone()))
     }
 

@@ -1,13 +1,15 @@
 //! Which folder a run writes to, and which checkpoint it starts from.
 
+use std::io::ErrorKind::PermissionDenied;
 use std::path::{Path, PathBuf};
 
 use super::components::{Components, LatestFit};
 use super::folder::RunFolder;
 use crate::checkpoint::listing::{self, RecordHeader};
-use crate::checkpoint::{BEST, Checkpoint, LAST, LocalStorage, Storage};
+use crate::checkpoint::{BEST, Checkpoint, LAST, path_in_run, storage_around, storage_of};
 use crate::engine::Origin;
 use crate::error::{Error, Result, refuse};
+use crate::fs::is_address;
 use crate::options::{Options, Resume};
 
 /// `best` and `last` mean those of the run folder.
@@ -16,15 +18,18 @@ fn as_name(path: &Path) -> Option<&str> {
 }
 
 /// The checkpoint that a `fit` would resume now. Nothing is claimed or checked.
-pub(crate) fn resume_header(options: &Options) -> Option<RecordHeader> {
-    let storage = || options.existing_run_dir().map(|dir| LocalStorage::of_run(&dir));
-    match options.resume.as_ref()? {
-        Resume::Auto => listing::newest_header(&storage()?),
-        Resume::From(path) => match as_name(path) {
-            Some(name) => storage().and_then(|storage| RecordHeader::read(&storage, &storage.path(name))),
-            None => RecordHeader::read(&LocalStorage::of_run(path), path),
+pub(crate) fn resume_header(options: &Options) -> Result<Option<RecordHeader>> {
+    let storage = || options.existing_run_dir().map(|dir| storage_of(&dir)).transpose();
+    Ok(match &options.resume {
+        None => None,
+        Some(Resume::Auto) => storage()?.and_then(|storage| listing::newest_header(storage.as_ref())),
+        Some(Resume::From(path)) => match as_name(path) {
+            Some(name) => {
+                storage()?.and_then(|storage| RecordHeader::read(storage.as_ref(), &storage.path(name)))
+            }
+            None => RecordHeader::read(storage_around(path)?.as_ref(), path),
         },
-    }
+    })
 }
 
 /// Claims the run folder and opens the checkpoint. A refusal leaves an earlier run as it was.
@@ -46,7 +51,7 @@ pub(super) fn locate(
         _ => options.existing_run_dir().filter(|_| is_auto || by_name.is_some()),
     });
     let path = match (by_name, &dir) {
-        (Some(name), Some(dir)) => Some(LocalStorage::of_run(dir).path(name)),
+        (Some(name), Some(dir)) => Some(path_in_run(dir, name)),
         (Some(name), None) if latest_fit.is_some() && !is_fit => {
             refuse!(
                 "this trainer's last fit had no run folder to take `{name}` from; pass the model, or a checkpoint's path"
@@ -62,7 +67,7 @@ pub(super) fn locate(
     };
 
     // Claiming a folder finishes a save that a kill cut short, so one that exists is claimed first.
-    let is_new = dir.as_ref().is_none_or(|dir| !dir.exists());
+    let is_new = dir.as_ref().is_none_or(|dir| !dir.exists() && !is_address(dir));
     let mut folder = if is_new { None } else { claim(components, dir.clone(), is_fit)? };
     let mut checkpoint = path.map(Checkpoint::open).transpose()?;
     if is_new {
@@ -77,7 +82,7 @@ pub(super) fn locate(
         } else if folder.holds_a_run() && !checkpoint.as_ref().is_some_and(|own| folder.contains(&own.path)) {
             refuse!(
                 "{} holds an earlier run; continue it with resume = auto, or choose another run_dir",
-                folder.dir.display()
+                folder.address.display()
             );
         }
     }
@@ -96,16 +101,29 @@ fn claim(components: &Components, dir: Option<PathBuf>, is_fit: bool) -> Result<
         tracing::warn!("{} is read-only, so the results are not recorded there", target.display());
         return Ok(None);
     }
-    if dir.is_some() { RunFolder::claim(target) } else { RunFolder::claim_next(target) }.map(Some)
+    let folder = match if dir.is_some() { RunFolder::claim(target) } else { RunFolder::claim_next(target) } {
+        Err(Error::Io { cause, .. }) if !is_fit && is_address(target) && cause.kind() == PermissionDenied => {
+            tracing::warn!(
+                "{} may not be written to, so the results are not recorded there",
+                target.display()
+            );
+            return Ok(None);
+        }
+        folder => folder?,
+    };
+    if is_fit && options.enable_checkpointing {
+        folder.require_working_saves()?;
+    }
+    Ok(Some(folder))
 }
 
 fn require_steps_left(latest_fit: &LatestFit, folder: &RunFolder) -> Result<()> {
-    let is_own = latest_fit.as_ref().and_then(Option::as_ref) == Some(&folder.dir);
+    let is_own = latest_fit.as_ref().and_then(Option::as_ref) == Some(&folder.address);
     if is_own && folder.holds_a_finished_run() && !folder.was_finished_by_the_caller() {
         refuse!(
             "this trainer has finished its fit in {}, and resuming would only return that again; \
              give each fit a trainer with a run_dir of its own",
-            folder.dir.display()
+            folder.address.display()
         );
     }
     Ok(())
@@ -113,7 +131,9 @@ fn require_steps_left(latest_fit: &LatestFit, folder: &RunFolder) -> Result<()> 
 
 fn newest(folder: &RunFolder) -> Result<Option<Checkpoint>> {
     let storage = folder.storage();
-    let checkpoint = listing::newest(&storage)?;
+    let checkpoint = listing::newest(storage.as_ref());
+    // An outage would look like damage.
+    let checkpoint = folder.require_held().and(checkpoint)?;
     if checkpoint.is_none() && storage.has_been_resumable() {
         let reason = "this run had checkpoints, and they are gone; restore them, or start afresh in another run folder";
         return Err(Error::checkpoint(&storage.dir(), reason));
@@ -121,7 +141,7 @@ fn newest(folder: &RunFolder) -> Result<Option<Checkpoint>> {
     if checkpoint.is_none() && folder.holds_a_finished_run() {
         refuse!(
             "{} holds a run that finished with no checkpoint to resume; choose another run_dir",
-            folder.dir.display()
+            folder.address.display()
         );
     }
     Ok(checkpoint)

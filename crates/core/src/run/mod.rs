@@ -10,6 +10,7 @@ mod locate;
 mod memory;
 mod recorder;
 mod signals;
+mod start;
 mod training;
 
 use components::LatestFit;
@@ -21,6 +22,7 @@ use hooks::Hooks;
 pub(crate) use hooks::plan_accumulation;
 pub(crate) use locate::resume_header;
 use recorder::Recorder;
+use start::Start;
 
 use crate::checkpoint::{Checkpoint, Record};
 use crate::comm::Mesh;
@@ -57,25 +59,21 @@ impl<'t> Run<'t> {
         plan: impl FnOnce(&Config) -> Result<Option<Plan>>,
     ) -> Result<(Self, Option<Checkpoint>)> {
         abort_on_error(mesh, move || {
-            mesh.require_agreement(|| components.config.shared_options(stage))?;
-            if mesh.place.local_rank == 0 {
-                data.prepare()?;
-            }
-            mesh.barrier()?;
-            let plan = plan(&components.config)?;
-
-            let (folder, checkpoint) =
-                if mesh.is_first() { locate::locate(components, &origin)? } else { (None, None) };
-            let run_dir = mesh.broadcast(folder.as_ref().map(|folder| folder.dir.clone()))?;
+            let mut mesh = mesh.clone();
+            let Start { plan, folder, paths, checkpoint } = if mesh.is_joining() {
+                Start::joining(components, &mut mesh, stage, data, plan)
+            } else {
+                Start::together(components, &mesh, stage, data, &origin, plan)
+            }?;
             let Components { config, callbacks, loggers, latest_fit } = components;
             let parallelism = strategy::parallelism(&config.strategy, &mesh.topology, &config.options);
-            let mut checkpoint = Checkpoint::share(checkpoint, mesh, parallelism.shards_weights())?;
+            let mut checkpoint = Checkpoint::share(checkpoint, &mesh, parallelism.shards_weights())?;
 
             let builder = EngineBuilder {
                 options: config.options.clone(),
                 accelerator: config.accelerator.as_ref(),
                 seats: config.seats(mesh.place),
-                mesh: mesh.clone(),
+                mesh,
                 parallelism,
                 task: task.as_ref(),
             };
@@ -83,7 +81,7 @@ impl<'t> Run<'t> {
 
             let mut hooks = Hooks { task, callbacks };
             let mut ctx = Context::new(config.options.clone(), stage, engine, CurrentHook::new(hooks.keys()));
-            (ctx.plan, ctx.run_dir) = (plan, run_dir);
+            (ctx.plan, ctx.folder) = (plan, paths);
             if let Some(Checkpoint { record: Record { progress, run, .. }, .. }) = &checkpoint {
                 ctx.progress = progress.clone();
                 if let Some(run) = run {
@@ -121,13 +119,14 @@ impl<'t> Run<'t> {
     }
 
     fn feed(&self, loader: Loader, stage: Stage) -> Result<Feed> {
-        let (mesh, devices) = (self.mesh(), self.ctx.engine.batch_devices(stage));
-        Feed::new(loader, &self.ctx.options, stage, (mesh.rank(), mesh.topology), devices)
+        let (engine, topology) = (&self.ctx.engine, self.mesh().topology);
+        Feed::new(loader, &self.ctx.options, stage, (engine.share(), topology), engine.batch_devices(stage))
     }
 
     /// Ends a run whose files are complete. The barrier lets any rank read them straight away.
     fn succeed(&mut self) -> Result<()> {
-        (self.recorder.folder, self.recorder.is_open) = (None, false);
+        self.recorder.is_open = false;
+        self.recorder.release_folder()?;
         self.mesh().barrier()?;
         self.has_ended = true;
         self.mesh().disconnect()
@@ -138,7 +137,7 @@ impl<'t> Run<'t> {
         self.mesh().abort(error);
         self.ctx.requests = Default::default();
         if self.recorder.require_folder().is_err() {
-            (self.recorder.is_open, self.ctx.run_dir) = (false, None);
+            (self.recorder.is_open, self.ctx.folder) = (false, None);
         }
         self.hooks.call_despite_errors(&mut self.ctx, "on_exception", |it, ctx| it.on_exception(ctx, error));
     }
@@ -146,7 +145,7 @@ impl<'t> Run<'t> {
     fn end_in_failure(&mut self) {
         self.hooks.call_despite_errors(&mut self.ctx, "teardown", |it, ctx| it.teardown(ctx));
         warn_on(self.recorder.close(Status::Failed));
-        self.recorder.folder = None;
+        warn_on(self.recorder.release_folder());
         self.has_ended = true;
         warn_on(self.mesh().disconnect());
     }

@@ -30,7 +30,11 @@ impl<'t> Recorder<'t> {
 
     /// Fails if the folder was removed or moved while the run was live.
     pub(super) fn require_folder(&self) -> Result<()> {
-        self.folder.iter().try_for_each(|folder| folder.lock.require_held())
+        self.folder.iter().try_for_each(RunFolder::require_held)
+    }
+
+    pub(super) fn release_folder(&mut self) -> Result<()> {
+        self.folder.take().map_or(Ok(()), RunFolder::release)
     }
 
     /// The same, unless it was checked just now. The trainer's own writes each check for themselves, so this only

@@ -15,7 +15,7 @@ use crate::options::{
     ValInterval,
 };
 use crate::run::{Clock, Components, Config};
-use crate::strategy::{Single, innermost};
+use crate::strategy::{Single, check_min_ranks, innermost};
 use crate::{Accelerator, Bound, Callback, Logger, Span, Strategy};
 
 /// Collects a trainer's parts. Mistakes are reported by [`build`](Self::build).
@@ -67,6 +67,7 @@ impl TrainerBuilder {
         num_nodes: usize => usize::from,
         strategy: &str => str::to_owned,
         collective_timeout: Duration => some,
+        min_ranks: usize => Some,
         pipeline_devices: usize => Some,
         pipeline_balance: impl Into<Balance> => some,
         pipeline_chunks: usize => Some,
@@ -171,7 +172,8 @@ impl TrainerBuilder {
 
         let accelerator = accelerator.map_or_else(|| catalog.accelerator(&options.accelerator), Ok)?;
         require_name("accelerator", &options.accelerator, accelerator.name(), &["auto", "gpu"])?;
-        let devices = device_indices(&options.devices, accelerator.as_ref())?;
+        let devices =
+            device_indices(&options.devices, accelerator.as_ref(), catalog.ranks_with_own_devices())?;
         let strategy = match strategy {
             Some(custom) => custom,
             None if options.strategy == "single" => Arc::new(Single),
@@ -190,6 +192,7 @@ impl TrainerBuilder {
             );
         }
         check_topology(&topology, &options, strategy.name(), strategy.gradient_sync().is_some())?;
+        check_min_ranks(strategy.as_ref(), &topology, &options)?;
 
         let (option_table, task_table) = tables(&options, task_table)?;
         options.accelerator = accelerator.name().to_owned();

@@ -17,6 +17,13 @@ pub trait Catalog: Send + Sync {
         Ok(())
     }
 
+    /// How many ranks a launcher has started on this node, if it may have shown each only its own devices. It is no
+    /// part of the API yet.
+    #[doc(hidden)]
+    fn ranks_with_own_devices(&self) -> Option<usize> {
+        None
+    }
+
     /// The accelerator called `name`, which may be `auto`.
     fn accelerator(&self, name: &str) -> Result<Arc<dyn Accelerator>>;
 

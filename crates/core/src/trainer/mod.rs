@@ -146,7 +146,7 @@ impl Trainer {
         let Components { config, callbacks, .. } = &mut self.components;
         let accumulation = plan_accumulation(&config.options, None, callbacks)?;
         let plan = config.plan(accumulation, &data)?;
-        Ok(match resume_header(&config.options) {
+        Ok(match resume_header(&config.options)? {
             Some(saved) => plan.resumed(&saved.progress, saved.planned_steps()),
             None => plan,
         })

@@ -7,8 +7,12 @@ use crate::{Accelerator, Inventory};
 /// Cores can be shared without end, but a job beyond this is a slip of the keyboard.
 const MOST_SHARES: usize = 1024;
 
-/// The indices of one node's devices.
-pub(super) fn device_indices(devices: &Devices, accelerator: &dyn Accelerator) -> Result<Vec<usize>> {
+/// The indices of one node's devices, each as the process that uses it numbers it.
+pub(super) fn device_indices(
+    devices: &Devices,
+    accelerator: &dyn Accelerator,
+    ranks_with_own_devices: Option<usize>,
+) -> Result<Vec<usize>> {
     let name = accelerator.name();
     let (default, most) = match accelerator.inventory() {
         Inventory::Devices(0) => {
@@ -20,6 +24,9 @@ pub(super) fn device_indices(devices: &Devices, accelerator: &dyn Accelerator) -
     match devices {
         Devices::Auto => Ok((0..default).collect()),
         Devices::Count(count) if (1..=most).contains(count) => Ok((0..*count).collect()),
+        Devices::Count(count) if ranks_with_own_devices.is_some_and(|ranks| ranks * most == *count) => {
+            Ok((0..most).cycle().take(*count).collect())
+        }
         Devices::Count(count) => {
             refuse!("devices = {count} is out of range for `{name}` here; give 1 to {most}")
         }

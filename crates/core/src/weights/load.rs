@@ -57,7 +57,7 @@ impl Load {
     /// may be there under any of its names.
     ///
     /// `path` is a checkpoint's folder, a safetensors file, an index of shards, or a folder that holds
-    /// `model.safetensors` or `model.safetensors.index.json`.
+    /// `model.safetensors` or `model.safetensors.index.json`. With the feature `object-store` it may be in a bucket.
     pub fn from_path(path: impl Into<PathBuf>) -> Self {
         Self {
             path: path.into(),

@@ -85,6 +85,7 @@ impl Console {
         match (usage, error.downcast_ref()) {
             _ if is_help => ExitCode::SUCCESS,
             (Some(_), _) | (_, Some(Error::Config(_))) => USAGE.into(),
+            (_, Some(Error::Signal(number))) => exit_code_after(*number),
             _ => ExitCode::FAILURE,
         }
     }
@@ -96,6 +97,10 @@ impl Console {
             .rank()
             .map_or_else(|| format!("node {}: ", cluster.node_rank()), |rank| format!("rank {rank}: "))
     }
+}
+
+pub(super) fn exit_code_after(signal: i32) -> ExitCode {
+    u8::try_from(128 + signal).map_or(ExitCode::FAILURE, ExitCode::from)
 }
 
 /// A pipe among the arguments is the likeliest reason for a spawned rank to fail where its parent did not.

@@ -24,7 +24,7 @@ type Flag = (&'static str, ValueKind, &'static str);
 #[rustfmt::skip]
 const SECTIONS: [(&str, &[Flag]); 6] = [
     ("Run", &[
-        ("run_dir", Text("DIR"), "The run folder, in place of a numbered one"),
+        ("run_dir", Text("DIR"), "The run folder or its address in a bucket, in place of a numbered one"),
         ("default_root_dir", Text("DIR"), "Where numbered run folders go"),
         ("resume", Text("auto|best|last|PATH"), "The checkpoint to continue from, or to evaluate"),
         ("seed", Typed("N"), "The source of all randomness"),
@@ -60,6 +60,7 @@ const SECTIONS: [(&str, &[Flag]); 6] = [
         ("num_nodes", Typed("N"), "Nodes in the job"),
         ("strategy", Text("NAME"), "How training is spread over the devices"),
         ("collective_timeout", Text("TIME"), "How long a rank waits for the others"),
+        ("min_ranks", Typed("N"), "Go on while at least so many processes live, and let new ones join"),
         ("precision", Text("NAME"), "32-true, 16-mixed, bf16-mixed, 16-true or bf16-true"),
         ("stochastic_rounding", Switch("BOOL"), "Round updates of 16-bit weights at random, without bias"),
         ("activation_checkpointing", Switch("BOOL"), "Recompute activations to save memory"),

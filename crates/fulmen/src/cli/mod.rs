@@ -48,7 +48,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use console::{Console, write_metrics};
+use console::{Console, exit_code_after, write_metrics};
 use invocation::{Action, Invocation};
 use saved::SavedRun;
 use serde::Serialize;
@@ -181,9 +181,7 @@ fn report<T: Task>(fitted: &Fitted<T>, console: &Console) -> Result<ExitCode> {
     });
     match &fitted.stop_reason {
         // After a hangup there is no terminal to print to.
-        StopReason::Signal(number) => {
-            Ok(u8::try_from(128 + number).map_or(ExitCode::FAILURE, ExitCode::from))
-        }
+        StopReason::Signal(number) => Ok(exit_code_after(*number)),
         reason @ StopReason::Diverged(_) => Err(anyhow!("the run {reason}")),
         _ => printed.map(|()| ExitCode::SUCCESS),
     }

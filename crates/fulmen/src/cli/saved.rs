@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use fulmen_core::internal::{config_of_run, run_around};
+use fulmen_core::internal::{checkpoint_exists, config_of_run, has_checkpoints, is_address, run_around};
 
 use super::layer::ConfigLayer;
 use crate::Error;
@@ -25,16 +25,18 @@ impl SavedRun {
             Some(Resume::From(name)) if name == BEST || name == LAST => {
                 (name.clone(), options.existing_run_dir())
             }
-            Some(Resume::From(run)) if run.join(CHECKPOINTS).is_dir() => {
-                (run.join(CHECKPOINTS).join(best_or_last(run)), Some(run.clone()))
+            Some(Resume::From(run))
+                if run.join(CHECKPOINTS).is_dir() || (is_address(run) && has_checkpoints(run)?) =>
+            {
+                (run.join(CHECKPOINTS).join(best_or_last(run)?), Some(run.clone()))
             }
             Some(Resume::From(path)) => (path.clone(), run_around(path).or(options.run_dir.clone())),
             _ => {
                 let run = options.existing_run_dir();
-                (run.as_deref().map_or(LAST, best_or_last).into(), run)
+                (run.as_deref().map_or(Ok(LAST), best_or_last)?.into(), run)
             }
         };
-        let config = run.map(|run| config_of_run(&run)).filter(|path| path.is_file());
+        let config = run.map(|run| config_of_run(&run)).transpose()?.flatten();
         Ok(Self {
             checkpoint,
             config: config.as_deref().map(ConfigLayer::read).transpose()?.unwrap_or_default(),
@@ -42,6 +44,6 @@ impl SavedRun {
     }
 }
 
-fn best_or_last(run: &Path) -> &'static str {
-    if run.join(CHECKPOINTS).join(BEST).exists() { BEST } else { LAST }
+fn best_or_last(run: &Path) -> Result<&'static str, Error> {
+    Ok(if checkpoint_exists(&run.join(CHECKPOINTS).join(BEST))? { BEST } else { LAST })
 }

@@ -142,3 +142,19 @@ fn a_reader_waits_out_the_moment_in_which_a_name_is_absent() -> Result<()> {
         Ok(writer.join().unwrap()?)
     })
 }
+
+#[test]
+fn a_mounted_bucket_is_refused_before_the_first_step() -> Result<()> {
+    let Some((_, dir)) = part() else {
+        let root = tempfile::tempdir()?;
+        let run = root.path().join("run");
+        train_under(wrapper(&build_library(root.path()), "nomove", None), &run).assert_success();
+        assert!(!run.exists());
+        return Ok(());
+    };
+    let task = steady();
+    let outcome = continuing(&dir).max_steps(2).build()?.fit(task.clone(), numbers(4));
+    assert_refused(outcome, &["cannot rename a folder", "s3://BUCKET/PATH"]);
+    assert_eq!(task.seen(), []);
+    Ok(())
+}

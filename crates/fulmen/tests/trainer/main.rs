@@ -2,9 +2,12 @@
 
 mod accelerators;
 mod best;
+mod buckets;
 mod changes;
 mod checkpoints;
 mod data;
+#[cfg(feature = "gloo")]
+mod elastic;
 mod endings;
 mod failures;
 mod file_systems;
@@ -14,6 +17,7 @@ mod fuzz;
 mod hooks;
 mod interconnect;
 mod invariance;
+mod launchers;
 mod local_sgd;
 mod memory;
 mod metrics;

@@ -3,7 +3,7 @@
 //! The host's first rank listens on the socket briefly, so that waiting ranks give up, and ranks with the same
 //! failure need not print it again. Any other rank connects to the socket and sends its cause.
 
-use std::{os::fd::OwnedFd, thread, time::Duration};
+use std::{os::fd::OwnedFd, thread};
 
 use rustix::{
     io::Errno,
@@ -14,10 +14,10 @@ use serde::{Deserialize, Serialize};
 use super::{
     FLAGS, Hello, MAX_PACKET, RETRY, address, digest, is_same_user, listen, receive_reply, reply, socket,
 };
-use crate::{Cluster, Launcher, cluster::Hosts, shape::Shape, stopwatch::Stopwatch, transport::Failure};
-
-/// Ranks that were launched together hit the same error within this time of each other.
-const WAIT: Duration = Duration::from_secs(2);
+use crate::{
+    Cluster, Launcher, cluster::Hosts, shape::Shape, spawn::EARLY_FAILURE_WAIT, stopwatch::Stopwatch,
+    transport::Failure,
+};
 
 /// Precedes rank 0's cause, in its reply to a rank that came to join.
 pub(super) const FAILED: &str = "failed: ";
@@ -127,7 +127,7 @@ fn answer(client: &OwnedFd, packet: &[u8], own: &EarlyFailure) -> bool {
 /// `None` once the wait is over.
 fn pause(stopwatch: &mut Stopwatch) -> Option<()> {
     thread::sleep(RETRY);
-    (stopwatch.elapsed() < WAIT).then_some(())
+    (stopwatch.elapsed() < EARLY_FAILURE_WAIT).then_some(())
 }
 
 #[cfg(test)]

@@ -36,7 +36,7 @@ use crate::{
     error::Attempt,
     shape::Shape,
     stopwatch::Stopwatch,
-    transport::{Failure, MPI_ADVICE, RankConfig},
+    transport::{Failure, GLOO_ADVICE, RankConfig},
 };
 
 const RETRY: Duration = Duration::from_millis(2);
@@ -167,7 +167,7 @@ impl Listener {
         {
             let cause = format!(
                 "its node {node} has not appeared on this host within {REMOTE_NODE_WAIT:?}. If it is only slow, \
-                 set MASTER_ADDR=localhost or FULMEN_TRANSPORT=shm. If it is on another host, {MPI_ADVICE}"
+                 set MASTER_ADDR=localhost or FULMEN_TRANSPORT=shm. If it is on another host, {GLOO_ADVICE}"
             );
             state.report(&Failure::new(node * self.shape.per_node, &cause));
         }

@@ -3,8 +3,10 @@
 mod lock;
 mod publish;
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -12,15 +14,17 @@ use std::time::{Duration, Instant};
 
 pub(crate) use lock::Lock;
 
-use super::names::MANIFEST_FILE;
-use super::storage::{Fill, Reader};
+use super::manifest::copy_checkpoint;
+use super::names::{FOLDER, MANIFEST_FILE};
+use super::storage::{Fill, Reader, RunStorage};
 use super::{Checkpoint, Storage};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, refuse};
 use crate::fs::{WholeFile, file_size};
 
-const FOLDER: &str = "checkpoints";
 const STAGING: &str = ".staging";
 const SHARDS: &str = ".shards";
+const IMPORTING: &str = ".importing";
+const SOURCE: &str = ".resumed-at";
 /// A file that says that the run has saved. It is outside `checkpoints`, so that it outlives the loss of that.
 const MARKER: &str = ".checkpointed";
 /// How long a name may be absent while it is replaced, on a file system that cannot swap two folders.
@@ -39,13 +43,6 @@ impl LocalStorage {
 
     pub(crate) fn with_lock(self, lock: Option<Lock>) -> Self {
         Self { lock, ..self }
-    }
-
-    /// The folder of the run that `checkpoint` lies in.
-    pub(crate) fn run_around(checkpoint: &Path) -> Option<PathBuf> {
-        let run = |path: PathBuf| Some(path.parent().filter(|it| it.ends_with(FOLDER))?.parent()?.to_owned());
-        // Also try the path as it was given, because resolving a linked `checkpoints` leads out of the run.
-        checkpoint.canonicalize().ok().and_then(run).or_else(|| run(std::path::absolute(checkpoint).ok()?))
     }
 
     /// Reads the checkpoint in any folder, and starts again if a live run replaces it meanwhile.
@@ -70,28 +67,31 @@ impl LocalStorage {
         } else if !dir.is_dir() {
             "it is a file; give the checkpoint's folder"
         } else if !dir.join(MANIFEST_FILE).exists() && storage.dir().is_dir() {
-            "it is a run folder; give its `checkpoints/last`, or make it the run_dir and resume `auto`"
+            super::IS_A_RUN
         } else {
             return Checkpoint::read(&storage, dir);
         };
         Err(Error::checkpoint(dir, reason))
     }
 
-    pub(crate) fn holds(&self, checkpoint: &Path) -> bool {
-        let folders = checkpoint.canonicalize().ok().zip(self.dir().canonicalize().ok());
-        folders.is_some_and(|(checkpoint, own)| checkpoint.parent() == Some(&own))
-    }
-
-    /// Whether a checkpoint that resumes exactly was ever committed.
-    pub(crate) fn has_been_resumable(&self) -> bool {
-        self.run_dir.join(MARKER).exists()
-    }
-
-    /// Whether anything has been saved. That the folder exists says nothing: it may be a link to scratch space.
-    pub(crate) fn is_used(&self) -> bool {
-        self.visible_entries().next().is_some()
-            || self.has_been_resumable()
-            || self.path(STAGING).join(MANIFEST_FILE).exists()
+    /// Refuses a file system on which no save could be committed, such as a mounted bucket.
+    pub(crate) fn require_renames(&self) -> Result<()> {
+        let dir = Some(self.dir()).filter(|dir| dir.is_dir()).unwrap_or_else(|| self.run_dir.clone());
+        let [from, to] = [".probe", ".probed"].map(|name| dir.join(name));
+        let clear = || [&from, &to].map(fs::remove_dir_all);
+        _ = clear();
+        // Any other failure shows when the run writes, with its own cause.
+        let is_made = fs::create_dir(&from).and_then(|()| File::create(from.join("file"))).is_ok();
+        let renamed = if is_made { fs::rename(&from, &to) } else { Ok(()) };
+        _ = clear();
+        match renamed {
+            Err(cause) if cause.kind() != io::ErrorKind::StorageFull => refuse!(
+                "the file system of {} cannot rename a folder ({cause}), which every save does; for a mounted \
+                 bucket, give its address as run_dir, such as s3://BUCKET/PATH",
+                dir.display()
+            ),
+            _ => Ok(()),
+        }
     }
 
     fn visible_entries(&self) -> impl Iterator<Item = String> {
@@ -111,6 +111,10 @@ impl Storage for LocalStorage {
 
     fn list(&self) -> Vec<String> {
         self.visible_entries().filter(|name| self.path(name).is_dir()).collect()
+    }
+
+    fn files_in(&self, folder: &Path) -> io::Result<Vec<String>> {
+        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
     }
 
     fn get(&self, file: &Path) -> io::Result<(Box<dyn Reader>, u64)> {
@@ -169,5 +173,49 @@ impl Storage for LocalStorage {
 
     fn is_shared(&self) -> bool {
         Lock::path(&self.run_dir).exists()
+    }
+}
+
+impl RunStorage for LocalStorage {
+    /// That the folder exists says nothing: it may be a link to scratch space.
+    fn is_used(&self) -> bool {
+        self.visible_entries().next().is_some()
+            || self.has_been_resumable()
+            || self.path(STAGING).join(MANIFEST_FILE).exists()
+    }
+
+    fn has_been_resumable(&self) -> bool {
+        self.run_dir.join(MARKER).exists()
+    }
+
+    fn holds(&self, checkpoint: &Path) -> bool {
+        let folders = checkpoint.canonicalize().ok().zip(self.dir().canonicalize().ok());
+        folders.is_some_and(|(checkpoint, own)| checkpoint.parent() == Some(&own))
+    }
+
+    fn repair(&self, checkpoint: &Checkpoint) -> Result<bool> {
+        self.restore_names(checkpoint)
+    }
+
+    fn source_at(&self, step: u64) -> Option<PathBuf> {
+        Some(OsStr::from_bytes(&fs::read(self.path(&format!("{SOURCE}-{step}"))).ok()?).into())
+    }
+
+    fn set_source(&self, source: Option<&Path>, step: u64) -> Result<()> {
+        let note = self.path(&format!("{SOURCE}-{step}"));
+        let Some(source) = source else { return fs::remove_file(&note).map_err(Error::io("remove", &note)) };
+        fs::create_dir_all(self.dir())
+            .and_then(|()| fs::write(&note, source.as_os_str().as_bytes()))
+            .map_err(Error::io("write", &note))
+    }
+
+    fn import(&self, source: &dyn Storage, name: &str) -> Result<()> {
+        if source.path(name).is_dir() {
+            return self.link(&source.path(name), name);
+        }
+        let copy = self.fresh_folder(IMPORTING)?;
+        copy_checkpoint((source, &source.path(name)), (self, &copy))?;
+        self.link(&copy, name)?;
+        self.delete(IMPORTING)
     }
 }

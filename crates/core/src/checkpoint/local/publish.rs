@@ -2,15 +2,15 @@
 //!
 //! A save counts as complete once `.staging` has its manifest. `.staging` stays until all names are in place.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::{LocalStorage, MARKER, SHARDS, STAGING};
-use crate::checkpoint::listing::{RecordHeader, headers};
-use crate::checkpoint::names::{BEST, LAST, MANIFEST_FILE, PREVIOUS, RECORD_FILE, check_name, is_data_file};
+use crate::checkpoint::listing::RecordHeader;
+use crate::checkpoint::names::{LAST, MANIFEST_FILE, PREVIOUS, RECORD_FILE, check_name, is_data_file};
 use crate::checkpoint::{Checkpoint, Storage};
 use crate::error::{Error, Result};
 
@@ -18,7 +18,6 @@ const LINKING: &str = ".linking";
 const RETIRING: &str = ".retiring";
 const TRASH: &str = ".trash";
 const DISPLACED: &str = ".displaced";
-const SOURCE: &str = ".resumed-at";
 /// Prefixes of the files that file systems and file managers leave in a folder.
 const SYSTEM_FILES: [&str; 4] = [".nfs", ".fuse_hidden", ".DS_Store", "._"];
 
@@ -59,7 +58,7 @@ impl LocalStorage {
     }
 
     /// Gives a checkpoint back the names that it has lost, and says whether `last` is this very checkpoint.
-    pub(crate) fn repair(&self, checkpoint: &Checkpoint) -> Result<bool> {
+    pub(super) fn restore_names(&self, checkpoint: &Checkpoint) -> Result<bool> {
         let record = &checkpoint.record;
         // Under another name it is a copy, or has been retired to `previous`.
         if !record.names.iter().any(|name| checkpoint.path.ends_with(name)) {
@@ -68,30 +67,6 @@ impl LocalStorage {
         let linked = self.link_older(&checkpoint.path, &record.names, record.sequence)?;
         self.remove_older(&record.supersedes, record.sequence)?;
         Ok(checkpoint.path == self.path(LAST) || linked.contains(&LAST))
-    }
-
-    /// Notes that this run goes on from `step` of the one in `source`, so that a kill does not lose its `best`.
-    pub(crate) fn note_source(&self, source: &Path, step: u64) -> Result<()> {
-        let note = self.path(&format!("{SOURCE}-{step}"));
-        fs::create_dir_all(self.dir())
-            .and_then(|()| fs::write(&note, source.as_os_str().as_bytes()))
-            .map_err(Error::io("write", &note))
-    }
-
-    /// Takes over the best checkpoints that the noted run had by `step`, if there is one.
-    pub(crate) fn inherit_best(&self, step: u64) -> Result<()> {
-        let note = self.path(&format!("{SOURCE}-{step}"));
-        let Ok(source) = fs::read(&note) else { return Ok(()) };
-        let other = Self::of_run(OsStr::from_bytes(&source).as_ref());
-        let is_best =
-            |name: &str| name.strip_prefix(BEST).is_some_and(|rest| rest.is_empty() || rest.starts_with('-'));
-        for (name, header) in headers(&other) {
-            let is_earlier = header.is_some_and(|header| header.progress.global_step <= step);
-            if is_best(&name) && is_earlier && !self.path(&name).exists() {
-                self.link(&other.path(&name), &name)?;
-            }
-        }
-        fs::remove_file(&note).map_err(Error::io("remove", &note))
     }
 
     pub(super) fn unpublish(&self, name: &str) -> Result<()> {
@@ -121,7 +96,7 @@ impl LocalStorage {
     }
 
     /// The files are written once, and shared by hard links.
-    fn link(&self, source: &Path, name: &str) -> Result<()> {
+    pub(super) fn link(&self, source: &Path, name: &str) -> Result<()> {
         let linking = self.fresh_folder(LINKING)?;
         for file in entries(source).map_err(Error::io("read", source))?.into_iter().filter(is_own_file) {
             self.copy(&source.join(&file), &linking.join(&file))?;

@@ -116,7 +116,7 @@ impl<'a> StepEnv<'a> {
     pub(super) fn synchronizes_batch_norm(&self) -> bool {
         self.options.sync_batchnorm
             && self.inputs.stage == Stage::Fit
-            && self.mesh.size() * self.devices.len() > 1
+            && (!self.mesh.is_alone() || self.devices.len() > 1)
     }
 
     /// Says which step failed, and on which items.

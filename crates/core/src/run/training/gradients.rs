@@ -9,6 +9,7 @@ use super::Training;
 use crate::data::LocalBatch;
 use crate::engine::{Accumulator, Engine, Inputs, WeightedLoss};
 use crate::error::{Result, guard_own};
+use crate::metrics::{Aggregator, Parts};
 use crate::run::hooks::hook;
 use crate::step::StepLogs;
 use crate::{Context, Parameter, Stage, Tensors};
@@ -23,6 +24,9 @@ pub(super) struct StepCounts {
     is_log_step: bool,
     /// Rank 0's, so that a limit on time stops every rank at the same step.
     pub(super) elapsed: Duration,
+    /// What was logged for the step and for the epoch, in a job that may lose a rank before the next log step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    values: Option<(Parts, Parts)>,
 }
 
 impl StepCounts {
@@ -37,6 +41,7 @@ impl StepCounts {
         self.counters.extend(other.counters);
         self.has_more |= other.has_more;
         self.is_log_step |= other.is_log_step;
+        self.values = self.values.zip(other.values).map(|((a, b), (c, d))| (a.merge(c), b.merge(d)));
         self
     }
 }
@@ -59,6 +64,10 @@ struct Rounds {
 impl Training<'_> {
     /// Runs forward and backward for each round of `batch`, and then syncs with the other ranks.
     pub(super) fn compute_gradients(&mut self, batch: &mut LocalBatch) -> Result<PhaseResult> {
+        self.with_batch(batch, Self::attempt_gradients)
+    }
+
+    fn attempt_gradients(&mut self, batch: &mut LocalBatch) -> Result<PhaseResult> {
         let Rounds { accumulator, outputs } = if self.run.ctx.options.auto_micro_batches {
             self.run_rounds_that_fit(batch)
         } else {
@@ -70,18 +79,29 @@ impl Training<'_> {
             has_more: batch.has_more,
             is_log_step: self.run.ctx.is_log_step,
             elapsed: self.elapsed_before + (self.run.config.clock)().saturating_sub(self.clock_at_start),
+            values: None,
         };
-        let mut losses = Vec::new();
+        let (mut losses, mut pending) =
+            (Vec::new(), self.run.mesh().is_elastic().then(<[Aggregator; 2]>::default));
+        let [step_values, epoch_values] =
+            pending.as_mut().map_or([&mut self.step_values, &mut self.epoch_values], |it| it.each_mut());
         for (logs, loss) in outputs {
             for mut entry in logs.entries {
                 entry.weight.get_or_insert(loss.as_ref().map_or(0.0, |loss| loss.weight));
-                if entry.per_epoch { &mut self.epoch_values } else { &mut self.step_values }.push(entry);
+                if entry.per_epoch { &mut *epoch_values } else { &mut *step_values }.push(entry);
             }
             counts.counters.extend(logs.counts);
             losses.extend(loss.map(|loss| (loss.mean, loss.weight)));
         }
+        if let Some([step, epoch]) = &mut pending {
+            counts.values = Some((step.parts()?, epoch.parts()?));
+        }
         let (engine, inputs) = self.engine_and_inputs();
-        let (gradients, counts) = engine.sync(inputs, batch, accumulator, counts, StepCounts::merge)?;
+        let (gradients, mut counts) = engine.sync(inputs, batch, accumulator, counts, StepCounts::merge)?;
+        if let Some(([step, epoch], (all_of_step, all_of_epoch))) = pending.zip(counts.values.take()) {
+            self.step_values.absorb(step, all_of_step, self.run.mesh())?;
+            self.epoch_values.absorb(epoch, all_of_epoch, self.run.mesh())?;
+        }
         self.run.ctx.is_log_step = counts.is_log_step;
         Ok(PhaseResult { gradients, counts, losses })
     }
@@ -101,7 +121,7 @@ impl Training<'_> {
             let detached = |loss: WeightedLoss| WeightedLoss { mean: loss.mean.without_autodiff(), ..loss };
             outputs.extend(logs.into_iter().zip(losses.into_iter().map(|loss| loss.map(detached))));
             if self.run.ctx.options.auto_micro_batches {
-                self.run.ctx.engine.check_round(&self.feed)?;
+                self.run.ctx.engine.check_round(&self.feed, accumulator.gradients())?;
             }
             hook!(self.run, on_after_backward)?;
         }

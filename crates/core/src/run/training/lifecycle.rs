@@ -1,12 +1,13 @@
 //! How a `fit` starts, finishes and fails, around the loop.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::{Flags, Training};
-use crate::checkpoint::{Checkpoint, LocalStorage, Settings, Writer, Writers};
+use crate::checkpoint::{Checkpoint, Settings, Storage, Writer, Writers, storage_for_shards};
 use crate::data::AnyData;
 use crate::engine::{Divergence, Origin};
 use crate::error::{Error, Result, guard_own};
@@ -40,15 +41,20 @@ impl<'t> Training<'t> {
         let signals = config.options.enable_signal_handling.then(Signals::listen);
         let (run, checkpoint) =
             Run::start(components, &mesh, task, Stage::Fit, data, Origin::Training, plan)?;
-        let feeds = || Ok((run.training_feed(data)?, run.evaluation_feeds(data, Stage::Validate)?));
-        let (feed, validation_feeds) = abort_on_error(&mesh, feeds)?;
-        *run.latest_fit = Some(run.ctx.run_dir.clone());
+        let (feed, validation_feeds, writer) = abort_on_error(&mesh, || {
+            Ok((
+                run.training_feed(data)?,
+                run.evaluation_feeds(data, Stage::Validate)?,
+                checkpoint_writer(&run)?,
+            ))
+        })?;
+        *run.latest_fit = Some(run.ctx.run_address().map(Path::to_owned));
         let mut training = Self {
             feed,
             validation_feeds,
             step_values: Aggregator::default(),
             epoch_values: Aggregator::default(),
-            writer: checkpoint_writer(&run),
+            writer,
             signals,
             limits: run.ctx.options.limits(),
             clock_at_start: (run.config.clock)(),
@@ -79,7 +85,7 @@ impl<'t> Training<'t> {
         hook!(self.run, setup)?;
         let ctx = &mut self.run.ctx;
         ctx.engine.prepare_sync(&ctx.progress)?;
-        if let (Some(writer), Some(dir)) = (&self.writer, ctx.run_dir()) {
+        if let (Some(writer), Some(dir)) = (&self.writer, ctx.run_address()) {
             writer.require_shared_folder(dir)?;
         }
         let is_resumed = checkpoint.is_some();
@@ -96,6 +102,11 @@ impl<'t> Training<'t> {
             ctx.overrides.warn_of_unrepeated();
         }
         self.divergence = Divergence::new(&ctx.engine, ctx.progress.global_step)?;
+        if self.run.mesh().is_joining() {
+            self.run.mesh().finish_joining();
+            self.flags.is_mid_update = false;
+            return Ok(());
+        }
         if let Some(unfinished) = self.unfinished.take() {
             let report = self.restore_unfinished(unfinished);
             return self.finish_step(&report);
@@ -115,6 +126,7 @@ impl<'t> Training<'t> {
         self.wait_for_writer()?;
         self.run.mesh().barrier()?;
         self.run.ctx.lap(Activity::Checkpoint);
+        self.announce_saves()?;
         self.flags.is_mid_update = true;
         hook!(self.run, on_fit_end)?;
         self.save_after_fit()?;
@@ -156,6 +168,7 @@ impl<'t> Training<'t> {
             warn_on(self.write_summary(json!(Status::Failed), Some(error.to_string())));
         }
         warn_on(self.wait_for_writer_alone());
+        warn_on(self.announce_saves());
         self.signals = None;
         self.run.end_in_failure();
     }
@@ -166,17 +179,20 @@ impl<'t> Training<'t> {
 }
 
 /// There is none on a rank that writes nothing.
-fn checkpoint_writer(Run { ctx, recorder, .. }: &Run) -> Option<Writer> {
+fn checkpoint_writer(Run { ctx, recorder, .. }: &Run) -> Result<Option<Writer>> {
     let (engine, writers) = (&ctx.engine, ctx.engine.checkpoint_writers());
     let writes = ctx.options.enable_checkpointing && (ctx.is_global_zero() || writers != Writers::FirstRank);
-    let lock = recorder.folder.as_ref().map(|folder| folder.lock.clone());
-    let storage = LocalStorage::of_run(ctx.run_dir().filter(|_| writes)?).with_lock(lock);
+    let Some(run) = ctx.run_address().filter(|_| writes) else { return Ok(None) };
+    let storage: Arc<dyn Storage> = match &recorder.folder {
+        Some(folder) => folder.storage(),
+        None => storage_for_shards(run)?,
+    };
     let device_queues = !engine.devices.iter().all(|device| device.processor.is_synchronous());
-    Some(Writer::new(
-        Arc::new(storage),
+    Ok(Some(Writer::new(
+        storage,
         engine.mesh.clone(),
         writers,
         engine.model.module().translation(),
         device_queues,
-    ))
+    )))
 }

@@ -2,6 +2,7 @@
 
 mod gradients;
 mod idle_options;
+mod joining;
 mod lifecycle;
 mod restoring;
 mod saving;
@@ -19,7 +20,7 @@ use super::hooks::hook;
 use super::signals::Signals;
 use crate::checkpoint::{Settings, UnfinishedStep, Writer};
 use crate::data::{Feed, LocalBatch};
-use crate::engine::Divergence;
+use crate::engine::{self, Divergence};
 use crate::error::{Error, Result, refuse};
 use crate::logger::Stamp;
 use crate::metrics::Aggregator;
@@ -65,11 +66,16 @@ struct Flags {
     is_saved: bool,
     /// All ranks have started a save, and have not waited for it yet.
     is_writing: bool,
+    /// Processes wait to be admitted before the next step.
+    has_joiners: bool,
 }
 
 impl Training<'_> {
     /// Runs one global batch, and everything that falls due after it.
     pub(super) fn step(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.flags.has_joiners) {
+            self.admit()?;
+        }
         let Some(mut batch) = self.next_batch()? else { return self.stop_or_save() };
         let ctx = &mut self.run.ctx;
         self.steps_begun += 1;
@@ -134,11 +140,14 @@ impl Training<'_> {
         let (epoch, position) = (self.run.ctx.progress.epoch, self.run.ctx.progress.position);
         let is_opening = !std::mem::replace(&mut self.flags.feed_is_open, true);
         if is_opening {
+            self.feed.reassign(self.run.ctx.engine.share());
             self.feed.open(epoch, position, self.plan().batches_per_step(epoch), None)?;
         }
-        let batch = self.feed.next()?;
+        let mut batch = self.feed.next()?;
         self.run.ctx.lap(Activity::Data);
-        if is_opening && !self.run.mesh().any(batch.has_more || batch.items() > 0)? {
+        let has_items =
+            |it: &mut Self, batch: &mut LocalBatch| it.run.mesh().any(batch.has_more || batch.items() > 0);
+        if is_opening && !self.with_batch(&mut batch, has_items)? {
             if position == 0 {
                 refuse!(
                     "the training stream has no batch in epoch {epoch}; give it items, from its start in every epoch"
@@ -149,6 +158,14 @@ impl Training<'_> {
             return Ok(None);
         }
         Ok(Some(batch))
+    }
+
+    fn with_batch<T>(
+        &mut self,
+        batch: &mut LocalBatch,
+        work: impl FnMut(&mut Self, &mut LocalBatch) -> Result<T>,
+    ) -> Result<T> {
+        engine::with_batch(self, |it| (&it.run.ctx.engine, &mut it.feed), batch, work)
     }
 
     fn update(&mut self, mut gradients: Tensors, report: &StepReport) -> Result<()> {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 
 use super::Training;
-use crate::checkpoint::{Checkpoint, LAST, LocalStorage, RunState};
+use crate::checkpoint::{Checkpoint, LAST, RunState, RunStorage, listing, run_around, storage_of};
 use crate::error::{Error, Result, guard};
 use crate::metrics::Aggregator;
 use crate::requests::{Requests, StopRequest};
@@ -15,6 +15,9 @@ use crate::state::TensorSource;
 impl Training<'_> {
     pub(super) fn resume(&mut self, mut checkpoint: Checkpoint) -> Result<()> {
         self.restore(&mut checkpoint)?;
+        if self.run.mesh().is_joining() {
+            return Ok(());
+        }
         if self.run.ctx.is_global_zero() {
             let step = self.run.ctx.progress.global_step;
             tracing::info!("resuming from {} at step {step}", checkpoint.path.display());
@@ -31,9 +34,10 @@ impl Training<'_> {
         if let (Some(writer), Some(storage)) = (&mut self.writer, &storage) {
             if storage.holds(&checkpoint.path) {
                 is_saved = storage.repair(checkpoint)?;
-            } else if let Some(source) = LocalStorage::run_around(&checkpoint.path) {
-                writer.follow(&LocalStorage::of_run(&source));
-                storage.note_source(&source, step)?;
+            } else if let Some(source) = run_around(&checkpoint.path) {
+                writer.follow(storage_of(&source)?.as_ref());
+                // So that a kill does not lose its `best`.
+                storage.set_source(Some(&source), step)?;
             }
         }
         self.flags.is_saved = self.run.mesh().broadcast(is_saved)?;
@@ -41,7 +45,7 @@ impl Training<'_> {
             self.save(Requests { checkpoints: [LAST.to_owned()].into(), ..Requests::default() })?;
         }
         self.wait_for_writer()?;
-        storage.map_or(Ok(()), |storage| storage.inherit_best(step))
+        storage.map_or(Ok(()), |storage| inherit_best(storage.as_ref(), step))
     }
 
     /// Restores everything but the weights and the progress, which the run started with.
@@ -173,4 +177,14 @@ impl Training<'_> {
         self.restore_overrides(state)?;
         self.run.ctx.engine.load_state(state, source, checkpoint)
     }
+}
+
+/// Takes over the best checkpoints that the run's source had by `step`, if it has one.
+fn inherit_best(storage: &dyn RunStorage, step: u64) -> Result<()> {
+    let Some(source) = storage.source_at(step) else { return Ok(()) };
+    let (source, own) = (storage_of(&source)?, storage.list());
+    for name in listing::best_by(source.as_ref(), step).iter().filter(|name| !own.contains(name)) {
+        storage.import(source.as_ref(), name)?;
+    }
+    storage.set_source(None, step)
 }

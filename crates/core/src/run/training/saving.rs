@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::metrics::Parts;
 use crate::model::Model;
 use crate::requests::{Label, Requests};
+use crate::run::hooks::hook;
 use crate::run::warn_on;
 use crate::state::TensorSink;
 use crate::{Activity, StopReason};
@@ -27,6 +28,7 @@ impl Training<'_> {
         if let Some(writer) = &mut self.writer {
             writer.poll()?;
         }
+        self.announce_saves()?;
         let is_idle = !requests.saves() && requests.removals.is_empty();
         let has_diverged = matches!(self.run.ctx.stopped, Some(StopReason::Diverged(_)));
         if is_idle || has_diverged || !self.run.ctx.options.enable_checkpointing {
@@ -35,6 +37,7 @@ impl Training<'_> {
         self.flags.is_saved |= requests.checkpoints.contains(LAST);
         let epoch_sums = self.epoch_values.merged(&self.run.ctx.engine.mesh)?;
         self.wait_for_writer()?;
+        self.announce_saves()?;
         self.write(requests, epoch_sums, is_exact)
     }
 
@@ -44,7 +47,17 @@ impl Training<'_> {
         let mut requests = ctx.engine.mesh.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
         requests.checkpoints.remove(LAST);
         self.save_as(requests, false)?;
-        self.wait_for_writer()
+        self.wait_for_writer()?;
+        self.announce_saves()
+    }
+
+    /// Calls the hook for each checkpoint that has become complete. Only rank 0 has any.
+    pub(super) fn announce_saves(&mut self) -> Result<()> {
+        let completed =
+            self.writer.as_mut().map(|writer| std::mem::take(&mut writer.completed)).unwrap_or_default();
+        completed
+            .iter()
+            .try_for_each(|(name, progress)| hook!(self.run, on_checkpoint_complete, name, progress))
     }
 
     /// Saves what `on_exception` asked for, with no help from the other ranks.
@@ -66,6 +79,7 @@ impl Training<'_> {
         if requests.saves() {
             let epoch_sums = self.epoch_values.parts()?;
             warn_on(self.wait_for_writer_alone());
+            warn_on(self.announce_saves());
             self.write(requests, epoch_sums, false)?;
         }
         self.wait_for_writer_alone()
@@ -110,7 +124,7 @@ impl Training<'_> {
     }
 
     /// One snapshot for the names that need other weights than the model has, and one for the rest.
-    fn snapshots(
+    pub(super) fn snapshots(
         &self,
         names: BTreeSet<String>,
         labels: &BTreeMap<String, Label>,
@@ -167,7 +181,7 @@ impl Training<'_> {
             .collect()
     }
 
-    fn capture(&mut self, epoch_sums: Parts, sink: &mut TensorSink) -> Result<RunState> {
+    pub(super) fn capture(&mut self, epoch_sums: Parts, sink: &mut TensorSink) -> Result<RunState> {
         let ctx = &mut self.run.ctx;
         let callbacks = self.run.hooks.save(ctx, sink)?;
         let SavedEngine { phases, other_ranks, gradient_sync } =

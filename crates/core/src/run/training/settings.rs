@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::Training;
-use crate::checkpoint::{LocalStorage, Settings};
+use crate::checkpoint::{Settings, run_around};
 use crate::run::RunFolder;
 use crate::weights::Fingerprints;
 
@@ -56,7 +56,7 @@ impl Training<'_> {
         let read = |dir: &Path| {
             std::fs::read_to_string(RunFolder::config_path(dir)).ok()?.parse::<toml::Table>().ok()
         };
-        let (earlier, now) = match (saved, LocalStorage::run_around(checkpoint).and_then(|dir| read(&dir))) {
+        let (earlier, now) = match (saved, run_around(checkpoint).and_then(|dir| read(&dir))) {
             (Some(saved), _) => (saved.clone(), self.present_settings()),
             (None, Some(config)) => (self.as_settings(config), self.as_settings(self.run.config.table())),
             (None, None) => return,

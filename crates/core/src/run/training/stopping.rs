@@ -3,7 +3,7 @@
 use super::Training;
 use crate::StopReason;
 use crate::checkpoint::LAST;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::requests::{Requests, StopRequest};
 use crate::run::signals::Signals;
 
@@ -48,7 +48,11 @@ impl Training<'_> {
     pub(super) fn merge_requests(&mut self) -> Result<Requests> {
         let ctx = &mut self.run.ctx;
         ctx.requests.signal = self.signals.as_ref().and_then(Signals::received);
-        let mut requests = ctx.engine.mesh.merge(std::mem::take(&mut ctx.requests), Requests::merge)?;
+        let mut requests = if ctx.engine.mesh.is_elastic() {
+            self.merge_among_changing_ranks()?
+        } else {
+            ctx.engine.mesh.merge(std::mem::take(&mut ctx.requests), Requests::merge)?
+        };
         for (key, reason) in std::mem::take(&mut requests.stops) {
             let owner = Some(key);
             match reason {
@@ -58,6 +62,23 @@ impl Training<'_> {
             }
         }
         Ok(requests)
+    }
+
+    /// A pre-empted worker gets a signal. It then leaves, unless rank 0 has one too or too few would be left.
+    fn merge_among_changing_ranks(&mut self) -> Result<Requests> {
+        let ctx = &mut self.run.ctx;
+        let (mesh, own_signal) = (&ctx.engine.mesh, ctx.requests.signal);
+        let all = mesh.gather((std::mem::take(&mut ctx.requests), mesh.has_joiners()))?;
+        let (first, has_joiners) = &all[0];
+        let staying = all.iter().filter(|(requests, _)| requests.signal.is_none()).count();
+        let goes_on = first.signal.is_none() && Some(staying) >= ctx.options.min_ranks;
+        self.flags.has_joiners = *has_joiners;
+        if let Some(signal) = own_signal.filter(|_| goes_on) {
+            mesh.withdraw();
+            return Err(Error::Signal(signal));
+        }
+        let merged = all.into_iter().map(|(requests, _)| requests).fold(Requests::default(), Requests::merge);
+        Ok(Requests { signal: merged.signal.filter(|_| !goes_on), ..merged })
     }
 
     fn reason_to_stop(&self, signal: Option<i32>) -> Option<StopReason> {

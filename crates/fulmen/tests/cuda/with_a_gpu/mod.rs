@@ -5,6 +5,7 @@ mod models;
 mod operations;
 mod resume;
 mod strategies;
+mod tf32;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

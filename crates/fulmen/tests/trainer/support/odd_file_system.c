@@ -5,7 +5,8 @@
 //   nolink     no hard links, as on exFAT
 //   nolock     no locks, as on Lustre without `flock`
 //   nodirsync  a folder cannot be synced, as on CIFS
-// KILL_AT=N kills the process before its Nth rename.
+//   nomove     a folder cannot be renamed, as on a mounted bucket, where no run can save
+// KILL_AT=N kills the process before its Nth rename, not counting that which only tries the file system out.
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -37,7 +38,11 @@ static int fail(int code) {
 int rename(const char *from, const char *to) {
     static atomic_int renames;
     const char *fatal = getenv("KILL_AT");
-    if (fatal && ++renames == atoi(fatal)) {
+    struct stat status;
+    if (has("nomove") && stat(from, &status) == 0 && S_ISDIR(status.st_mode)) {
+        return fail(EOPNOTSUPP);
+    }
+    if (fatal && !strstr(from, "/.probe") && ++renames == atoi(fatal)) {
         kill(getpid(), SIGKILL);
     }
     return ORIGINAL(rename)(from, to);

@@ -17,6 +17,10 @@ pub(crate) fn part() -> Option<(String, PathBuf)> {
     Some((env::var(PART).ok()?, env::var_os(FOLDER)?.into()))
 }
 
+/// Runs a command beside some network namespaces.
+#[allow(dead_code, reason = "only some builds have tests that need it")]
+pub(crate) const HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/hosts.sh");
+
 pub(crate) struct Outcome {
     pub(crate) status: ExitStatus,
     pub(crate) stderr: String,

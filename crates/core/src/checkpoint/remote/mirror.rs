@@ -1,0 +1,136 @@
+//! A local copy of all of a run's files but its checkpoints. Loggers append to it, and what changes is uploaded.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use tempfile::TempDir;
+
+use super::lease::{Lease, locked};
+use crate::bucket::{Address, Listed, ObjectReader, Version, if_found};
+use crate::checkpoint::names::FOLDER;
+use crate::error::{Error, Result};
+
+/// A file up to this size is written on condition that no other job has, which takes a single request.
+const LARGEST_CONDITIONAL: u64 = 64 << 20;
+
+/// Changes whenever a file is appended to or replaced.
+type Stamp = (u64, u64, Option<SystemTime>);
+
+fn stamp(file: &Metadata) -> Stamp {
+    (file.len(), file.ino(), file.modified().ok())
+}
+
+pub(super) struct Mirror {
+    run: Address,
+    pub(super) dir: TempDir,
+    /// Each file as it was last copied.
+    copied: Mutex<BTreeMap<String, (Stamp, Option<Version>)>>,
+}
+
+fn is_mirrored(key: &str) -> bool {
+    key.split('/').next() != Some(FOLDER) && !key.split('/').any(|part| part.starts_with('.'))
+}
+
+impl Mirror {
+    pub(super) fn download(run: &Address, objects: &[Listed]) -> Result<Self> {
+        let dir = TempDir::with_prefix("fulmen-run-")
+            .map_err(Error::io("create a folder in", &std::env::temp_dir()))?;
+        let mut copied = BTreeMap::new();
+        // Some consoles mark a folder with an empty object.
+        let is_folder = |key: &str| {
+            objects.iter().any(|other| other.key.strip_prefix(key).is_some_and(|it| it.starts_with('/')))
+        };
+        for Listed { key, size, .. } in
+            objects.iter().filter(|it| is_mirrored(&it.key) && !(it.size == 0 && is_folder(&it.key)))
+        {
+            let (object, path) = (run.join(key), dir.path().join(key));
+            let download = || {
+                fs::create_dir_all(path.parent().expect("it is in the mirror"))?;
+                let version = if *size <= LARGEST_CONDITIONAL {
+                    let (content, version) = object.bucket.read(&object.key)?;
+                    fs::write(&path, content).map(|()| Some(version))?
+                } else {
+                    io::copy(&mut ObjectReader::new(object.clone(), *size), &mut File::create(&path)?)
+                        .map(|_| None)?
+                };
+                Ok((stamp(&path.metadata()?), version))
+            };
+            copied.insert(key.clone(), download().map_err(object.failed("download"))?);
+        }
+        Ok(Self { run: run.clone(), dir, copied: Mutex::new(copied) })
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        locked(&self.copied).is_empty()
+    }
+
+    /// Brings the bucket up to the files as they are now, or later.
+    pub(super) fn upload(&self, lease: &Lease) -> Result<()> {
+        let (mut copied, mut present) = (locked(&self.copied), BTreeMap::new());
+        lease.require_held()?;
+        scan(self.dir.path(), "", &mut present).map_err(Error::io("read", self.dir.path()))?;
+        for (key, &now) in &present {
+            let earlier = copied.get(key);
+            if earlier.is_none_or(|(then, _)| *then != now) {
+                let expected = earlier.and_then(|(_, version)| version.clone());
+                let version = self.upload_file(key, now.0, expected, lease)?;
+                copied.insert(key.clone(), (now, version));
+            }
+        }
+        let gone = Vec::from_iter(
+            copied.keys().filter(|key| !present.contains_key(*key)).map(|key| self.run.key_of(key)),
+        );
+        if !gone.is_empty() {
+            lease.update(|_| ())?;
+            lease.note(self.run.bucket.delete(&gone)).map_err(self.run.failed("remove files from"))?;
+            copied.retain(|key, _| present.contains_key(key));
+        }
+        Ok(())
+    }
+
+    fn upload_file(
+        &self,
+        key: &str,
+        size: u64,
+        expected: Option<Version>,
+        lease: &Lease,
+    ) -> Result<Option<Version>> {
+        let (object, path) = (self.run.join(key), self.dir.path().join(key));
+        if size <= LARGEST_CONDITIONAL {
+            let Some(content) = if_found(fs::read(&path)).map_err(Error::io("read", &path))? else {
+                return Ok(expected);
+            };
+            match lease.note(object.bucket.swap(&object.key, &content, expected.as_ref())) {
+                Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
+                outcome => return outcome.map(Some).map_err(object.failed("upload")),
+            }
+        }
+        // If the run is still this job's, what is there is its own earlier attempt.
+        lease.update(|_| ())?;
+        let Some(file) = if_found(File::open(&path)).map_err(Error::io("read", &path))? else {
+            return Ok(None);
+        };
+        lease.note(object.bucket.upload(&object.key, &file)).map_err(object.failed("upload"))?;
+        let version = (size <= LARGEST_CONDITIONAL).then(|| lease.note(object.bucket.read(&object.key)));
+        Ok(version.transpose().map_err(object.failed("read"))?.map(|(_, version)| version))
+    }
+}
+
+/// Files may come and go meanwhile.
+fn scan(dir: &Path, prefix: &str, found: &mut BTreeMap<String, Stamp>) -> io::Result<()> {
+    for entry in if_found(fs::read_dir(dir))?.into_iter().flatten() {
+        let entry = entry?;
+        let key = format!("{prefix}{}", entry.file_name().display());
+        match if_found(entry.metadata())?.filter(|_| is_mirrored(&key)) {
+            Some(folder) if folder.is_dir() => scan(&entry.path(), &format!("{key}/"), found)?,
+            Some(file) if file.is_file() => _ = found.insert(key, stamp(&file)),
+            _ => {}
+        }
+    }
+    Ok(())
+}
