@@ -1,4 +1,4 @@
-"""Times PyTorch's Gloo all-reduce on one machine and prints the medians as JSON.
+"""Times PyTorch's Gloo all-reduce and prints the medians as JSON. It joins torchrun, or spawns its ranks.
 
 The sizes, the method and the output match the `collectives` example of fulmen-collectives.
 """
@@ -32,7 +32,7 @@ def median_ms(size: int, calls: int) -> float:
     return statistics.median_high(times) * 1e3
 
 
-def run_rank(rank: int, ranks: int, store: str) -> None:
+def run_rank(rank: int, ranks: int, store: str = "env://") -> None:
     torch.set_num_threads(1)  # As torchrun does, so that ranks do not fight over cores.
     dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
     rows = [
@@ -50,6 +50,9 @@ def main() -> None:
     ranks: int = parser.parse_args().ranks
     if ranks < 1:
         parser.error(f"--ranks must be at least 1, not {ranks}")
+    if "RANK" in os.environ:
+        run_rank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+        return
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         mp.spawn(run_rank, args=(ranks, (Path(folder) / "store").as_uri()), nprocs=ranks)

@@ -21,7 +21,10 @@ pub fn adapt_to_launcher(options: &mut Options) -> Result<(), Error> {
         return Ok(());
     }
     let Some(cluster) = outside_launcher()? else { return Ok(()) };
-    if options.strategy == "auto" && describe_siblings(&cluster).is_some() {
+    // `ddp` refuses to train alone. With several nodes, `auto` means that anyway.
+    let may_be_alone =
+        options.num_nodes == 1 && cluster.nodes().is_none() && describe_siblings(&cluster).is_some();
+    if options.strategy == "auto" && (cluster.world_size() > Some(1) || may_be_alone) {
         "ddp".clone_into(&mut options.strategy);
     }
     let is_one_process_a_node =

@@ -58,6 +58,15 @@ pub(crate) fn mpirun(ranks: usize) -> Command {
     command
 }
 
+pub(crate) const HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/hosts.sh");
+
+/// One node by hand in each of so many network namespaces.
+pub(crate) fn on_hosts(count: usize) -> Command {
+    let script = r#"export MASTER_ADDR=node0 MASTER_PORT=29500
+        for number in $(seq 0 "$0"); do NODE_RANK=$number on-host "$number" "$@" & done; wait"#;
+    command(&[HOSTS, &count.to_string(), "sh", "-c", script, &(count - 1).to_string()])
+}
+
 /// Runs `body` in a process with no launcher, and in the ranks that it spawns.
 pub(crate) fn run(body: impl FnOnce()) -> Outcome {
     in_ranks(body);

@@ -125,3 +125,26 @@ fn two_hosts_ask_for_a_feature() {
     in_ranks(|| assert_mentions(Job::start(JobSpec::new(2, 1)), &["several hosts", "cargo feature `gloo`"]));
     outcome_of(&mut command(&[TWO_HOSTS])).assert_finished(2);
 }
+
+#[cfg(not(feature = "gloo"))]
+#[test]
+#[ignore = "needs network namespaces"]
+fn two_hosts_with_an_interconnect_need_no_feature() {
+    use fulmen_collectives::{Job, JobSpec};
+
+    use crate::harness::on_hosts;
+
+    in_ranks(|| {
+        let mut spec = JobSpec::new(2, 2);
+        spec.has_interconnect = true;
+        let mut job = Job::start(spec).unwrap();
+        let group = job.group();
+        let mut bytes = vec![7; if group.rank() == 0 { 3 << 20 } else { 0 }];
+        group.broadcast(0, &mut bytes).unwrap();
+        assert!(bytes == vec![7; 3 << 20]);
+        assert_eq!(group.all_gather_bytes(&[group.rank() as u8]).unwrap(), [[0], [1], [2], [3]]);
+        assert_mentions(group.all_reduce(&mut [0.0]), &["would cross hosts", "cargo feature `gloo`"]);
+        job.close().unwrap();
+    });
+    outcome_of(&mut on_hosts(2)).assert_finished(4);
+}

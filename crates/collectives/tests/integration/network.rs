@@ -13,13 +13,11 @@ use fulmen_collectives::{Job, JobSpec, internal::share_failure};
 
 use crate::{
     harness::{
-        assert_blames, assert_mentions, assert_sums_ranks, command, die_after, in_ranks, outcome_of, start,
-        wait,
+        HOSTS, assert_blames, assert_mentions, assert_sums_ranks, command, die_after, in_ranks, on_hosts,
+        outcome_of, start, wait,
     },
     rendezvous::launch,
 };
-
-const HOSTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/hosts.sh");
 
 pub(crate) fn free_port() -> String {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string()
@@ -142,9 +140,6 @@ fn the_death_of_rank_0_is_named() {
 mod with_hosts {
     use super::*;
 
-    const ON_EACH: &str = r#"export MASTER_ADDR=node0 MASTER_PORT=29500
-        for number in $(seq 0 "$0"); do NODE_RANK=$number on-host "$number" "$@" & done; wait"#;
-
     /// Counts this host's established connections.
     fn connections() -> usize {
         let table = fs::read_to_string("/proc/net/tcp").unwrap();
@@ -166,7 +161,7 @@ mod with_hosts {
             group.barrier().unwrap();
             job.close().unwrap();
         });
-        outcome_of(&mut command(&[HOSTS, "64", "sh", "-c", ON_EACH, "63"])).assert_finished(64);
+        outcome_of(&mut on_hosts(64)).assert_finished(64);
     }
 
     #[test]
@@ -199,7 +194,7 @@ mod with_hosts {
             let error = job.group().all_reduce(&mut [0.0; 1000]).unwrap_err().to_string();
             assert!(error.contains(&format!("ranks [{peer}] did not reach all_reduce")), "{error}");
         });
-        outcome_of(&mut command(&[HOSTS, "2", "sh", "-c", ON_EACH, "1"])).assert_finished(2);
+        outcome_of(&mut on_hosts(2)).assert_finished(2);
     }
 
     #[test]
@@ -212,10 +207,7 @@ mod with_hosts {
             }
         });
         for failing in [0, 1] {
-            let script = "export MASTER_ADDR=node0 MASTER_PORT=29500
-            NODE_RANK=0 on-host 0 \"$@\" & NODE_RANK=1 on-host 1 \"$@\"; wait";
-            let mut hosts = command(&[HOSTS, "2", "sh", "-c", script, "sh"]);
-            outcome_of(hosts.env("FAILING", failing.to_string())).assert_finished(2);
+            outcome_of(on_hosts(2).env("FAILING", failing.to_string())).assert_finished(2);
         }
     }
 }

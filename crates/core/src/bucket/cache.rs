@@ -6,7 +6,7 @@ use std::{env, io};
 
 use sha2::{Digest, Sha256};
 
-use super::{Address, Listed, ObjectReader};
+use super::{Address, Listed, ObjectReader, if_found};
 use crate::error::{Error, Result};
 use crate::fs::WholeFile;
 
@@ -18,19 +18,27 @@ const EXTENSIONS: [&str; 5] = [".safetensors", ".json", ".txt", ".model", ".jinj
 pub fn local_copy(path: &Path) -> Result<PathBuf> {
     let Some(address) = Address::parse(path)? else { return Ok(path.to_owned()) };
     let (parent, name) = address.split_last();
-    let is_of_model =
-        |file: &Listed| !file.key.contains('/') && EXTENSIONS.iter().any(|it| file.key.ends_with(it));
-    let mut files = address.list()?;
-    if !files.is_empty() {
-        files.retain(is_of_model);
-        return fetch(&address, &files);
+    let found = if_found(address.bucket.head(&address.key)).map_err(address.failed("read"))?;
+    // Some stores show a folder as an empty object.
+    match found.filter(|&(size, _)| size > 0) {
+        Some(_) if name.ends_with(".index.json") => Ok(fetch_model(&parent)?.join(name)),
+        Some((size, version)) => {
+            Ok(fetch(&parent, &[Listed { key: name.to_owned(), size, version }])?.join(name))
+        }
+        None => fetch_model(&address),
     }
-    files = parent.list()?;
-    if !files.iter().any(|file| file.key == name) {
-        return Err(Error::checkpoint(path, "there is no such object, and none below it"));
+}
+
+fn fetch_model(folder: &Address) -> Result<PathBuf> {
+    let mut files = folder.list()?;
+    files.retain(|file| !file.key.contains('/') && EXTENSIONS.iter().any(|it| file.key.ends_with(it)));
+    if files.is_empty() {
+        return Err(Error::checkpoint(
+            &folder.path(),
+            "there is no such object, and no model directly below it",
+        ));
     }
-    files.retain(|file| file.key == name || (name.ends_with(".index.json") && is_of_model(file)));
-    Ok(fetch(&parent, &files)?.join(name))
+    fetch(folder, &files)
 }
 
 fn fetch(folder: &Address, files: &[Listed]) -> Result<PathBuf> {

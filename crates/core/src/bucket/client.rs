@@ -189,9 +189,10 @@ impl Bucket for Client {
         Ok(parts.into_iter().map(Into::into).collect())
     }
 
-    fn size(&self, key: &str) -> io::Result<u64> {
+    fn head(&self, key: &str) -> io::Result<(u64, Version)> {
         let key = parse(key)?;
-        Ok(self.request(async || self.store.head(&key).await.map_err(convert))?.size)
+        let found = self.request(async || self.store.head(&key).await.map_err(convert))?;
+        Ok((found.size, version(&found)))
     }
 
     fn swap(&self, key: &str, content: &[u8], expected: Option<&Version>) -> io::Result<Version> {

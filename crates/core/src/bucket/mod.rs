@@ -25,7 +25,8 @@ use crate::fs::{SCHEMES, split_address};
 pub(crate) trait Bucket: Send + Sync + RefUnwindSafe {
     fn read(&self, key: &str) -> io::Result<(Vec<u8>, Version)>;
     fn read_ranges(&self, key: &str, ranges: &[Range<u64>]) -> io::Result<Vec<Vec<u8>>>;
-    fn size(&self, key: &str) -> io::Result<u64>;
+    /// The object's size and version.
+    fn head(&self, key: &str) -> io::Result<(u64, Version)>;
     /// Fails with [`io::ErrorKind::AlreadyExists`] unless the object is as `expected`, or absent for `None`. A
     /// write whose answer was lost may fail so against itself.
     fn swap(&self, key: &str, content: &[u8], expected: Option<&Version>) -> io::Result<Version>;
@@ -63,11 +64,11 @@ impl Address {
     pub(crate) fn parse(path: &Path) -> Result<Option<Self>> {
         let Some((scheme, rest)) = split_address(path) else { return Ok(None) };
         // The message must not repeat what may be a credential.
-        if rest.contains(['?', '#'])
+        if rest.contains('?')
             || rest.trim_start_matches('/').split('/').next().is_some_and(|it| it.contains(['@', ':']))
         {
             refuse!(
-                "an address is {scheme}://BUCKET/PATH, with no `@`, `?` or `#`; credentials go in the environment"
+                "an address is {scheme}://BUCKET/PATH, with no `@` or `?`; credentials go in the environment"
             );
         }
         let shown = path.display();

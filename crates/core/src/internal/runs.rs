@@ -18,7 +18,7 @@ pub fn config_of_run(run: &Path) -> Result<Option<PathBuf>> {
         return Ok(Some(RunFolder::config_path(run)).filter(|path| path.is_file()));
     };
     for file in RunFolder::CONFIG_FILES.map(|name| run.join(name)) {
-        if if_found(file.bucket.size(&file.key)).map_err(file.failed("read"))?.is_some() {
+        if if_found(file.bucket.head(&file.key)).map_err(file.failed("read"))?.is_some() {
             return local_copy(&file.path()).map(Some);
         }
     }

@@ -173,8 +173,9 @@ impl Server {
     }
 
     fn accept(&mut self) {
-        // After an error, such as a lack of descriptors, the next tick tries again.
-        while let Some((mut socket, _)) = self.listener.as_ref().and_then(|listener| listener.accept().ok()) {
+        // A flood must leave time for the ranks. The next tick takes the rest, and tries again after an error.
+        for _ in 0..MOST_UNKNOWN / 2 {
+            let Some(Ok((mut socket, _))) = self.listener.as_ref().map(TcpListener::accept) else { return };
             self.accepted += 1;
             let (token, interest) = (Token(self.accepted), Interest::READABLE | Interest::WRITABLE);
             let registered = self.poll.registry().register(&mut socket, token, interest);

@@ -35,21 +35,28 @@ pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Lease {
     /// Waits until the index in `dir` is free. It returns it as it is then, unless there is none.
     pub(super) fn await_vacancy(dir: &Address) -> Result<Option<(Index, Version)>> {
-        let found = Index::read(dir)?;
-        let Some((Index { owner: Some(owner), revision, .. }, _)) = &found else { return Ok(found) };
-        let (lease, start) = (Duration::from_millis(owner.lease_ms).min(LONGEST_LEASE), Instant::now());
-        tracing::info!("waiting up to {lease:?}, to see whether the job that had this run still lives");
-        loop {
+        let (mut found, mut since, mut changes) = (Index::read(dir)?, Instant::now(), 0);
+        while let Some((Index { owner: Some(owner), revision, .. }, _)) = found.clone() {
+            let lease = Duration::from_millis(owner.lease_ms).min(LONGEST_LEASE);
+            if changes == 0 && since.elapsed() < lease / 16 {
+                tracing::info!("waiting {lease:?}, to see whether the job that had this run still lives");
+            }
             thread::sleep(lease / 16);
-            let is_last_look = start.elapsed() >= lease;
-            match Index::read(dir)? {
-                Some((index, _)) if index.owner.is_some() && index.revision != *revision => {
-                    return in_use(dir);
+            let is_last_look = since.elapsed() >= lease;
+            found = Index::read(dir)?;
+            match &found {
+                Some((index, _)) if index.revision == revision && is_last_look => break,
+                // A job's last write may arrive after its death, but only one can.
+                Some((index, _)) if index.revision != revision && index.owner.is_some() => {
+                    (since, changes) = (Instant::now(), changes + 1);
                 }
-                Some((Index { owner: Some(_), .. }, _)) if !is_last_look => {}
-                found => return Ok(found),
+                _ => {}
+            }
+            if changes > 1 {
+                return in_use(dir);
             }
         }
+        Ok(found)
     }
 
     /// Takes over `index`, which is at `version`.

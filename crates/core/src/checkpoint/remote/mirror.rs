@@ -12,6 +12,7 @@ use tempfile::TempDir;
 
 use super::lease::{Lease, locked};
 use crate::bucket::{Address, Listed, ObjectReader, Version, if_found};
+use crate::checkpoint::Lock;
 use crate::checkpoint::names::FOLDER;
 use crate::error::{Error, Result};
 
@@ -33,7 +34,9 @@ pub(super) struct Mirror {
 }
 
 fn is_mirrored(key: &str) -> bool {
-    key.split('/').next() != Some(FOLDER) && !key.split('/').any(|part| part.starts_with('.'))
+    let is_draft =
+        key.rsplit('/').next().is_some_and(|name| name.starts_with('.') && name.ends_with(".partial"));
+    key.split('/').next() != Some(FOLDER) && Lock::path("".as_ref()) != Path::new(key) && !is_draft
 }
 
 impl Mirror {

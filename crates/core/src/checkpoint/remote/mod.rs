@@ -97,7 +97,7 @@ impl BucketStorage {
 
     pub(super) fn has(&self, checkpoint: &Path) -> Result<bool> {
         let manifest = self.resolve(&checkpoint.join(MANIFEST_FILE));
-        Ok(if_found(manifest.bucket.size(&manifest.key)).map_err(manifest.failed("read"))?.is_some())
+        Ok(if_found(manifest.bucket.head(&manifest.key)).map_err(manifest.failed("read"))?.is_some())
     }
 
     fn with_index<T>(&self, read: impl FnOnce(&Index) -> T) -> T {
@@ -183,7 +183,7 @@ impl Storage for BucketStorage {
             return Ok((Box::new(Cursor::new(content)), size));
         }
         let object = self.resolve(file);
-        let size = self.request(|| object.bucket.size(&object.key))?;
+        let (size, _) = self.request(|| object.bucket.head(&object.key))?;
         Ok((Box::new(ObjectReader::new(object, size)), size))
     }
 
@@ -264,7 +264,7 @@ impl Storage for BucketStorage {
     }
 
     fn is_shared(&self) -> bool {
-        let seen = self.dir.bucket.size(&self.dir.key_of(INDEX_FILE));
+        let seen = self.dir.bucket.head(&self.dir.key_of(INDEX_FILE));
         seen.inspect_err(|cause| tracing::warn!("cannot read {}: {cause}", self.dir().display())).is_ok()
     }
 }

@@ -64,7 +64,17 @@ struct Rounds {
 impl Training<'_> {
     /// Runs forward and backward for each round of `batch`, and then syncs with the other ranks.
     pub(super) fn compute_gradients(&mut self, batch: &mut LocalBatch) -> Result<PhaseResult> {
-        self.with_batch(batch, Self::attempt_gradients)
+        // A replica may update the model's own buffers, which an attempt that is repeated must not.
+        let engine = &self.run.ctx.engine;
+        let buffers = (engine.mesh.is_elastic() && engine.model.layout().has_buffers())
+            .then(|| engine.model.tensors(Parameter::is_buffer));
+        let mut is_repeated = false;
+        self.with_batch(batch, |it, batch| {
+            if let Some(buffers) = buffers.as_ref().filter(|_| std::mem::replace(&mut is_repeated, true)) {
+                it.run.ctx.engine.model.set_tensors(buffers);
+            }
+            it.attempt_gradients(batch)
+        })
     }
 
     fn attempt_gradients(&mut self, batch: &mut LocalBatch) -> Result<PhaseResult> {

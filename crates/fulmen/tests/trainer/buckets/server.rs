@@ -20,10 +20,13 @@ pub(super) fn run_in_namespace() -> Result<()> {
         format!("AWS_ACCESS_KEY_ID={KEY_ID}"),
         format!("AWS_SECRET_ACCESS_KEY={SECRET}"),
         format!("AWS_ENDPOINT_URL={ENDPOINT}"),
+        "FULMEN_STORE_LEASE=0.5".to_owned(),
         format!("XDG_CACHE_HOME={}", folder.path().join("cache").display()),
     ];
-    let clean = ["env", "-i", &format!("PATH={}", std::env::var("PATH")?), "FULMEN_STORE_LEASE=0.5"]
-        .map(str::to_owned);
+    let is_foreign = |name: &String| name.starts_with("AWS_") || name.to_lowercase().ends_with("_proxy");
+    let foreign =
+        std::env::vars().map(|(name, _)| name).filter(is_foreign).map(|name| format!("--unset={name}"));
+    let clean = Vec::from_iter(["env".to_owned()].into_iter().chain(foreign));
     let words = Vec::from_iter(clean.iter().chain(&variables).map(String::as_str).chain([HOSTS, "1"]));
     run_part_under(&words, "test", folder.path()).assert_success();
     Ok(())
@@ -40,12 +43,14 @@ impl Server {
         let data = folder.join("server");
         fs::create_dir_all(&data).unwrap();
         let options = "server -s3 -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.volumeSizeLimitMB=256 -volume.max=50 \
-                       -master.electionTimeout=200ms -master.telemetry=false";
-        let mut command = Command::new("weed");
-        command.args(options.split_whitespace()).arg(format!("-dir={}", data.display())).current_dir(&data);
+                       -master.electionTimeout=200ms -master.resumeState -master.telemetry=false";
+        // It also listens on sockets in /tmp, under names that all servers share.
+        let script = format!(r#"mount --bind "$0" /tmp && exec weed {options} -dir=/tmp"#);
+        let mut command = Command::new("unshare");
+        command.args(["--mount", "sh", "-c", &script]).arg(&data).current_dir(&data);
         let server =
             Self { process: command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap(), data };
-        let deadline = Instant::now() + Duration::from_secs(120);
+        let deadline = Instant::now() + Duration::from_secs(90);
         while !server.request("ready", &["--request", "PUT", "--data", "yes"]).status.success() {
             assert!(Instant::now() < deadline, "the server did not come up");
             thread::sleep(Duration::from_millis(100));

@@ -37,7 +37,7 @@ fn node(role: &str, folder: &Path) -> Result<()> {
     });
     let talkative = role == "talkative";
     let start = LambdaCallback::new()
-        .on_fit_start(move |ctx| Ok(if talkative { ctx.broadcast(())? } else { ctx.barrier()? }));
+        .on_fit_start(move |ctx| Ok(if talkative { ctx.broadcast(()) } else { ctx.barrier() }?));
     let builder = ledger::builder(&folder.join("broken"), 40).num_nodes(2).min_ranks(1).callback(pace);
     let builder = builder.callback(start).gradient_clip_val(if role == "different" { 2.0 } else { 1.0 });
     let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).try_init();
