@@ -34,6 +34,8 @@ pages! {
     kernels: "kernels.md",
     large_models: "large-models.md",
     loggers: "loggers.md",
+    lost_ranks: "lost-ranks.md",
+    object_stores: "object-stores.md",
     performance: "performance.md",
     precision: "precision.md",
     #[cfg(feature = "models")]

@@ -1,11 +1,13 @@
 //! Fits a trainer's options to the job that an outside launcher started.
 
 use std::env;
+use std::path::Path;
 
 use fulmen_collectives::internal::describe_siblings;
 use fulmen_collectives::{Cluster, Launcher};
 use fulmen_core::Error;
-use fulmen_core::internal::has_checkpoints;
+use fulmen_core::checkpoint::{BEST, LAST};
+use fulmen_core::internal::{has_checkpoints, run_around};
 use fulmen_core::options::{Devices, Options, Resume};
 
 use crate::membership::classify;
@@ -51,13 +53,23 @@ fn adapt_to_restarts(options: &mut Options) -> Result<(), Error> {
     let may_restart = is_above_0("TORCHELASTIC_MAX_RESTARTS") || options.min_ranks.is_some();
     let resumes = match (&options.run_dir, &options.resume) {
         (Some(_), None) => has_restarted || may_restart,
-        (Some(dir), Some(Resume::From(_))) => has_restarted && has_checkpoints(dir)?,
+        (Some(dir), Some(Resume::From(path))) => {
+            (has_restarted || (may_restart && !is_of_run(path, dir))) && has_checkpoints(dir)?
+        }
         _ => false,
     };
     if resumes {
         options.resume = Some(Resume::Auto);
     }
     Ok(())
+}
+
+/// To name one of the run's own checkpoints is to go back to it on purpose.
+fn is_of_run(checkpoint: &Path, run: &Path) -> bool {
+    let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    checkpoint == BEST
+        || checkpoint == LAST
+        || run_around(checkpoint).is_some_and(|own| real(&own) == real(run))
 }
 
 /// Says which launcher has started what, if this process is one of several.

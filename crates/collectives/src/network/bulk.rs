@@ -54,7 +54,7 @@ impl Network {
         let mut ring = self.ring.take().map_or_else(|| self.connect_ring(timeout), Ok)?;
         locked(&self.link.ring).iter_mut().for_each(|(_, limit)| *limit = timeout);
         transfer(&mut ring).map_err(|broken| self.await_verdict(broken))?;
-        self.ring = Some(ring);
+        (self.ring, self.is_newcomer) = (Some(ring), false);
         // Some ranks may have finished before one was lost. This round ends the same way on all survivors.
         if self.is_elastic { self.gather((), timeout).map(drop) } else { Ok(()) }
     }
@@ -87,7 +87,9 @@ impl Network {
 
     fn await_verdict(&mut self, Broken { side, cause }: Broken) -> Stall {
         let (generation, slot) = (self.view.generation, self.view.slots[self.neighbour(side)]);
-        self.link.send(&Report::Suspect { generation, slot, cause: cause.clone() }, GRACE);
+        // A newcomer that cannot connect must not cost a healthy neighbour its place.
+        let blamed = if self.is_newcomer { self.slot } else { slot };
+        self.link.send(&Report::Suspect { generation, slot, blamed, cause: cause.clone() }, GRACE);
         match self.next_round(WaitLimit::Within(2 * GRACE)) {
             Ok(_) | Err(Stall::Missing(_)) => {
                 let cause = format!("its connection with rank {} failed: {cause}", self.slot);

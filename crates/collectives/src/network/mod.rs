@@ -88,6 +88,7 @@ pub(crate) fn connect(config: RankConfig, cluster: Option<&Cluster>) -> Result<N
         watcher: Some(watcher.attempting("start a thread")?),
         slot,
         is_elastic,
+        is_newcomer: view.rank_of(slot).is_none(),
         view,
         hub_address,
         messages: Vec::new(),

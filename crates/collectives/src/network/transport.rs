@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     Result,
+    history::history,
     stopwatch::{Stopwatch, TICK},
     transport::{Elastic, Failure, GRACE, Header, Outgoing, Route, Stall, Transport, View, WaitLimit},
 };
@@ -26,6 +27,8 @@ pub(crate) struct Network {
     pub(super) watcher: Option<JoinHandle<()>>,
     pub(super) slot: usize,
     pub(super) is_elastic: bool,
+    /// It has come late, and has yet to pass a tensor. A failure until then is its own, and not the job's.
+    pub(super) is_newcomer: bool,
     /// The last view that this rank has been told of in a round.
     pub(super) view: View,
     /// The hub's end of this rank's connection.
@@ -129,7 +132,11 @@ impl Transport for Network {
 
     fn report(&mut self, failure: &Failure) {
         self.link.failure.get_or_init(|| failure.clone());
-        self.link.send(&Report::Failed(failure.clone()), TICK);
+        if self.is_newcomer {
+            self.withdraw()
+        } else {
+            self.link.send(&Report::Failed(failure.clone()), TICK)
+        }
     }
 
     fn close(&mut self, timeout: Duration) -> Result<()> {
@@ -166,6 +173,7 @@ impl Elastic for Network {
     fn withdraw(&mut self) {
         // With a failure on record, the ranks that this one spawned are ended too.
         self.link.failure.get_or_init(|| Failure::new(self.slot, "it has withdrawn"));
+        history().has_missed_rank_0 = true;
         self.link.leave(false);
     }
 }

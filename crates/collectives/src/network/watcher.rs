@@ -35,6 +35,7 @@ struct Times {
     heard: Duration,
     beat: Duration,
     ring_wait: Option<(u64, Duration)>,
+    lost: Vec<(usize, Duration)>,
     failed: Option<Duration>,
     closed: Option<Duration>,
 }
@@ -59,6 +60,9 @@ impl Watcher {
         match self.inbox.receive(&self.link.socket, wire::LONGEST_NOTICE) {
             Ok(notice) => {
                 times.heard = times.now;
+                if let Notice::View(view) = &notice {
+                    times.lost.extend(view.lost.iter().map(|lost| (lost.rank, times.now)));
+                }
                 self.pass_on(notice);
             }
             Err(error) if !wire::is_pause(&error) => self.lose_hub(&super::cause_of_loss(&error)),
@@ -82,8 +86,6 @@ impl Watcher {
             Notice::View(view) => {
                 self.link.generation.store(view.generation, SeqCst);
                 self.link.interrupt_ring();
-                // One that is frozen would never exit.
-                view.lost.iter().for_each(|lost| self.children.kill(lost.rank));
             }
             Notice::Failed(failure) => {
                 history().has_missed_rank_0 |= self.is_elastic && failure.rank == self.slot;
@@ -98,11 +100,12 @@ impl Watcher {
     }
 
     fn lose_hub(&mut self, cause: &str) {
+        // First, or a hub that still hears this rank would be told that rank 0 has failed.
+        self.link.disconnect();
         if !self.link.has_left() && self.link.failure.get().is_none() {
             history().has_missed_rank_0 = true;
             self.pass_on(Notice::Failed(Failure::new(0, cause)));
         }
-        self.link.disconnect();
     }
 
     fn time_ring(&self, times: &mut Times) {
@@ -124,6 +127,10 @@ impl Watcher {
                 self.link.failure.get_or_init(|| Failure::new(slot, &cause));
             }
             self.link.send(&Report::Ended { slot, is_success, cause }, GRACE);
+        }
+        // One that is frozen would never exit.
+        for (slot, _) in times.lost.extract_if(.., |(_, at)| times.now - *at >= GRACE) {
+            self.children.kill(slot);
         }
         let Some(slot) = self.children.first_rank() else { return };
         let is_overdue = match (self.link.failure.get(), self.link.closing.get()) {

@@ -103,10 +103,11 @@ pub(super) enum Report {
     Overdue {
         generation: u64,
     },
-    /// The connection to the neighbour at `slot` has failed.
+    /// The connection to the neighbour at `slot` has failed, by the fault of `blamed`, which is one of the two.
     Suspect {
         generation: u64,
         slot: usize,
+        blamed: usize,
         cause: String,
     },
     /// A process that this rank spawned has ended.

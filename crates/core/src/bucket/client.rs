@@ -6,6 +6,8 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -32,6 +34,8 @@ const SMALLEST_PART: u64 = 8 << 20;
 /// S3 allows 10,000.
 const MOST_PARTS: u64 = 9000;
 const PARTS_AT_ONCE: usize = 4;
+/// How often one upload may start again after it had got under way.
+const MOST_OUTAGES: usize = 5;
 
 struct Client {
     name: String,
@@ -113,17 +117,30 @@ fn parse(key: &str) -> io::Result<Key> {
 }
 
 impl Client {
+    /// On a thread of its own, since the caller's may belong to another runtime. The crate's own diagnostics are
+    /// dropped, since nothing scrubs them.
+    fn once<T: Send>(&self, attempt: &(impl AsyncFn() -> T + Sync)) -> T {
+        let run = || with_default(NoSubscriber::default(), || self.runtime.block_on(attempt()));
+        thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
     fn request<T: Send>(&self, attempt: impl AsyncFn() -> io::Result<T> + Sync) -> io::Result<T> {
-        let (mut first_failure, patience) = (None::<Instant>, self.patience);
+        self.long_request(&AtomicBool::new(false), attempt)
+    }
+
+    /// An attempt that sets `has_advanced` shows that an earlier outage was over.
+    fn long_request<T: Send>(
+        &self,
+        has_advanced: &AtomicBool,
+        attempt: impl AsyncFn() -> io::Result<T> + Sync,
+    ) -> io::Result<T> {
+        let (mut first_failure, mut outages, patience) = (None::<Instant>, 0..MOST_OUTAGES, self.patience);
         loop {
-            // On a thread of its own, since the caller's may belong to another runtime. The crate's own diagnostics
-            // are dropped, since nothing scrubs them.
-            let run = || with_default(NoSubscriber::default(), || self.runtime.block_on(attempt()));
-            let cause =
-                match thread::scope(|scope| scope.spawn(run).join()).unwrap_or_else(|it| resume_unwind(it)) {
-                    Err(cause) if cause.kind() == ErrorKind::TimedOut => cause,
-                    outcome => return outcome,
-                };
+            let cause = match self.once(&attempt) {
+                Err(cause) if cause.kind() == ErrorKind::TimedOut => cause,
+                outcome => return outcome,
+            };
+            first_failure.take_if(|_| has_advanced.swap(false, Relaxed) && outages.next().is_some());
             if first_failure.is_none() {
                 tracing::warn!(
                     "{} has failed a request, which is retried for {patience:?}: {cause}",
@@ -140,12 +157,18 @@ impl Client {
         }
     }
 
-    async fn upload_in_parts(&self, key: &Key, file: &File, size: u64) -> io::Result<()> {
+    async fn upload_in_parts(
+        &self,
+        key: &Key,
+        file: &File,
+        size: u64,
+        has_advanced: &AtomicBool,
+    ) -> io::Result<()> {
         let part_size = size.div_ceil(MOST_PARTS).max(SMALLEST_PART);
         let mut upload = self.store.put_multipart(key).await.map_err(convert)?;
         let parts = stream::iter(0..size.div_ceil(part_size)).map(|_| {
             let part = read_next(file, part_size).map(|part| upload.put_part(part.into()));
-            async { part?.await.map_err(convert) }
+            async { part?.await.map(|()| has_advanced.store(true, Relaxed)).map_err(convert) }
         });
         let sent = parts.buffer_unordered(PARTS_AT_ONCE).try_collect::<()>().await;
         let done = async {
@@ -207,10 +230,11 @@ impl Bucket for Client {
 
     fn upload(&self, key: &str, file: &File) -> io::Result<()> {
         let (key, size) = (parse(key)?, file.metadata()?.len());
-        self.request(async || {
+        let has_advanced = AtomicBool::new(false);
+        self.long_request(&has_advanced, async || {
             { file }.rewind()?;
             if size > SMALLEST_PART {
-                return self.upload_in_parts(&key, file, size).await;
+                return self.upload_in_parts(&key, file, size, &has_advanced).await;
             }
             self.store.put(&key, read_next(file, size)?.into()).await.map(drop).map_err(convert)
         })
@@ -229,7 +253,7 @@ impl Bucket for Client {
 
     fn delete(&self, keys: &[String]) -> io::Result<()> {
         let keys = keys.iter().map(|key| parse(key)).collect::<io::Result<Vec<_>>>()?;
-        self.request(async || {
+        self.once(&async || {
             let outcomes = self.store.delete_stream(stream::iter(keys.clone()).map(Ok).boxed());
             outcomes.map(|outcome| super::if_found(outcome.map_err(convert)).map(drop)).try_collect().await
         })

@@ -34,6 +34,7 @@ pub(crate) trait Bucket: Send + Sync + RefUnwindSafe {
     fn upload(&self, key: &str, file: &File) -> io::Result<()>;
     /// The objects at any depth below `prefix`, with their keys from there on.
     fn list(&self, prefix: &str) -> io::Result<Vec<Listed>>;
+    /// It is not retried, since a refusal to delete looks like an outage.
     fn delete(&self, keys: &[String]) -> io::Result<()>;
 }
 
@@ -109,6 +110,13 @@ impl Address {
 
     pub(crate) fn list(&self) -> Result<Vec<Listed>> {
         self.bucket.list(&self.key).map_err(self.failed("list"))
+    }
+
+    /// `keys` are from the bucket's root. What stays only takes space.
+    pub(crate) fn delete_or_warn(&self, keys: &[String]) {
+        if let Some(Err(cause)) = (!keys.is_empty()).then(|| self.bucket.delete(keys)) {
+            tracing::warn!("cannot remove old files from {}: {cause}", self.path().display());
+        }
     }
 
     pub(crate) fn failed(&self, action: &'static str) -> impl FnOnce(io::Error) -> Error {

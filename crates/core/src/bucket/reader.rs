@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use super::Address;
 
@@ -17,6 +18,7 @@ pub(crate) struct ObjectReader {
     position: u64,
     is_fetched: Vec<bool>,
     fetched: Option<File>,
+    on_error: Box<dyn Fn(&io::Error) + Send + Sync + UnwindSafe + RefUnwindSafe>,
 }
 
 impl ObjectReader {
@@ -27,7 +29,16 @@ impl ObjectReader {
             position: 0,
             is_fetched: vec![false; size.div_ceil(BLOCK) as usize],
             fetched: None,
+            on_error: Box::new(|_| ()),
         }
+    }
+
+    /// Shows `note` each request that fails.
+    pub(crate) fn on_error(
+        self,
+        note: impl Fn(&io::Error) + Send + Sync + UnwindSafe + RefUnwindSafe + 'static,
+    ) -> Self {
+        Self { on_error: Box::new(note), ..self }
     }
 
     fn fetch(&mut self, block: usize) -> io::Result<&mut File> {
@@ -40,10 +51,9 @@ impl ObjectReader {
         let blocks = block..block + wanted.take_while(|is_fetched| !**is_fetched).count();
         if !blocks.is_empty() {
             let range = |block| block as u64 * BLOCK..self.size.min((block as u64 + 1) * BLOCK);
-            let parts = self
-                .object
-                .bucket
-                .read_ranges(&self.object.key, &Vec::from_iter(blocks.clone().map(range)))?;
+            let parts =
+                self.object.bucket.read_ranges(&self.object.key, &Vec::from_iter(blocks.clone().map(range)));
+            let parts = parts.inspect_err(&self.on_error)?;
             file.seek(SeekFrom::Start(range(block).start))?;
             parts.iter().try_for_each(|part| file.write_all(part))?;
             self.is_fetched[blocks].fill(true);

@@ -2,8 +2,9 @@
 
 use std::env;
 
-const PREFIXES: [&str; 3] = ["AWS_", "AZURE_", "GOOGLE_"];
-const WORDS: [&str; 5] = ["KEY", "SECRET", "TOKEN", "PASSWORD", "SAS"];
+const PREFIXES: [&str; 4] = ["AWS_", "AZURE_", "GOOGLE_", "SERVICE_ACCOUNT"];
+/// The last two should name files, but are often given a file's content.
+const WORDS: [&str; 7] = ["KEY", "SECRET", "TOKEN", "PASSWORD", "SAS", "CREDENTIALS", "SERVICE_ACCOUNT"];
 
 pub(super) fn scrub(message: &str) -> String {
     let variables =
@@ -12,7 +13,8 @@ pub(super) fn scrub(message: &str) -> String {
 }
 
 fn scrub_with(message: &str, variables: impl Iterator<Item = (String, String)>) -> String {
-    let mut message = Vec::from_iter(message.split_whitespace().map(scrub_url)).join(" ");
+    // What follows in a server's XML may quote a token that is in no variable, such as a role's.
+    let mut message = message.split_inclusive("</Message>").next().unwrap_or_default().to_owned();
     for (name, value) in variables {
         let is_secret =
             PREFIXES.iter().any(|it| name.starts_with(it)) && WORDS.iter().any(|it| name.contains(it));
@@ -20,7 +22,7 @@ fn scrub_with(message: &str, variables: impl Iterator<Item = (String, String)>) 
             message = message.replace(value.trim(), &format!("${name}"));
         }
     }
-    message
+    Vec::from_iter(message.split_whitespace().map(scrub_url)).join(" ")
 }
 
 /// Drops the query, where a signature may be, and any user and password.
@@ -33,6 +35,17 @@ fn scrub_url(word: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_key_in_place_of_its_file_and_a_quoted_token_go() {
+        let key = "{\n  \"private_key\": \"abc\", \"uri\": \"https://host/token?x\"\n}";
+        let variables = [("GOOGLE_SERVICE_ACCOUNT".to_owned(), key.to_owned())];
+        let message = format!("no file {key} <Message>old</Message><Token-0>abc</Token-0>");
+        assert_eq!(
+            scrub_with(&message, variables.into_iter()),
+            "no file $GOOGLE_SERVICE_ACCOUNT <Message>old</Message>"
+        );
+    }
 
     #[test]
     fn keys_passwords_and_signatures_go_and_the_rest_stays() {

@@ -27,11 +27,11 @@ pub(crate) fn storage_for_shards(run: &Path) -> Result<Arc<dyn Storage>> {
     })
 }
 
-/// A storage that can read the checkpoint at `path`.
-pub(crate) fn storage_around(path: &Path) -> Result<Box<dyn Storage>> {
+/// A storage that can read the checkpoint at `path`, and how it spells that path.
+pub(crate) fn storage_around(path: &Path) -> Result<(Box<dyn Storage>, PathBuf)> {
     Ok(match Address::parse(path)? {
-        Some(checkpoint) => Box::new(BucketStorage::around(&checkpoint)?),
-        None => Box::new(LocalStorage::of_run(path)),
+        Some(checkpoint) => (Box::new(BucketStorage::around(&checkpoint)?), checkpoint.path()),
+        None => (Box::new(LocalStorage::of_run(path)), path.to_owned()),
     })
 }
 

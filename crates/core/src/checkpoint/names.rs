@@ -12,6 +12,8 @@ pub(super) const PREVIOUS: &str = "previous";
 
 /// The folder in a run's that holds its checkpoints.
 pub(super) const FOLDER: &str = "checkpoints";
+/// A file that says that the run has saved. It is outside `checkpoints`, so that it outlives the loss of that.
+pub(super) const MARKER: &str = ".checkpointed";
 pub(super) const MANIFEST_FILE: &str = "manifest.json";
 pub(super) const RECORD_FILE: &str = "state.json";
 pub(super) const TENSORS_FILE: &str = "state.safetensors";

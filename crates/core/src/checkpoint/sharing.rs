@@ -65,7 +65,7 @@ impl Checkpoint {
 
     /// Rank 0 has verified the files, so it is enough to see that these are of the same save.
     fn reopen(path: PathBuf, record: &[u8], rank: usize) -> Result<Self> {
-        let open = || Self::from_files(&path, open_listed(storage_around(&path)?.as_ref(), &path)?.1);
+        let open = || Self::from_files(&path, open_listed(storage_around(&path)?.0.as_ref(), &path)?.1);
         let fault = match open().and_then(|mut own| Ok((own.read_file(RECORD_FILE)?, own))) {
             Ok((found, own)) if found == record => return Ok(own),
             Ok(_) => "sees another save here than rank 0".to_owned(),

@@ -83,6 +83,11 @@ pub(crate) trait RunStorage: Storage {
     /// Whether a checkpoint that resumes exactly was ever committed.
     fn has_been_resumable(&self) -> bool;
 
+    /// Fails if a read may have failed for an outage, where its caller took that for damage.
+    fn require_no_outage(&self) -> Result<()> {
+        Ok(())
+    }
+
     fn holds(&self, checkpoint: &Path) -> bool;
 
     /// Gives one of its checkpoints back any names that a kill has cost it, and says whether `last` is that one.

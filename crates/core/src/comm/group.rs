@@ -1,6 +1,7 @@
 //! Collectives on tensors, through an interconnect where there is one and otherwise through the host.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use burn::tensor::{Device, Tensor};
 use serde::Serialize;
@@ -10,7 +11,7 @@ use super::interconnect::{DeviceCollectives, guard_interconnect};
 use super::world::World;
 use super::{Backend, Interconnect, TensorCollectives, distributed};
 use crate::codec;
-use crate::error::Result;
+use crate::error::{Result, refuse};
 use crate::model::Tensors;
 
 /// The members of a mesh that hold copies of the same parameters.
@@ -72,6 +73,7 @@ impl Group {
         if self.size() == 1 {
             return Ok(vec![value]);
         }
+        self.require_others()?;
         distributed(|| {
             self.backend
                 .all_gather(&codec::to_bytes(&value)?)?
@@ -129,12 +131,22 @@ impl Group {
         self.run("pass the weights between the devices", |route| route.all_gather_parts(parts))
     }
 
+    fn require_others(&self) -> Result<()> {
+        if self.world.is_joining.load(Relaxed) {
+            refuse!(
+                "the gradient sync makes a collective at the start of a run, which a joining process cannot"
+            );
+        }
+        Ok(())
+    }
+
     /// Makes a collective over the ranks. `action` describes it in an interconnect's error.
     fn run(
         &self,
         action: &str,
         collective: impl FnOnce(&dyn TensorCollectives) -> anyhow::Result<()>,
     ) -> Result<()> {
+        self.require_others()?;
         let host = self.backend.as_ref();
         match &self.interconnect {
             _ if self.size() == 1 => Ok(()),

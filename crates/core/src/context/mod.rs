@@ -301,7 +301,7 @@ impl Context {
         self.engine.mesh.is_first()
     }
 
-    /// Whether this process is joining a job that is under way, until the end of `on_fit_start`. The others are past
+    /// Whether this process is joining a job that is under way, until its first step. The others are past
     /// those hooks, so it cannot exchange values with them there. It gets rank 0's state in `on_load_checkpoint`.
     pub fn is_joining(&self) -> bool {
         self.engine.mesh.is_joining()

@@ -12,8 +12,14 @@ pub fn label_checkpoint(ctx: &mut Context, name: &str, label: Label) {
 
 /// The name, the step and the label of each labelled checkpoint on disk. A collective.
 pub fn labelled_checkpoints(ctx: &Context) -> Result<Vec<(String, u64, Label)>> {
-    let storage = ctx.run_address().filter(|_| ctx.is_global_zero()).map(storage_of).transpose()?;
-    ctx.broadcast(storage.map(|storage| listing::labels(storage.as_ref())).unwrap_or_default())
+    let read = |run| {
+        let storage = storage_of(run)?;
+        let labels = listing::labels(storage.as_ref());
+        storage.require_no_outage().map(|()| labels)
+    };
+    ctx.broadcast(
+        ctx.run_address().filter(|_| ctx.is_global_zero()).map(read).transpose()?.unwrap_or_default(),
+    )
 }
 
 /// The key of the callback whose hook is running.

@@ -223,6 +223,13 @@ impl Aggregator {
         if merged.0.values().any(|part| !part.metrics.is_empty()) {
             values = mesh.gather(values)?.into_iter().rev().flatten().collect();
         }
+        for (name, part) in merged.0.iter().filter(|_| mesh.is_elastic()) {
+            if !part.metrics.is_empty() && !values.contains_key(name) {
+                mesh.warn(format_args!(
+                    "`{name}` has no value, since every rank that tracked it has been lost"
+                ));
+            }
+        }
         self.clear();
         Ok(values)
     }

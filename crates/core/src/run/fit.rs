@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::training::Training;
 use super::{Components, Run};
-use crate::checkpoint::{BEST, LAST, checkpoint_exists};
+use crate::checkpoint::{BEST, LAST};
 use crate::data::AnyData;
 use crate::error::{Error, Result, refuse};
 use crate::metrics::Metrics;
@@ -93,9 +93,12 @@ impl<'t, T: Task> Fit<'t, T> {
     /// Ends the run where it stands. Every rank must call it after the same step.
     pub fn finish(mut self) -> Result<Fitted<T>> {
         let Some(mut training) = self.training.take() else { refuse!("this fit has already failed") };
-        let stop_reason = training.attempt(Training::finish)?;
+        let (stop_reason, in_bucket) = training.attempt(Training::finish)?;
         let Run { hooks, ctx, .. } = training.run;
-        let saved = |name| ctx.checkpoint_path(name).filter(|path| checkpoint_exists(path).unwrap_or(false));
+        let saved = |name: &str| {
+            let is_listed = in_bucket.as_ref().map(|names| names.iter().any(|own| own == name));
+            ctx.checkpoint_path(name).filter(|path| is_listed.unwrap_or_else(|| path.exists()))
+        };
         let task: Box<dyn Any> = hooks.task;
         Ok(Fitted {
             model: ctx.engine.model.to_result(),

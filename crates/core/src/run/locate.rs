@@ -27,7 +27,9 @@ pub(crate) fn resume_header(options: &Options) -> Result<Option<RecordHeader>> {
             Some(name) => {
                 storage()?.and_then(|storage| RecordHeader::read(storage.as_ref(), &storage.path(name)))
             }
-            None => RecordHeader::read(storage_around(path)?.as_ref(), path),
+            None => {
+                storage_around(path).map(|(storage, path)| RecordHeader::read(storage.as_ref(), &path))?
+            }
         },
     })
 }
@@ -132,8 +134,7 @@ fn require_steps_left(latest_fit: &LatestFit, folder: &RunFolder) -> Result<()> 
 fn newest(folder: &RunFolder) -> Result<Option<Checkpoint>> {
     let storage = folder.storage();
     let checkpoint = listing::newest(storage.as_ref());
-    // An outage would look like damage.
-    let checkpoint = folder.require_held().and(checkpoint)?;
+    let checkpoint = storage.require_no_outage().and(checkpoint)?;
     if checkpoint.is_none() && storage.has_been_resumable() {
         let reason = "this run had checkpoints, and they are gone; restore them, or start afresh in another run folder";
         return Err(Error::checkpoint(&storage.dir(), reason));

@@ -57,6 +57,9 @@ fn a_job_that_torchrun_may_restart_resumes() -> Result<()> {
         assert_eq!(resume(silent().run_dir("new"))?, Some(Resume::Auto));
         assert_eq!(resume(silent().run_dir("new").resume("start"))?, Some("start".into()));
         assert_eq!(resume(silent())?, None);
+        let used = tempfile::tempdir()?;
+        silent().run_dir(used.path()).max_steps(1).build()?.fit(steady(), numbers(1))?;
+        assert_eq!(resume(silent().run_dir(used.path()).resume("start"))?, Some(Resume::Auto));
         Ok(())
     })
 }

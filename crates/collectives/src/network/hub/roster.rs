@@ -131,8 +131,10 @@ impl Roster {
                 self.enter_round(slot, message, admits);
             }
             Report::Overdue { generation } if generation == self.generation => self.time_out(slot),
-            Report::Suspect { generation, slot: peer, cause } if generation == self.generation => {
-                let (suspect, other) = if peer == 0 { (slot, peer) } else { (peer, slot) };
+            Report::Suspect { generation, slot: peer, blamed, cause } if generation == self.generation => {
+                let (suspect, other) = if peer == 0 || blamed == slot { (slot, peer) } else { (peer, slot) };
+                // One that blames itself knows best.
+                self.suspect.take_if(|_| blamed == slot);
                 let cause = format!("its connection with rank {other} failed: {cause}");
                 self.suspect.get_or_insert((now + SUSPICION_DELAY, suspect, cause));
             }

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 pub(crate) use lock::Lock;
 
 use super::manifest::copy_checkpoint;
-use super::names::{FOLDER, MANIFEST_FILE};
+use super::names::{FOLDER, MANIFEST_FILE, MARKER};
 use super::storage::{Fill, Reader, RunStorage};
 use super::{Checkpoint, Storage};
 use crate::error::{Error, Result, refuse};
@@ -25,8 +25,6 @@ const STAGING: &str = ".staging";
 const SHARDS: &str = ".shards";
 const IMPORTING: &str = ".importing";
 const SOURCE: &str = ".resumed-at";
-/// A file that says that the run has saved. It is outside `checkpoints`, so that it outlives the loss of that.
-const MARKER: &str = ".checkpointed";
 /// How long a name may be absent while it is replaced, on a file system that cannot swap two folders.
 const LONGEST_ABSENCE: Duration = Duration::from_secs(2);
 

@@ -6,13 +6,13 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::index::Index;
+use super::index::{INDEX_FILE, Index};
 use super::lease::Lease;
 use super::mirror::Mirror;
 use super::{BucketStorage, Owned, SAVES};
 use crate::bucket::Address;
 use crate::checkpoint::names::FOLDER;
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, refuse};
 
 /// Logs are also uploaded with every checkpoint, and at the end.
 const UPLOAD_INTERVAL: Duration = Duration::from_secs(30);
@@ -34,9 +34,15 @@ impl Claim {
         // Listed before the takeover, so that a process that freezes here never removes a later owner's save.
         let stored = dir.list()?;
         let keys = || stored.iter().map(|object| object.key.as_str());
+        if found.is_none() && keys().any(|key| key.starts_with(SAVES)) {
+            let reason = format!(
+                "it has saves but no {INDEX_FILE}; restore that, or resume one of the folders in {SAVES} elsewhere"
+            );
+            return Err(Error::checkpoint(&dir.path(), reason));
+        }
         let (index, version) =
             found.map_or_else(|| (Index::of_folders(keys()), None), |(it, at)| (it, Some(at)));
-        let is_leftover = |key: &&str| key.starts_with(SAVES) && version.is_some() && !index.needs(key);
+        let is_leftover = |key: &&str| key.starts_with(SAVES) && !index.needs(key);
         let leftovers = Vec::from_iter(keys().filter(is_leftover).map(|key| dir.key_of(key)));
 
         let lease = Arc::new(Lease::acquire(&dir, index, version)?);
@@ -44,16 +50,16 @@ impl Claim {
         let renewal = Repeated::every(lease.duration / 4, move || renewed.update(|_| ()));
         let renewal = renewal.map_err(run.failed("start a thread to write"))?;
         let mirror = run.list().and_then(|objects| Mirror::download(&run, &objects));
-        let owned = Owned { mirror: Arc::new(mirror.inspect_err(|_| lease.release(false))?), lease };
+        let owned = Owned { mirror: Arc::new(mirror.inspect_err(|_| lease.release())?), lease };
         let mut claim = Self { run, owned: owned.clone(), repeated: vec![renewal] };
         let uploads = Repeated::every(UPLOAD_INTERVAL, move || owned.mirror.upload(&owned.lease));
         claim.repeated.push(uploads.map_err(claim.run.failed("start a thread to write"))?);
-        claim.storage().delete(&leftovers);
+        dir.delete_or_warn(&leftovers);
         Ok(claim)
     }
 
     pub(crate) fn local_dir(&self) -> &Path {
-        self.owned.mirror.dir.path()
+        &self.owned.mirror.dir
     }
 
     pub(crate) fn storage(&self) -> BucketStorage {
@@ -71,16 +77,14 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let Owned { lease, mirror } = &self.owned;
+        let lease = &self.owned.lease;
         // After a loss, the threads may be waiting out an outage that has already been reported.
         let threads = self.repeated.drain(..).map(|repeated| repeated.thread);
         Vec::from_iter(threads)
             .into_iter()
             .filter(|_| lease.require_held().is_ok())
             .for_each(|it| _ = it.join());
-        let has_nothing = |index: &Index| index.checkpoints.is_empty() && !index.has_been_resumable;
-        let is_unused = has_nothing(&lease.index()) && lease.require_held().is_ok() && mirror.is_empty();
-        lease.release(is_unused);
+        lease.release();
     }
 }
 

@@ -94,7 +94,13 @@ impl Lease {
 
     /// Ends the lease if the store has been given up on, so that nothing waits for it again.
     pub(super) fn note<T>(&self, outcome: io::Result<T>) -> io::Result<T> {
-        outcome.inspect_err(|cause| _ = (cause.kind() == ErrorKind::TimedOut).then(|| self.lose(cause)))
+        outcome.inspect_err(|cause| self.note_error(cause))
+    }
+
+    pub(super) fn note_error(&self, cause: &io::Error) {
+        if cause.kind() == ErrorKind::TimedOut {
+            self.lose(cause);
+        }
     }
 
     fn lose(&self, cause: &impl ToString) {
@@ -133,11 +139,9 @@ impl Lease {
         Err(io::Error::other("its index was removed while the run was live, or cannot be replaced"))
     }
 
-    /// An index that has never listed anything is removed, so that a refused run leaves nothing.
-    pub(super) fn release(&self, is_unused: bool) {
-        if self.update(|index| index.owner = None).is_ok() && is_unused {
-            _ = self.dir.bucket.delete(&[self.dir.key_of(INDEX_FILE)]);
-        }
+    /// The index stays even if it lists nothing, since removing it could not be made conditional.
+    pub(super) fn release(&self) {
+        _ = self.update(|index| index.owner = None);
         self.lose(&"the run has ended");
     }
 }

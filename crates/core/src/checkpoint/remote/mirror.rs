@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tempfile::TempDir;
 
@@ -19,6 +19,9 @@ use crate::error::{Error, Result};
 /// A file up to this size is written on condition that no other job has, which takes a single request.
 const LARGEST_CONDITIONAL: u64 = 64 << 20;
 
+/// A file that goes when it is older was taken by a cleaner of temporary files, and stays in the bucket.
+const OLDEST_REMOVED: Duration = Duration::from_secs(6 * 3600);
+
 /// Changes whenever a file is appended to or replaced.
 type Stamp = (u64, u64, Option<SystemTime>);
 
@@ -28,7 +31,9 @@ fn stamp(file: &Metadata) -> Stamp {
 
 pub(super) struct Mirror {
     run: Address,
-    pub(super) dir: TempDir,
+    /// It has the name of the run, which a logger may use.
+    pub(super) dir: PathBuf,
+    _parent: TempDir,
     /// Each file as it was last copied.
     copied: Mutex<BTreeMap<String, (Stamp, Option<Version>)>>,
 }
@@ -41,9 +46,10 @@ fn is_mirrored(key: &str) -> bool {
 
 impl Mirror {
     pub(super) fn download(run: &Address, objects: &[Listed]) -> Result<Self> {
-        let dir = TempDir::with_prefix("fulmen-run-")
+        let _parent = TempDir::with_prefix("fulmen-run-")
             .map_err(Error::io("create a folder in", &std::env::temp_dir()))?;
-        let mut copied = BTreeMap::new();
+        let (dir, mut copied) = (_parent.path().join(run.split_last().1), BTreeMap::new());
+        fs::create_dir(&dir).map_err(Error::io("create", &dir))?;
         // Some consoles mark a folder with an empty object.
         let is_folder = |key: &str| {
             objects.iter().any(|other| other.key.strip_prefix(key).is_some_and(|it| it.starts_with('/')))
@@ -51,7 +57,7 @@ impl Mirror {
         for Listed { key, size, .. } in
             objects.iter().filter(|it| is_mirrored(&it.key) && !(it.size == 0 && is_folder(&it.key)))
         {
-            let (object, path) = (run.join(key), dir.path().join(key));
+            let (object, path) = (run.join(key), dir.join(key));
             let download = || {
                 fs::create_dir_all(path.parent().expect("it is in the mirror"))?;
                 let version = if *size <= LARGEST_CONDITIONAL {
@@ -65,34 +71,34 @@ impl Mirror {
             };
             copied.insert(key.clone(), download().map_err(object.failed("download"))?);
         }
-        Ok(Self { run: run.clone(), dir, copied: Mutex::new(copied) })
-    }
-
-    pub(super) fn is_empty(&self) -> bool {
-        locked(&self.copied).is_empty()
+        Ok(Self { run: run.clone(), dir, _parent, copied: Mutex::new(copied) })
     }
 
     /// Brings the bucket up to the files as they are now, or later.
     pub(super) fn upload(&self, lease: &Lease) -> Result<()> {
         let (mut copied, mut present) = (locked(&self.copied), BTreeMap::new());
         lease.require_held()?;
-        scan(self.dir.path(), "", &mut present).map_err(Error::io("read", self.dir.path()))?;
-        for (key, &now) in &present {
-            let earlier = copied.get(key);
-            if earlier.is_none_or(|(then, _)| *then != now) {
-                let expected = earlier.and_then(|(_, version)| version.clone());
-                let version = self.upload_file(key, now.0, expected, lease)?;
-                copied.insert(key.clone(), (now, version));
-            }
+        scan(&self.dir, "", &mut present).map_err(Error::io("read", &self.dir))?;
+        if !Lock::path(&self.dir).exists() {
+            let cause = io::Error::other("this local copy of the run was removed while the run was live");
+            return Err(Error::io("upload", &self.dir)(cause));
         }
-        let gone = Vec::from_iter(
-            copied.keys().filter(|key| !present.contains_key(*key)).map(|key| self.run.key_of(key)),
-        );
-        if !gone.is_empty() {
-            lease.update(|_| ())?;
-            lease.note(self.run.bucket.delete(&gone)).map_err(self.run.failed("remove files from"))?;
-            copied.retain(|key, _| present.contains_key(key));
+        let gone = copied.extract_if(.., |key, _| !present.contains_key(key));
+        let is_recent = |at: SystemTime| at.elapsed().unwrap_or_default() < OLDEST_REMOVED;
+        let removed = gone.filter(|(_, ((.., modified), _))| modified.is_some_and(is_recent));
+        let removed = Vec::from_iter(removed.map(|(key, _)| self.run.key_of(&key)));
+        present.retain(|key, now| copied.get(key).is_none_or(|(then, _)| then != now));
+        if present.is_empty() && removed.is_empty() {
+            return Ok(());
         }
+        // This process may have been frozen, and replaced meanwhile.
+        lease.update(|_| ())?;
+        for (key, now) in present {
+            let expected = copied.get(&key).and_then(|(_, version)| version.clone());
+            let version = self.upload_file(&key, now.0, expected, lease)?;
+            copied.insert(key, (now, version));
+        }
+        self.run.delete_or_warn(&removed);
         Ok(())
     }
 
@@ -103,7 +109,7 @@ impl Mirror {
         expected: Option<Version>,
         lease: &Lease,
     ) -> Result<Option<Version>> {
-        let (object, path) = (self.run.join(key), self.dir.path().join(key));
+        let (object, path) = (self.run.join(key), self.dir.join(key));
         if size <= LARGEST_CONDITIONAL {
             let Some(content) = if_found(fs::read(&path)).map_err(Error::io("read", &path))? else {
                 return Ok(expected);

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, BufWriter, Cursor};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 pub(crate) use claim::Claim;
 use index::{INDEX_FILE, Index};
@@ -18,7 +18,7 @@ use mirror::Mirror;
 
 use super::listing::RecordHeader;
 use super::manifest::copy_checkpoint;
-use super::names::{FOLDER, LAST, MANIFEST_FILE, check_name, is_data_file};
+use super::names::{FOLDER, LAST, MANIFEST_FILE, MARKER, check_name, is_data_file};
 use super::storage::{Fill, Reader, RunStorage};
 use super::{Checkpoint, Storage};
 use crate::bucket::{Address, ObjectReader, if_found};
@@ -41,6 +41,8 @@ pub(crate) struct BucketStorage {
     owned: Option<Owned>,
     /// The folder of the save in progress, and how many checkpoints it has.
     staged: Mutex<Option<(String, usize)>>,
+    /// The first that a reader has met. An owner's ends its lease.
+    outage: OnceLock<String>,
 }
 
 /// No two processes, and no two calls, get the same.
@@ -50,7 +52,7 @@ fn unique_name() -> String {
 
 impl BucketStorage {
     fn new(dir: Address, index: Index, owned: Option<Owned>) -> Self {
-        Self { dir, index, owned, staged: Mutex::default() }
+        Self { dir, index, owned, staged: Mutex::default(), outage: OnceLock::new() }
     }
 
     /// For reading.
@@ -118,7 +120,16 @@ impl BucketStorage {
     }
 
     fn request<T>(&self, request: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let Some(Owned { lease, .. }) = &self.owned else { return request() };
+        let Some(Owned { lease, .. }) = &self.owned else {
+            let is_outage = |cause: &&io::Error| cause.kind() == io::ErrorKind::TimedOut;
+            let outcome = request();
+            outcome
+                .as_ref()
+                .err()
+                .filter(is_outage)
+                .map(|cause| self.outage.get_or_init(|| cause.to_string()));
+            return outcome;
+        };
         lease.require_held().map_err(|lost| match lost {
             Error::Io { cause, .. } => cause,
             other => io::Error::other(other),
@@ -147,14 +158,7 @@ impl BucketStorage {
         let is_own = |file: &str| folder.starts_with(SAVES) || file == MANIFEST_FILE || is_data_file(file);
         let keys = listed.iter().filter(|it| is_own(&it.key)).map(|it| format!("{folder}/{}", it.key));
         let unneeded = keys.filter(|key| !self.with_index(|index| index.needs(key)));
-        self.delete(&Vec::from_iter(unneeded.map(|key| self.dir.key_of(&key))));
-    }
-
-    /// What is left is removed by the run's next job.
-    fn delete(&self, keys: &[String]) {
-        if let Some(Err(cause)) = (!keys.is_empty()).then(|| self.request(|| self.dir.bucket.delete(keys))) {
-            tracing::warn!("cannot remove old files from {}: {cause}", self.dir().display());
-        }
+        self.dir.delete_or_warn(&Vec::from_iter(unneeded.map(|key| self.dir.key_of(&key))));
     }
 
     fn new_save() -> String {
@@ -184,7 +188,14 @@ impl Storage for BucketStorage {
         }
         let object = self.resolve(file);
         let (size, _) = self.request(|| object.bucket.head(&object.key))?;
-        Ok((Box::new(ObjectReader::new(object, size)), size))
+        let lease = self.owned.as_ref().map(|owned| owned.lease.clone());
+        Ok((
+            Box::new(
+                ObjectReader::new(object, size)
+                    .on_error(move |cause| lease.iter().for_each(|it| it.note_error(cause))),
+            ),
+            size,
+        ))
     }
 
     fn read(&self, file: &Path) -> io::Result<Vec<u8>> {
@@ -244,15 +255,24 @@ impl Storage for BucketStorage {
             header.names.iter().try_for_each(|name| check_name(name)).map(|()| (folder, header))
         };
         let all = (0..count).map(read).collect::<Result<Vec<_>>>()?;
+        let (is_exact, Owned { lease, mirror }) =
+            (all.iter().any(|(_, header)| header.is_exact), self.owned());
         // A resumed run only rewinds its logs, so they must never be behind a checkpoint.
-        self.owned().mirror.upload(&self.owned().lease)?;
+        mirror.upload(lease)?;
         self.update(Some(&save), |index| {
             for (folder, header) in &all {
                 header.names.iter().for_each(|name| index.give_name(name, folder));
                 header.supersedes.iter().for_each(|name| _ = index.checkpoints.remove(name));
-                index.has_been_resumable |= header.is_exact;
             }
-        })
+            index.has_been_resumable |= is_exact;
+        })?;
+        // It outlives the index, and goes along when the run is copied to a disk.
+        let marker = mirror.dir.join(MARKER);
+        if is_exact && !marker.exists() {
+            std::fs::write(&marker, "").map_err(Error::io("write", &marker))
+        } else {
+            Ok(())
+        }
     }
 
     fn abort(&self) {
@@ -271,11 +291,19 @@ impl Storage for BucketStorage {
 
 impl RunStorage for BucketStorage {
     fn is_used(&self) -> bool {
-        self.with_index(|index| !index.checkpoints.is_empty() || index.has_been_resumable)
+        self.with_index(|index| !index.checkpoints.is_empty()) || self.has_been_resumable()
     }
 
     fn has_been_resumable(&self) -> bool {
-        self.with_index(|index| index.has_been_resumable)
+        let is_marked = self.owned.as_ref().is_some_and(|owned| owned.mirror.dir.join(MARKER).exists());
+        is_marked || self.with_index(|index| index.has_been_resumable)
+    }
+
+    fn require_no_outage(&self) -> Result<()> {
+        self.owned.iter().try_for_each(|owned| owned.lease.require_held())?;
+        self.outage
+            .get()
+            .map_or(Ok(()), |cause| Err(self.dir.failed("read")(io::Error::other(cause.clone()))))
     }
 
     fn holds(&self, checkpoint: &Path) -> bool {

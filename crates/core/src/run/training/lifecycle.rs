@@ -10,7 +10,8 @@ use super::{Flags, Training};
 use crate::checkpoint::{Checkpoint, Settings, Storage, Writer, Writers, storage_for_shards};
 use crate::data::AnyData;
 use crate::engine::{Divergence, Origin};
-use crate::error::{Error, Result, guard_own};
+use crate::error::{Error, Result, guard_own, refuse};
+use crate::fs::is_address;
 use crate::logger::Status;
 use crate::metrics::Aggregator;
 use crate::run::evaluation::Evaluator;
@@ -103,7 +104,6 @@ impl<'t> Training<'t> {
         }
         self.divergence = Divergence::new(&ctx.engine, ctx.progress.global_step)?;
         if self.run.mesh().is_joining() {
-            self.run.mesh().finish_joining();
             self.flags.is_mid_update = false;
             return Ok(());
         }
@@ -119,7 +119,11 @@ impl<'t> Training<'t> {
         self.stop_or_save()
     }
 
-    pub(in crate::run) fn finish(&mut self) -> Result<StopReason> {
+    /// For a run in a bucket it also returns the names of its checkpoints, since only rank 0 may have access.
+    pub(in crate::run) fn finish(&mut self) -> Result<(StopReason, Option<Vec<String>>)> {
+        if self.run.mesh().is_joining() {
+            refuse!("this process has joined a job that goes on, so it cannot finish before its first step");
+        }
         self.run.ctx.stopped.get_or_insert_with(StopReason::by_the_caller);
         self.stop_or_save()?;
         let reason = self.run.ctx.stopped.clone().expect("the run has stopped");
@@ -144,10 +148,16 @@ impl<'t> Training<'t> {
         self.run.recorder.close(status)?;
         hook!(self.run, teardown)?;
         self.run.ctx.engine.gather_result()?;
+        let names = || self.run.recorder.folder.as_ref().map(|folder| folder.storage().list());
+        let in_bucket = if self.run.ctx.run_address().is_some_and(is_address) {
+            self.run.mesh().broadcast(names())?
+        } else {
+            None
+        };
         // A worker may wait in `disconnect` for a long time, and must stay killable there.
         self.signals = None;
         self.run.succeed()?;
-        Ok(reason)
+        Ok((reason, in_bucket))
     }
 
     /// Runs a part of the fit, and ends the run if it fails.

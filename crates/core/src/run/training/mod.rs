@@ -73,6 +73,8 @@ struct Flags {
 impl Training<'_> {
     /// Runs one global batch, and everything that falls due after it.
     pub(super) fn step(&mut self) -> Result<()> {
+        // The others have admitted it at just this point.
+        self.run.mesh().finish_joining();
         if std::mem::take(&mut self.flags.has_joiners) {
             self.admit()?;
         }

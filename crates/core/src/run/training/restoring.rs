@@ -186,5 +186,6 @@ fn inherit_best(storage: &dyn RunStorage, step: u64) -> Result<()> {
     for name in listing::best_by(source.as_ref(), step).iter().filter(|name| !own.contains(name)) {
         storage.import(source.as_ref(), name)?;
     }
+    source.require_no_outage()?;
     storage.set_source(None, step)
 }

@@ -64,20 +64,27 @@ impl Training<'_> {
         Ok(requests)
     }
 
-    /// A pre-empted worker gets a signal. It then leaves, unless rank 0 has one too or too few would be left.
+    /// A pre-empted rank gets a signal. It then leaves, unless rank 0 has one too or too few would be left.
     fn merge_among_changing_ranks(&mut self) -> Result<Requests> {
         let ctx = &mut self.run.ctx;
-        let (mesh, own_signal) = (&ctx.engine.mesh, ctx.requests.signal);
-        let all = mesh.gather((std::mem::take(&mut ctx.requests), mesh.has_joiners()))?;
-        let (first, has_joiners) = &all[0];
-        let staying = all.iter().filter(|(requests, _)| requests.signal.is_none()).count();
-        let goes_on = first.signal.is_none() && Some(staying) >= ctx.options.min_ranks;
-        self.flags.has_joiners = *has_joiners;
-        if let Some(signal) = own_signal.filter(|_| goes_on) {
+        let mesh = &ctx.engine.mesh;
+        let all =
+            mesh.gather((std::mem::take(&mut ctx.requests), mesh.place.local_rank, mesh.has_joiners()))?;
+        self.flags.has_joiners = all[0].2;
+        // A node's other ranks end with its first, which may have spawned them and be the only one to be told.
+        let of_rank = |of_node: &mut Option<i32>, (requests, local_rank, _): &(Requests, usize, bool)| {
+            *of_node = if *local_rank == 0 { requests.signal } else { *of_node };
+            Some(requests.signal.or(*of_node))
+        };
+        let signals = Vec::from_iter(all.iter().scan(None, of_rank));
+        let staying = signals.iter().filter(|signal| signal.is_none()).count();
+        let goes_on = signals[0].is_none() && Some(staying) >= ctx.options.min_ranks;
+        if let Some(signal) = signals.get(mesh.rank()).copied().flatten().filter(|_| goes_on) {
             mesh.withdraw();
             return Err(Error::Signal(signal));
         }
-        let merged = all.into_iter().map(|(requests, _)| requests).fold(Requests::default(), Requests::merge);
+        let merged =
+            all.into_iter().map(|(requests, ..)| requests).fold(Requests::default(), Requests::merge);
         Ok(Requests { signal: merged.signal.filter(|_| !goes_on), ..merged })
     }
 

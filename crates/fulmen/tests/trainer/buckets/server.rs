@@ -96,7 +96,12 @@ impl Server {
         }
     }
 
+    pub(super) fn delete(&self, key: &str) {
+        assert!(self.request(key, &["--request", "DELETE"]).status.success());
+    }
+
     pub(super) fn keys(&self, prefix: &str) -> Vec<String> {
+        let prefix = prefix.replace('/', "%2F");
         let listing = String::from_utf8(self.get(&format!("?list-type=2&prefix={prefix}")).unwrap()).unwrap();
         listing.split("<Key>").skip(1).map(|rest| rest.split_once('<').unwrap().0.to_owned()).collect()
     }

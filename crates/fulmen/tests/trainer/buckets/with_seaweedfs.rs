@@ -105,6 +105,11 @@ fn survives_kills(strategy: &'static str, kills: usize) -> Result<()> {
             // Some die while they take the run over, or resume.
             let is_early = rng.random_bool(0.2);
             let (job, _disk) = if is_early { start(&name, &[]) } else { start_and_await_a_step(&name, &[]) };
+            if !is_early && rng.random() {
+                let last = || server.json(INDEX)["checkpoints"]["last"].clone();
+                let before = last();
+                job.wait_until(|| last() != before);
+            }
             thread::sleep(Duration::from_millis(if is_early {
                 rng.random_range(450..750)
             } else {
@@ -236,15 +241,18 @@ fn runs_move_between_a_disk_and_a_bucket() -> Result<()> {
         server.put("copied", &folder.join("back"));
         let copied = fit(silent().run_dir("s3://runs/copied/").resume("auto"), 5)?;
         assert_eq!((copied.task.seen().len(), copied.model.values()[0]), (1, -5.0));
-        let scores = silent().run_dir("s3://runs/copied").build()?.validate(steady(), "best", numbers(1));
-        assert!(
-            scores.is_ok()
-                && String::from_utf8(server.get("copied/metrics.csv").unwrap())?.lines().count() > 3
+        silent().run_dir("s3://runs/copied").build()?.validate(steady(), "best", numbers(1))?;
+        let logs = String::from_utf8(server.get("copied/metrics.csv").unwrap())?;
+        assert_eq!(
+            Vec::from_iter(logs.lines().map(|row| row.split(',').next().unwrap())),
+            ["step", "4", "5"]
         );
+        let mut shouted = silent().resume(" S3://runs/copied//checkpoints/last").max_epochs(9).build()?;
+        assert_eq!(shouted.plan(numbers(1))?.total_steps(), Some(9.into()));
 
         assert_fails(Checkpoint::open(RUN), &["it is a run folder"]);
         assert_fails(fit(silent().run_dir("s3://runs/unused").resume("last"), 1), &["no such checkpoint"]);
-        assert_eq!(server.keys("unused/").iter().filter(|key| !key.ends_with('/')).count(), 0);
+        assert_eq!(server.keys("unused/"), ["unused/checkpoints/index.json"]);
         assert_refused(fit(silent().run_dir("s3://runs"), 1), &["a whole bucket"]);
         Ok(())
     })
@@ -271,6 +279,27 @@ fn large_weights_load_from_a_checkpoint_a_file_or_a_folder_of_shards() -> Result
             assert!(values(&load.into_model(model(&Device::flex()))?.model) == values(&fitted.model));
         }
         assert_fails(Load::from_path("s3://runs/weights/none").into_model(fitted.model), &["no such object"]);
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs SeaweedFS and network namespaces"]
+fn losing_the_local_copy_or_the_index_loses_nothing_more() -> Result<()> {
+    with_server(|server, _| {
+        let builder = |steps: u64| silent().run_dir(RUN).resume("auto").max_steps(steps).log_every_n_steps(1);
+        builder(2).build()?.fit(noisy::task(), noisy::data())?;
+        let cleaner = each_step(|ctx, _| Ok(fs::remove_dir_all(ctx.run_dir().unwrap())?));
+        assert_fails(
+            builder(4).callback(cleaner).build()?.fit(noisy::task(), noisy::data()),
+            &["was removed"],
+        );
+        assert!(server.get("team/run/metrics.csv").is_some() && saved_step("last")? == 2);
+
+        server.delete(INDEX);
+        let before = server.keys("team/");
+        assert_fails(builder(4).build()?.fit(noisy::task(), noisy::data()), &["has saves but no index.json"]);
+        assert_eq!(server.keys("team/"), before);
         Ok(())
     })
 }

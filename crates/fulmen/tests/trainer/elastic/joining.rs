@@ -54,25 +54,28 @@ fn a_joiner_takes_all_state_from_rank_0_and_one_that_does_not_fit_harms_nobody()
     let folder = folder.path();
     let start = |node: usize, role| {
         let variables = [format!("NODE_RANK={node}"), format!("MASTER_PORT={port}")];
-        let wrapper = ["env", "MASTER_ADDR=127.0.0.1", &variables[0], &variables[1]];
+        let interface =
+            if role == "unreachable" { "GLOO_SOCKET_IFNAME=none0" } else { "GLOO_SOCKET_IFNAME=" };
+        let wrapper = ["env", "MASTER_ADDR=127.0.0.1", &variables[0], &variables[1], interface];
         Part::start(&wrapper, role, folder, Duration::from_secs(120))
     };
     let members = [start(0, "first"), start(1, "second")];
     members[0].wait_until(|| folder.join("paused").exists());
-    let joiners = [start(2, "joiner"), start(3, "different"), start(4, "talkative")];
+    let joiners = [start(2, "joiner"), start(3, "different"), start(4, "talkative"), start(5, "unreachable")];
     let connections = || {
         let table = fs::read_to_string("/proc/net/tcp").unwrap();
         let rows = table.lines().map(|row| Vec::from_iter(row.split_whitespace()));
         rows.filter(|row| row[1].ends_with(&format!(":{port:04X}")) && row[3] == "01").count()
     };
-    members[0].wait_until(|| connections() == 5);
+    members[0].wait_until(|| connections() == 6);
     thread::sleep(Duration::from_millis(500));
     fs::write(folder.join("go"), "")?;
 
-    let [joiner, different, talkative] = joiners.map(Part::finish);
+    let [joiner, different, talkative, unreachable] = joiners.map(Part::finish);
     members.map(Part::finish).iter().chain([&joiner]).for_each(|outcome| outcome.assert_success());
     assert!(different.stderr.contains("differ in the option `gradient_clip_val`"), "{}", different.stderr);
     assert!(talkative.stderr.contains("`ctx.is_joining()`"), "{}", talkative.stderr);
+    assert!(unreachable.stderr.contains("set GLOO_SOCKET_IFNAME"), "{}", unreachable.stderr);
     assert_eq!(pick_up::<Vec<f32>>(folder, "joiner"), pick_up::<Vec<f32>>(folder, "first"));
     train(ledger::builder(&folder.join("unbroken"), 40).gradient_clip_val(1.0))?;
     assert_same_run(&folder.join("broken"), &folder.join("unbroken"));

@@ -221,3 +221,17 @@ fn a_worker_that_gets_a_signal_leaves_unless_it_is_needed() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_signal_to_a_nodes_first_rank_counts_for_the_node() -> Result<()> {
+    let preempt = each_step(|ctx, _| {
+        if ctx.rank() == 2 {
+            signal_self(libc::SIGTERM);
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        Ok(())
+    });
+    let mut trainer = quiet().num_nodes(2).devices(2).min_ranks(3).max_steps(20).callback(preempt).build()?;
+    assert_eq!(trainer.fit(steady(), numbers(99))?.stop_reason, StopReason::Signal(libc::SIGTERM));
+    Ok(())
+}
