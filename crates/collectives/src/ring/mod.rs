@@ -13,7 +13,7 @@ pub(crate) use self::gloo::{Broken, Pairs, Side};
 use self::schedule::{Action, Step, WINDOW};
 
 /// Small chunks fill the ring sooner, and large ones cost fewer messages.
-const CHUNK_BYTES: (usize, usize) = (64 << 10, 512 << 10);
+const CHUNK_BYTES: (usize, usize) = (64 << 10, 2 << 20);
 
 /// Buffers for chunks that pass through: those that are awaited, and as many that are being sent.
 const SPARE_BUFFERS: usize = 2 * WINDOW;
@@ -43,7 +43,8 @@ impl Ring {
     pub(crate) fn sum(&mut self, buffers: Vec<(Option<usize>, &mut [f32])>) -> Result<(), Broken> {
         let as_bytes = |(owner, values)| (owner, bytemuck::cast_slice_mut(values));
         let (owners, chunks) = self.chunks(buffers.into_iter().map(as_bytes).collect());
-        self.spare.resize(SPARE_BUFFERS * CHUNK_BYTES.1 / size_of::<f32>(), 0.0);
+        let largest = chunks.iter().map(|chunk| chunk.len() / size_of::<f32>()).max().unwrap_or(0);
+        self.spare.resize(self.spare.len().max(SPARE_BUFFERS * largest), 0.0);
         self.run(&schedule::sum(&owners, self.rank, self.ranks), &chunks)
     }
 
@@ -65,6 +66,7 @@ impl Ring {
             pairs: &self.pairs,
             chunks,
             spare: self.spare.as_mut_ptr().cast(),
+            bytes_per_spare: size_of_val(&*self.spare) / SPARE_BUFFERS,
             needed_until: [0; SPARE_BUFFERS],
             spares_taken: 0,
             sends_started: 0,
@@ -81,6 +83,7 @@ struct Transfer<'a> {
     pairs: &'a Pairs,
     chunks: &'a [*mut [u8]],
     spare: *mut u8,
+    bytes_per_spare: usize,
     /// For each spare buffer, how many sends must be complete before it is free.
     needed_until: [usize; SPARE_BUFFERS],
     spares_taken: usize,
@@ -134,7 +137,8 @@ impl Transfer<'_> {
                 let index = *spare.insert(self.spares_taken % SPARE_BUFFERS);
                 self.spares_taken += 1;
                 self.complete_sends(self.needed_until[index])?;
-                target = ptr::slice_from_raw_parts_mut(self.spare.add(index * CHUNK_BYTES.1), target.len());
+                target =
+                    ptr::slice_from_raw_parts_mut(self.spare.add(index * self.bytes_per_spare), target.len());
             }
             self.pairs.post(Side::Previous, target)?;
         }
