@@ -57,10 +57,12 @@ pub(crate) fn run(shell: &Shell, crates: Crates, mode: Mode) -> Result<()> {
         let json = metadata.target_directory.join(format!("doc/{}.json", package.name.replace('-', "_")));
         let now = listing::of(package, json.as_ref()).with_context(|| format!("cannot read {json}"))?;
         let path = shell.root.join(format!("api/{}.txt", package.name));
-        match compare(&fs::read_to_string(&path).unwrap_or_default(), &now, mode) {
+        let recorded = fs::read_to_string(&path).unwrap_or_default();
+        match compare(&recorded, &now, mode) {
             Err(fault) => faults.push(format!("{} {fault}", package.name)),
             Ok(()) if mode == Mode::Check => {}
-            Ok(()) => fs::write(&path, now).with_context(|| format!("cannot write {}", path.display()))?,
+            Ok(()) => fs::write(&path, in_recorded_order(&recorded, &now))
+                .with_context(|| format!("cannot write {}", path.display()))?,
         }
     }
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
@@ -82,6 +84,14 @@ fn compare(recorded: &str, now: &str, mode: Mode) -> Result<(), String> {
     Ok(())
 }
 
+/// Moving a method to another file moves its line, which a diff of the record would show as a loss.
+fn in_recorded_order(recorded: &str, now: &str) -> String {
+    let (old, current): (BTreeSet<_>, BTreeSet<_>) = (recorded.lines().collect(), now.lines().collect());
+    let mut kept = recorded.lines().filter(|line| current.contains(line));
+    let lines = now.lines().map(|line| if old.contains(line) { kept.next().unwrap_or(line) } else { line });
+    lines.flat_map(|line| [line, "\n"]).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -92,6 +102,11 @@ mod tests {
             assert!(compare("a\nb\n", "a\nc\n", mode).unwrap_err().ends_with("rely on\n  b"));
         }
         compare("a\nb\n", "a\nc\n", Mode::RecordAnything).unwrap();
+    }
+
+    #[test]
+    fn recorded_lines_keep_their_order() {
+        assert_eq!(in_recorded_order("a\nb\ngone\nc\n", "b\na\nnew\nc\n"), "a\nb\nnew\nc\n");
     }
 
     #[test]
