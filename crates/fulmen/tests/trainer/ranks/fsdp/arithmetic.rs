@@ -55,7 +55,10 @@ fn every_kind_of_model_trains_as_under_ddp() -> Result<()> {
 #[test]
 fn every_option_trains_as_under_ddp() -> Result<()> {
     let options: [Configure; _] = [
-        |builder| builder.accumulate_grad_batches(2).gradient_clip_val(0.05),
+        // In a micro-batch of one item a variance can be 0, and batch norm then magnifies the last bit.
+        |builder| {
+            builder.global_batch_size(22).max_epochs(8).accumulate_grad_batches(2).gradient_clip_val(0.05)
+        },
         |builder| builder.bucket_cap_mb(0.0),
         |builder| builder.bucket_cap_mb(25.0),
         |builder| builder.precision(Precision::MixedBf16),
