@@ -10,24 +10,28 @@ use crate::shell::Shell;
 
 const AUTODIFF: &str = "fulmen-autodiff";
 const CORE: &str = "fulmen-core";
+const FUSED: &str = "fulmen-fused";
 
 /// The Fulmen crates that the crates under each folder may depend on; `None` allows all. The first
 /// path that matches counts.
 const LAYERS: &[(&str, Option<&[&str]>)] = &[
     ("crates/autodiff", Some(&[])),
-    ("crates/core", Some(&[AUTODIFF])),
+    ("crates/fused", Some(&[])),
+    ("crates/core", Some(&[AUTODIFF, FUSED])),
     ("crates/collectives", Some(&[])),
-    ("crates/kernels", Some(&[AUTODIFF])),
+    ("crates/kernels", Some(&[AUTODIFF, FUSED])),
     ("crates/plot", Some(&[])),
     (
         "crates/accelerators/Cargo.toml",
         Some(&[CORE, "fulmen-cpu", "fulmen-cuda", "fulmen-ipu", "fulmen-tpu", "fulmen-wgpu", "fulmen-xla"]),
     ),
-    ("crates/accelerators/cpu", Some(&[CORE, "fulmen-kernels"])),
+    ("crates/accelerators/cpu", Some(&[AUTODIFF, CORE, "fulmen-kernels"])),
+    ("crates/accelerators/cubecl", Some(&[FUSED])),
     ("crates/accelerators/ipu", Some(&[CORE, "fulmen-lazy"])),
     ("crates/accelerators/tpu", Some(&[CORE, "fulmen-xla"])),
-    ("crates/accelerators/xla", Some(&[CORE, "fulmen-lazy"])),
-    ("crates/accelerators", Some(&[AUTODIFF, CORE])),
+    ("crates/accelerators/xla", Some(&[CORE, FUSED, "fulmen-cuda", "fulmen-lazy"])),
+    ("crates/accelerators/lazy", Some(&[AUTODIFF, CORE, FUSED])),
+    ("crates/accelerators", Some(&[AUTODIFF, CORE, FUSED, "fulmen-cubecl"])),
     ("crates/callbacks", Some(&[CORE, "fulmen-plot"])),
     ("crates/loggers", Some(&[CORE, "fulmen-plot"])),
     ("crates/models", Some(&[CORE, "fulmen-kernels"])),

@@ -36,6 +36,9 @@ pub(crate) const BUILD_LAZY: &[&str] = &[
     "--example=classify", "--example=transformer",
 ];
 
+pub(crate) const BUILD_WGPU: &[&str] =
+    &["cargo", "build", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--example=classify"];
+
 pub(crate) const JUNIT: &str = "junit";
 pub(crate) const GLOO: &str = "gloo";
 pub(crate) const MPI: &str = "mpi";
@@ -88,7 +91,7 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         probe: &["sh", "-c", "/sbin/ldconfig -p | grep -q libvulkan.so.1 && ls /usr/share/vulkan/icd.d/lvp_icd*.json"],
         // A profile of its own keeps this second build of burn unoptimized, and apart from the first.
         action: Action::Commands(&[
-            &["cargo", "build", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--example=classify"],
+            BUILD_WGPU,
             &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--test=wgpu"],
             &["cargo", "test", "--workspace", "--locked", "--features=wgpu", "--profile=gpu", "--lib", "adapters::"],
         ]),
@@ -99,7 +102,7 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         action: Action::Commands(&[
             BUILD_LAZY,
             &["cargo", "test", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu", "--test=lazy"],
-            &["cargo", "test", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu", "--lib", "--", "pjrt::", "hardware::"],
+            &["cargo", "test", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu", "--lib", "--", "pjrt::", "profile::", "hardware::"],
         ]),
     },
     Optional {

@@ -17,13 +17,14 @@ use burn::tensor::{Device, GradientCheckpointingStrategy, Tensor};
 
 use crate::erased::Erased;
 use crate::intercept::Source;
-use crate::node::{BackwardFn, Node};
+use crate::node::{BackwardFn, MOST_INPUTS, Node, Operation, OperationBackwardFn};
 
 pub(crate) trait Graph: Sync {
     fn holds(&self, values: Erased) -> bool;
     /// Of a tensor with autodiff.
     fn id(&self, tensor: Erased) -> NodeId;
     fn record(&self, node: Node, output: Erased) -> Erased;
+    fn record_operation(&self, operation: Operation, output: Erased) -> Erased;
 }
 
 const GRAPHS: &[&dyn Graph] = &[
@@ -101,6 +102,18 @@ where
         Tensor::from_primitive::<Balanced<B>>(step.stateless(output))
             .with_gradient_checkpointing_strategy(strategy)
     }
+
+    fn record_operation(
+        &self,
+        Operation { inputs, strategy, backward }: Operation,
+        output: Erased,
+    ) -> Erased {
+        let parents =
+            inputs.map(|input| input.map_or_else(|| crate::clock::at(0), |it| Self::with_node(it).node()));
+        let step = OperationStep::<B>(backward, PhantomData).prepare::<BalancedCheckpointing>(parents);
+        Tensor::from_primitive::<Balanced<B>>(step.compute_bound().stateless(Self::values(output)))
+            .with_gradient_checkpointing_strategy(strategy)
+    }
 }
 
 struct Step<B>(BackwardFn, PhantomData<fn() -> B>);
@@ -122,6 +135,30 @@ where
 impl<B> fmt::Debug for Step<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a node of Fulmen's")
+    }
+}
+
+struct OperationStep<B>(OperationBackwardFn, PhantomData<fn() -> B>);
+
+impl<B: Backend> Backward<B, MOST_INPUTS> for OperationStep<B>
+where
+    DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Balanced<B>>,
+{
+    type State = ();
+
+    fn backward(self, ops: Ops<(), MOST_INPUTS>, gradients: &mut Gradients, _: &mut Checkpointer) {
+        let found = (self.0)(Tensor::from_primitive::<B>(gradients.consume::<B>(&ops.node)));
+        for (input, gradient) in ops.parents.into_iter().zip(found) {
+            if let (Some(input), Some(gradient)) = (input, gradient) {
+                gradients.register::<B>(input.id, On::<B>::values(gradient));
+            }
+        }
+    }
+}
+
+impl<B> fmt::Debug for OperationStep<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an operation of Fulmen's")
     }
 }
 

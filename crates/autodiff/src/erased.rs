@@ -22,6 +22,12 @@ pub fn reshape(tensor: Erased, shape: Shape) -> Erased {
     Tensor::from_dispatch(Dispatch::float_reshape(tensor.into_dispatch(), shape))
 }
 
+/// To one dimension.
+pub fn flat(tensor: Erased) -> Tensor<1> {
+    let shape = tensor.shape();
+    if shape.num_dims() == 1 { tensor } else { reshape(tensor, [shape.num_elements()].into()) }
+}
+
 /// Makes zeros like `tensor` later, without keeping it.
 pub(crate) fn later_zeros(tensor: &Erased) -> impl FnOnce() -> Erased + Send + use<> {
     let (shape, device, dtype) = (tensor.shape(), tensor.device().without_autodiff(), tensor.dtype());
@@ -29,18 +35,15 @@ pub(crate) fn later_zeros(tensor: &Erased) -> impl FnOnce() -> Erased + Send + u
 }
 
 /// The values with no history, and with autodiff if there is a `strategy`.
-pub(crate) fn leaf(
-    tensor: Erased,
-    strategy: Option<GradientCheckpointingStrategy>,
-    is_tracked: bool,
-) -> Erased {
+pub fn leaf(tensor: Erased, strategy: Option<GradientCheckpointingStrategy>, is_tracked: bool) -> Erased {
     let values = tensor.without_autodiff();
     let Some(strategy) = strategy else { return values };
     let leaf = values.autodiff().with_gradient_checkpointing_strategy(strategy);
     if is_tracked { leaf.require_grad() } else { leaf }
 }
 
-pub(crate) fn is_tracked(tensor: &Erased) -> bool {
+/// Whether it has autodiff, and a gradient could reach a leaf through it.
+pub fn is_tracked(tensor: &Erased) -> bool {
     tensor.is_autodiff() && tensor.dtype().is_float() && tensor.is_tracked()
 }
 

@@ -24,9 +24,9 @@ pub use recompute::{recomputable, recompute};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::backends::{can_record_on, free_abandoned_graphs};
-    pub use crate::erased::{Erased, erase, raise, reshape, typed};
+    pub use crate::erased::{Erased, erase, flat, is_tracked, leaf, raise, reshape, typed};
     pub use crate::gather::{Exchange, gather, synchronize_batch_norm, synchronizes_batch_norm};
     pub use crate::intercept::{Intercept, Regather, Source, intercepts, regather};
-    pub use crate::node::record_unary;
+    pub use crate::node::{record_operation, record_unary};
     pub use crate::scope::{Delivery, Host, Replay, Tape, in_scope};
 }

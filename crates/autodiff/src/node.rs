@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::Tensor;
+use burn::tensor::{GradientCheckpointingStrategy, Tensor};
 
 use crate::backends::graph_of;
 use crate::erased::{Erased, erase, leaf, typed};
@@ -63,4 +63,33 @@ pub fn record_unary<const D: usize, const E: usize>(
     backward: impl FnOnce(Tensor<E>) -> Tensor<D> + Send + 'static,
 ) -> Tensor<E> {
     typed(Node::new(erase(x), |gradient| Some(erase(backward(typed(gradient()))))).record(erase(output)))
+}
+
+pub(crate) const MOST_INPUTS: usize = 4;
+
+pub(crate) type OperationBackwardFn = Box<dyn FnOnce(Erased) -> Vec<Option<Erased>> + Send>;
+
+/// A node with several inputs, whose backward step keeps all that it needs.
+pub(crate) struct Operation {
+    pub(crate) inputs: [Option<Erased>; MOST_INPUTS],
+    pub(crate) strategy: GradientCheckpointingStrategy,
+    pub(crate) backward: OperationBackwardFn,
+}
+
+/// Records `output` as a function of up to four `inputs`, of which those that are present want a gradient and one at
+/// least is. `backward` gives those gradients in the same places. Only the inputs and the result have autodiff.
+pub fn record_operation(
+    inputs: Vec<Option<Erased>>,
+    output: Erased,
+    backward: impl FnOnce(Erased) -> Vec<Option<Erased>> + Send + 'static,
+) -> Erased {
+    assert!(inputs.len() <= MOST_INPUTS, "a node has at most {MOST_INPUTS} inputs");
+    let strategy = inputs.iter().flatten().find_map(Tensor::gradient_checkpointing_strategy);
+    let mut inputs = inputs.into_iter();
+    let operation = Operation {
+        inputs: std::array::from_fn(|_| inputs.next().flatten()),
+        strategy: strategy.expect("an input wants a gradient"),
+        backward: Box::new(backward),
+    };
+    graph_of(&output).expect("callers check the backend").record_operation(operation, output)
 }

@@ -7,7 +7,7 @@ use std::sync::MutexGuard;
 use burn::tensor::{Device, Distribution, Tensor};
 use fulmen_autodiff::internal::Replay;
 
-use crate::seed::{self, Purpose};
+use crate::seed::{self, GeneratorLock, Purpose};
 
 /// Whether a task's steps draw from the generator.
 ///
@@ -43,7 +43,7 @@ struct Held {
     /// The latest seed, while draws since then are still to be checked for.
     unchecked: Option<u64>,
     has_drawn: bool,
-    lock: Option<MutexGuard<'static, ()>>,
+    lock: Option<GeneratorLock>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +68,7 @@ impl RngGuard<'_> {
 
     fn at(device: Device, mode: RngMode, position: Position) -> Self {
         let is_nested = HELD.with_borrow(|all| !all.is_empty());
-        let lock = (mode != RngMode::Shared && !is_nested).then(seed::lock_generator);
+        let lock = (mode != RngMode::Shared && !is_nested).then(|| seed::lock_generator(&device));
         let mut held = Held { device, mode, position, unchecked: None, has_drawn: false, lock };
         held.go_to(position);
         HELD.with_borrow_mut(|all| all.push(held));
@@ -118,7 +118,7 @@ pub(crate) fn unlocked<T>(wait: impl FnOnce() -> T) -> T {
     });
     let outcome = wait();
     if had_lock == Some(true) {
-        with_innermost(|held| held.lock = Some(seed::lock_generator()));
+        with_innermost(|held| held.lock = Some(seed::lock_generator(&held.device)));
     }
     outcome
 }

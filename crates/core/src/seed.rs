@@ -4,6 +4,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use burn::tensor::Device;
 use rand::{Rng, SeedableRng};
 
 /// The generator that Fulmen hands to steps, transforms and orders. Use it through [`rand`]'s traits.
@@ -54,8 +55,24 @@ pub(crate) fn shuffle<T>(items: &mut [T], rng: &mut HostRng) {
     }
 }
 
-/// burn has one generator per process. Whoever seeds it holds this until they have finished drawing.
-pub(crate) fn lock_generator() -> MutexGuard<'static, ()> {
+/// burn has one generator per process. Whoever seeds it holds this until they have finished drawing on `device`.
+pub(crate) fn lock_generator(device: &Device) -> GeneratorLock {
     static GENERATOR: Mutex<()> = Mutex::new(());
-    GENERATOR.lock().unwrap_or_else(PoisonError::into_inner)
+    GeneratorLock { device: device.clone(), _guard: GENERATOR.lock().unwrap_or_else(PoisonError::into_inner) }
+}
+
+pub(crate) struct GeneratorLock {
+    device: Device,
+    _guard: MutexGuard<'static, ()>,
+}
+
+impl Drop for GeneratorLock {
+    /// On a GPU, burn holds operations back to fuse them, and one that draws reads the generator only when it is
+    /// launched.
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            // This launches them, and does not wait for the device. A flush would take the device's errors with it.
+            let _ = self.device.memory_pool_usage();
+        }
+    }
 }

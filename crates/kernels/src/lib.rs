@@ -14,13 +14,14 @@
 //!
 //! The kernels take f32 and bf16 on Flex, use the widest vector instructions that the processor has, and share the
 //! work among the threads of the current rayon pool. The number of threads never changes a bit of a result.
-//! Everything else runs on burn's operations: other devices and types, and the
-//! settings that an implementation of [`Tuned`] names.
+//! A GPU or an XLA device that a trainer has opened has fused operations of its own. Everything else runs on burn's
+//! operations: other devices and types, and the settings that an implementation of [`Tuned`] names.
 
 #[cfg(feature = "allocator")]
 mod allocator;
 mod cpu;
 mod floats;
+mod fused;
 mod graph;
 #[doc(hidden)]
 pub mod internal;

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use burn::optim::DynOptimizer;
 use burn::tensor::Device;
-use fulmen_core::internal::UpdateKernels;
+use fulmen_core::internal::{FusedRule, UpdateKernels};
 use fulmen_core::optim::AdamSettings;
 use fulmen_core::{Accelerator, Inventory, Processor, Seat, Work};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -84,7 +84,7 @@ impl Processor for CpuDevice {
     }
 
     fn fused_adam(&self, settings: &AdamSettings) -> Option<Arc<dyn DynOptimizer>> {
-        Some(update::Kernels.adam(settings))
+        Some(FusedRule::Adam(*settings).on(Arc::new(update::Kernels)))
     }
 
     fn update_kernels(&self) -> Option<Arc<dyn UpdateKernels>> {

@@ -1,11 +1,15 @@
 //! The accelerator, and an open GPU.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, bail};
 use burn::tensor::Device;
-use fulmen_core::internal::Allocator;
+use fulmen_core::internal::{Allocator, MultiTensor, UpdateKernels};
 use fulmen_core::{Accelerator, Error, Interconnect, Inventory, Peers, Processor, Seat};
 
-use crate::{MemoryProfile, driver, nccl, runtime};
+use crate::driver::{self, Driver, Version};
+use crate::toolkit::Toolkit;
+use crate::{MemoryProfile, nccl, nvml, peer, runtime};
 
 /// The NVIDIA GPUs that `CUDA_VISIBLE_DEVICES` leaves visible.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,7 +21,7 @@ pub struct Cuda {
 impl Cuda {
     /// Whether there is a driver and a GPU.
     pub fn is_available() -> bool {
-        !driver::gpus().is_empty()
+        Driver::here().is_ok()
     }
 
     /// Adds the memory in use on all visible GPUs to each device's stats.
@@ -33,8 +37,8 @@ impl Cuda {
         Self { allows_tf32: is_allowed, ..self }
     }
 
-    fn start(&self, index: usize) {
-        let has_tf32 = runtime::start(index, self.allows_tf32);
+    fn start(&self, index: usize, gpu: &driver::Gpu) {
+        let has_tf32 = runtime::start(index, gpu, self.allows_tf32);
         if has_tf32 && !self.allows_tf32 {
             tracing::warn!(
                 "f32 products on GPU {index} may round to TF32, since it was first used with that allowed; \
@@ -52,28 +56,30 @@ impl Accelerator for Cuda {
     }
 
     fn inventory(&self) -> Inventory {
-        Inventory::Devices(driver::gpus().len())
+        Inventory::Devices(Driver::here().map_or(0, |driver| driver.gpus.len()))
     }
 
     fn open(&self, Seat { index, .. }: Seat) -> Result<Box<dyn Processor>> {
-        let uuid = driver::gpu(index)?;
-        if !driver::has_kernel_compiler() {
-            let fix = "install the CUDA toolkit, or put it on LD_LIBRARY_PATH";
-            bail!(Error::Config(format!("accelerator = `cuda` finds no libnvrtc; {fix}")));
-        }
-        // burn would panic when it compiled the first kernel.
-        if cubecl::cuda::install::cuda_path().is_none() {
-            let fix = "install the CUDA toolkit, or set CUDA_PATH to it";
-            bail!(Error::Config(format!("accelerator = `cuda` finds no CUDA headers; {fix}")));
+        let refuse = |reason: String| Error::Config(format!("accelerator = `cuda` {reason}"));
+        let driver = Driver::here().map_err(|cause| refuse(format!("cannot start: {cause}")))?;
+        let (gpu, folder) = (driver.gpu(index)?, cubecl::cuda::install::cuda_path());
+        let build = Version::from_number(cudarc::driver::sys::CUDA_VERSION);
+        if let Some(obstacle) =
+            (Toolkit { build, nvrtc: runtime::nvrtc(), folder: folder.as_deref() }).obstacle(driver.version)
+        {
+            bail!(refuse(obstacle));
         }
         // Otherwise a read copies its bytes only when they are first used, and an update in place may come first.
         burn_std::set_runtime_kind(burn_std::RuntimeKind::Async);
-        self.start(index);
-        let device = Device::cuda(index);
-        device.sync().with_context(|| format!("cannot open CUDA device {index}"))?;
+        self.start(index, gpu);
+        let (device, failed) = (Device::cuda(index), || format!("cannot open CUDA device {index}"));
+        device.sync().with_context(failed)?;
+        peer::open(index).with_context(failed)?;
+        fulmen_cubecl::register(&device, peer::receive);
         Ok(Box::new(Gpu {
             device,
-            uuid,
+            driver,
+            uuid: &gpu.uuid,
             allocator: Allocator::default(),
             memory_profile: self.memory_profile,
         }))
@@ -86,6 +92,7 @@ impl Accelerator for Cuda {
 
 struct Gpu {
     device: Device,
+    driver: &'static Driver,
     uuid: &'static str,
     allocator: Allocator,
     memory_profile: Option<MemoryProfile>,
@@ -97,8 +104,12 @@ impl Processor for Gpu {
     }
 
     fn capacity(&self) -> Option<u64> {
-        let card = driver::read_card(self.uuid);
+        let card = nvml::read_card(self.uuid);
         Some(card.used_bytes? + card.free_bytes?)
+    }
+
+    fn update_kernels(&self) -> Option<Arc<dyn UpdateKernels>> {
+        Some(Arc::new(MultiTensor))
     }
 
     fn end_step(&self) -> Result<()> {
@@ -114,8 +125,8 @@ impl Processor for Gpu {
     }
 
     fn stats(&self) -> Vec<(String, f64)> {
-        let all = || driver::gpus().iter().map(|uuid| driver::read_card(uuid)).collect::<Vec<_>>();
+        let all = || self.driver.gpus.iter().map(|gpu| nvml::read_card(&gpu.uuid)).collect::<Vec<_>>();
         let profile = self.memory_profile.map(|profile| profile.of(&all())).unwrap_or_default();
-        [self.allocator.stats(&self.device), driver::read_card(self.uuid).stats(), profile].concat()
+        [self.allocator.stats(&self.device), nvml::read_card(self.uuid).stats(), profile].concat()
     }
 }

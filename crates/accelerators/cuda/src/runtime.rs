@@ -5,36 +5,72 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cubecl::client::Client;
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl::cuda::CudaRuntime;
 use cubecl::device::DeviceId;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl_runtime::runtime::Runtime;
 use cubecl_runtime::server::{Server, ServerStorage};
+use cudarc::nvrtc::sys as nvrtc;
+
+use crate::driver::{Gpu, Version};
 
 type CudaServer = <CudaRuntime as Runtime>::Server;
 
 const TF32: ElemType = ElemType::Float(FloatKind::TF32);
 
 /// Starts the GPU at `index` unless it runs already, and says whether its f32 products may round to TF32.
-pub(crate) fn start(index: usize, allows_tf32: bool) -> bool {
+pub(crate) fn start(index: usize, gpu: &Gpu, allows_tf32: bool) -> bool {
     static STARTED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
     let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    if started.is_empty() {
+        keep_kernels(gpu, allows_tf32);
+    }
     let id = DeviceId { type_id: 0, index_id: index as u16 };
-    if started.insert(index) && !allows_tf32 {
-        start_without_tf32::<CudaServer>(id);
+    if started.insert(index) {
+        start_server::<CudaServer>(id, allows_tf32);
     }
     Client::load::<CudaServer>(id).properties().supports_type(TF32)
 }
 
-/// burn has no setting for this. It rounds to TF32 wherever the device lists that type and it is faster.
-fn start_without_tf32<S: ServerStorage>(id: DeviceId) {
+/// Has cubecl keep compiled kernels and the results of autotuning on disk, unless the user has named an environment.
+///
+/// cubecl files those results under the device's index alone, and its database cannot be shared between hosts.
+fn keep_kernels(gpu: &Gpu, allows_tf32: bool) {
+    let mut config = CubeClRuntimeConfig::get().as_ref().clone();
+    if config.environment.name == CubeClRuntimeConfig::default().environment.name {
+        let (system, products) = (rustix::system::uname(), if allows_tf32 { "tf32" } else { "f32" });
+        config.environment.name =
+            format!("fulmen-{}-{}-{products}", system.nodename().to_string_lossy(), gpu.name);
+        config.compilation.cache = true;
+        config.on_loaded();
+        *CubeClRuntimeConfig::storage().lock() = Some(Arc::new(config));
+    }
+}
+
+/// burn has a setting for neither change. It rounds to TF32 wherever the device lists that type and it is faster. And
+/// it copies between GPUs through an NCCL of its own if it finds one, which has no timeout.
+fn start_server<S: ServerStorage>(id: DeviceId, allows_tf32: bool) {
     let server = S::init(id);
     let utilities = Server::utilities(&server);
     let mut properties = (*utilities.properties).clone();
-    properties.features.types.elem.remove(&TF32);
+    if !allows_tf32 {
+        properties.features.types.elem.remove(&TF32);
+    }
     // SAFETY: the only other owner is `server`, which is on this thread, has no client yet and lends nothing.
     let utilities = unsafe { &mut *Arc::as_ptr(&utilities).cast_mut() };
     (utilities.properties_hash, utilities.properties) = (properties.checksum(), Arc::new(properties));
+    utilities.server_comm_enabled = false;
     // It fails if the program has used this GPU already, which the caller then sees.
     _ = Client::try_init(id, server);
+}
+
+/// The version of NVRTC, if there is one.
+pub(crate) fn nvrtc() -> Option<Version> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: NVRTC's initializers are sound to run, and the pointers are valid.
+    let is_there = unsafe {
+        nvrtc::is_culib_present() && nvrtc::nvrtcVersion(&raw mut major, &raw mut minor).result().is_ok()
+    };
+    is_there.then_some(Version { major: major as u32, minor: minor as u32 })
 }

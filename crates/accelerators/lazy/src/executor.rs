@@ -25,6 +25,18 @@ pub trait Executor: Send + 'static {
     /// Whether a graph may hold `operation`. Any other cuts the graph in two, and runs on the CPU.
     fn can_run(&self, operation: &OperationIr) -> bool;
 
+    /// Whether it runs every [`FusedCall`](crate::FusedCall). This contract is no part of the API yet.
+    #[doc(hidden)]
+    fn has_fused_operations(&self) -> bool {
+        false
+    }
+
+    /// Named figures about a device's memory. This contract is no part of the API yet.
+    #[doc(hidden)]
+    fn stats(&self, _device: usize) -> Vec<(String, f64)> {
+        Vec::new()
+    }
+
     /// Whether `operation` needs random bits, and so a [key](crate::Node::key).
     fn draws(&self, operation: &OperationIr) -> bool {
         is_random(operation)

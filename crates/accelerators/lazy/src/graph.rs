@@ -1,10 +1,10 @@
 //! Recorded operations in a canonical form, so that two steps that do the same are equal.
 
-use std::collections::{HashMap, HashSet};
-
 use burn_ir::{IrVisitorMut, OperationIr, ScalarIr, TensorId, TensorIr, TensorStatus};
+use fulmen_fused::Op;
 
 use crate::tape::Recorded;
+use crate::{FusedCall, HashMap, HashSet};
 
 /// What one device does between two barriers.
 ///
@@ -102,7 +102,7 @@ fn without_dead(
     recorded: Vec<Recorded>,
     outlives: impl Fn(TensorId) -> bool,
 ) -> impl Iterator<Item = Recorded> {
-    let mut is_read = HashSet::new();
+    let mut is_read = HashSet::default();
     let is_alive = |Recorded { operation, .. }: &Recorded| {
         let is_alive = operation.outputs().any(|output| outlives(output.id) || is_read.contains(&output.id));
         if is_alive {
@@ -144,6 +144,16 @@ impl IrVisitorMut for Canonicalizer {
 
 /// burn's name for an operation, such as `Matmul`.
 pub fn name_of(operation: &OperationIr) -> String {
+    if let Some(call) = FusedCall::of(operation) {
+        let printed = format!("{:?}", call.op());
+        // It prints as `Pass(Layer ..)`, or begins with its own name.
+        let words = printed.split(|it: char| !it.is_alphanumeric());
+        return match call.op() {
+            Op::Forward(_) => words.skip(1).take(1).collect(),
+            Op::Backward(_) => words.skip(1).take(1).chain(["Backward"]).collect(),
+            _ => words.take(1).collect(),
+        };
+    }
     // It prints as `Family([type, ]Name(Fields { .. }))`.
     let printed = format!("{operation:?}");
     let name = printed.split('(').nth(1).and_then(|name| name.rsplit(' ').next());

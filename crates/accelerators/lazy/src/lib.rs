@@ -9,6 +9,7 @@
 
 mod executor;
 mod flex;
+mod fused;
 mod graph;
 mod machine;
 mod programs;
@@ -22,7 +23,13 @@ mod tape;
 pub use burn_ir as ir;
 pub use executor::{Executor, OutOfMemory};
 pub use flex::run_on_flex;
+#[doc(hidden)]
+pub use fused::FusedCall;
 pub use graph::{Arguments, Graph, Node, name_of};
 pub use machine::{LazyDevice, Machine};
 #[doc(hidden)]
 pub use tape::{is_random, mix};
+
+/// A step looks up thousands of tensors, and their ids are no attacker's.
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::FixedState>;
+type HashSet<K> = std::collections::HashSet<K, foldhash::fast::FixedState>;

@@ -5,8 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use anyhow::{Result, bail};
 use burn::tensor::distributed::{ReduceOperation, all_reduce};
 use burn::tensor::{Device, Tensor};
+use fulmen_core::internal::{MultiTensor, UpdateKernels};
 use fulmen_core::{Error, Interconnect, Peers, Processor, Work};
 
+use crate::fused::Sender;
 use crate::recorder::{DynRecorder, Recorder};
 use crate::router::lock;
 use crate::server::Server;
@@ -20,6 +22,7 @@ pub struct Machine(Arc<Shared>);
 
 struct Shared {
     server: Arc<Server>,
+    has_fused_operations: bool,
     /// The indices of the open devices, in the order in which they were opened.
     open: Mutex<Vec<usize>>,
 }
@@ -33,13 +36,17 @@ impl Drop for Shared {
 impl Machine {
     /// Starts to serve the executor's devices.
     pub fn start(executor: impl Executor) -> Result<Self> {
+        let has_fused_operations = executor.has_fused_operations();
         let server = Server::lease(executor.devices(), Box::new(Recorder::new(executor)))?;
-        Ok(Self(Arc::new(Shared { server, open: Mutex::default() })))
+        Ok(Self(Arc::new(Shared { server, has_fused_operations, open: Mutex::default() })))
     }
 
     /// Opens the device at `index`.
     pub fn open(&self, index: usize) -> Result<LazyDevice> {
         let device = self.0.server.connect(index)?;
+        // The device may have served another executor before.
+        let kernels = self.0.has_fused_operations.then(|| Arc::new(Sender::new(&device)) as _);
+        fulmen_fused::register(&device, kernels);
         lock(&self.0.open).push(index);
         Ok(LazyDevice { machine: self.clone(), index, device })
     }
@@ -64,7 +71,8 @@ impl Interconnect for Machine {
         let devices: Vec<_> = lists.iter().filter_map(|list| list.first()).map(Tensor::device).collect();
         for list in lists {
             let sum = |tensor| all_reduce(tensor, ReduceOperation::Sum, devices.clone()).resolve();
-            *list = list.drain(..).map(sum).collect();
+            // Each sum is a message of its own, so they are joined.
+            *list = fulmen_fused::as_flat(std::mem::take(list), sum);
         }
         // A read on one device must find the others' parts of the sum.
         self.catch_up()
@@ -106,6 +114,10 @@ impl Processor for LazyDevice {
         self.device.clone()
     }
 
+    fn update_kernels(&self) -> Option<Arc<dyn UpdateKernels>> {
+        self.machine.0.has_fused_operations.then(|| Arc::new(MultiTensor) as _)
+    }
+
     /// The first open device ends the step for all devices. An error belongs to this step if its graph was
     /// just compiled, and may otherwise belong to the previous step.
     fn end_step(&self) -> Result<()> {
@@ -122,7 +134,7 @@ impl Processor for LazyDevice {
 
     /// The counts are the whole machine's.
     fn stats(&self) -> Vec<(String, f64)> {
-        self.machine.recorder().stats()
+        self.machine.recorder().stats(self.index)
     }
 }
 

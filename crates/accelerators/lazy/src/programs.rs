@@ -1,11 +1,9 @@
 //! The cache of compiled graphs.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result};
 
 use crate::recompiles::Recompiles;
-use crate::{Executor, Graph};
+use crate::{Executor, Graph, HashMap};
 
 /// A run needs about ten. One whose shapes vary without end must not keep a program for each.
 const CAPACITY: usize = 64;
@@ -24,7 +22,7 @@ struct Cached<P> {
 
 impl<E: Executor> Programs<E> {
     pub(crate) fn new() -> Self {
-        Self { cached: HashMap::new(), runs: 0, compiles: 0, recompiles: Recompiles::default() }
+        Self { cached: HashMap::default(), runs: 0, compiles: 0, recompiles: Recompiles::default() }
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -7,12 +7,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use burn::tensor::distributed::ReduceOperation;
 use burn::tensor::{DType, TensorData};
 use burn_ir::{AllReduceOpIr, DistributedOperationIr, OperationIr, TensorId, TensorIr, TensorStatus};
+use fulmen_fused::Op;
 
 use crate::graph::Call;
 use crate::programs::Programs;
 use crate::store::{Store, Value};
 use crate::tape::{Entry, Recorded, Tape};
-use crate::{Executor, name_of, run_on_flex};
+use crate::{Executor, FusedCall, name_of, run_on_flex};
 
 /// A program that never reaches a barrier must not record without end.
 const LONGEST_TAPE: usize = 100_000;
@@ -32,7 +33,7 @@ pub(crate) trait DynRecorder: Send {
     fn forget_programs(&mut self);
     /// Whether burn has no handle to any of its tensors.
     fn is_unused(&self) -> bool;
-    fn stats(&self) -> Vec<(String, f64)>;
+    fn stats(&self, device: usize) -> Vec<(String, f64)>;
 }
 
 pub(crate) struct Recorder<E: Executor> {
@@ -42,6 +43,8 @@ pub(crate) struct Recorder<E: Executor> {
     programs: Programs<E>,
     /// How often each kind of operation has run on the CPU.
     fallbacks: BTreeMap<String, u64>,
+    /// From one device to another.
+    bytes_copied: u64,
     /// The first error since the last barrier.
     failure: Option<anyhow::Error>,
 }
@@ -70,14 +73,24 @@ impl<E: Executor> DynRecorder for Recorder<E> {
         if let OperationIr::Distributed(DistributedOperationIr::AllReduce(sum)) = operation {
             return self.tapes[device].entries.push_back(Entry::AllReduce(sum));
         }
+        // A run's first step creates the optimizer's state and the 16-bit weights. With those in graphs of their own,
+        // its main graph is that of the later steps, and is compiled once.
+        let sets_up = match FusedCall::of(&operation).map(|call| call.op()) {
+            Some(Op::Zeros) => {
+                return self.run(device, vec![Recorded { operation, key: None, is_update: true }]);
+            }
+            Some(Op::Cast) => operation.outputs().any(|output| output.dtype != DType::F32),
+            _ => false,
+        };
         let draws = self.executor.draws(&operation);
         self.tapes[device].record(operation, draws);
-        if self.tapes[device].entries.len() >= LONGEST_TAPE {
+        if sets_up || self.tapes[device].entries.len() >= LONGEST_TAPE {
             self.flush();
         }
     }
 
     fn receive(&mut self, device: usize, source: TensorIr, copy: TensorId) {
+        self.bytes_copied += (source.shape.num_elements() * source.dtype.size()) as u64;
         self.store.add_reader(&source);
         self.store.create(copy, Value::Pending);
         self.tapes[device].entries.push_back(Entry::Receive { source, copy });
@@ -115,14 +128,16 @@ impl<E: Executor> DynRecorder for Recorder<E> {
         !self.store.has_handles()
     }
 
-    fn stats(&self) -> Vec<(String, f64)> {
+    fn stats(&self, device: usize) -> Vec<(String, f64)> {
         let counts = [
             ("graphs_run", self.programs.runs),
             ("graphs_compiled", self.programs.compiles),
             ("graphs_cached", self.programs.len() as u64),
             ("fallbacks", self.fallbacks.values().sum()),
+            ("bytes_copied", self.bytes_copied),
         ];
-        counts.map(|(name, count)| (name.to_owned(), count as f64)).into()
+        [counts.map(|(name, count)| (name.to_owned(), count as f64)).into(), self.executor.stats(device)]
+            .concat()
     }
 }
 
@@ -134,6 +149,7 @@ impl<E: Executor> Recorder<E> {
             store: Store::new(),
             programs: Programs::new(),
             fallbacks: BTreeMap::new(),
+            bytes_copied: 0,
             failure: None,
         }
     }

@@ -10,10 +10,15 @@ use burn::remote::RemoteHost;
 use burn::tensor::{DType, Device};
 use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
 use burn_router::BackendRouter;
+use burn_std::config::{BurnConfig, RuntimeConfig};
 use tokio::runtime::{Builder, Runtime};
 
+use crate::fused;
 use crate::recorder::DynRecorder;
 use crate::router::{Address, Channel, SharedRecorder, lock};
+
+/// With many more, the server would start on a step only when it has all been recorded.
+const OPERATIONS_IN_FRAME: usize = 256;
 
 /// One thread is enough, since it only moves bytes. burn handles each device's operations on another thread.
 static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
@@ -57,7 +62,7 @@ impl Server {
         let count = self.connections.len();
         let missing = || format!("there is no device {index}, only {count} in all; ask for fewer devices");
         let connection = self.connections.get(index).with_context(missing)?;
-        let device = Device::remote_options(&self.host).device_index(index).init();
+        let device = with_large_frames(|| Device::remote_options(&self.host).device_index(index).init())?;
         let device = device.context("cannot reach the lazy device over loopback")?;
         Ok(connection.get_or_init(|| device).clone())
     }
@@ -86,6 +91,18 @@ impl Server {
     }
 }
 
+/// A connection reads burn's configuration as it opens. By default it sends a frame for every four operations.
+fn with_large_frames<T>(connect: impl FnOnce() -> T) -> Result<T> {
+    static CONNECTING: Mutex<()> = Mutex::new(());
+    let (_turn, own) = (lock(&CONNECTING), BurnConfig::get());
+    let mut large = serde_json::to_value(own.as_ref())?;
+    large["remote"]["flush_threshold"] = OPERATIONS_IN_FRAME.into();
+    *BurnConfig::storage().lock() = Some(Arc::new(serde_json::from_value(large)?));
+    let connection = connect();
+    *BurnConfig::storage().lock() = Some(own);
+    Ok(connection)
+}
+
 fn serve(devices: Vec<Address>) -> Result<RemoteHost> {
     let runtime = RUNTIME.as_ref().map_err(|error| anyhow!("cannot start a thread: {error}"))?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
@@ -93,6 +110,7 @@ fn serve(devices: Vec<Address>) -> Result<RemoteHost> {
     // Other users of the machine can reach loopback too.
     let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
     let server = BackendServer::<BackendRouter<Channel>>::new(devices)
+        .with_custom_op(fused::NAME, fused::receive)
         .with_authorizer(TokenAuthorizer::new(token.as_str())?);
     // `serve` would install signal handlers and a logger.
     runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));

@@ -1,12 +1,10 @@
 //! Every tensor that burn has a handle to, or that a tape will read.
 
-use std::collections::HashMap;
-
 use anyhow::{Result, bail};
 use burn::tensor::TensorData;
 use burn_ir::{TensorId, TensorIr, TensorStatus};
 
-use crate::Executor;
+use crate::{Executor, HashMap};
 
 pub(crate) struct Store<E: Executor> {
     slots: HashMap<TensorId, Slot<E::Buffer>>,
@@ -38,7 +36,7 @@ impl<B> Slot<B> {
 
 impl<E: Executor> Store<E> {
     pub(crate) fn new() -> Self {
-        Self { slots: HashMap::new() }
+        Self { slots: HashMap::default() }
     }
 
     pub(crate) fn create(&mut self, id: TensorId, value: Value<E::Buffer>) {

@@ -12,8 +12,8 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use burn::tensor::{Device, DeviceKind};
-use fulmen_core::internal::Allocator;
+use burn::tensor::{Device, DeviceKind, Tensor};
+use fulmen_core::internal::{Allocator, MultiTensor, UpdateKernels};
 use fulmen_core::{Accelerator, Error, Inventory, Processor, Seat};
 
 use crate::adapters::Adapters;
@@ -56,6 +56,7 @@ impl Accelerator for Wgpu {
         };
         let runtime = kind.context("there is no such adapter").and_then(Runtime::of);
         let runtime = runtime.with_context(|| format!("cannot open wgpu device {index}"))?;
+        fulmen_cubecl::register(&runtime.device, Tensor::to_device);
         Ok(Box::new(Gpu { runtime, allocator: Allocator::default() }))
     }
 }
@@ -68,6 +69,10 @@ struct Gpu {
 impl Processor for Gpu {
     fn device(&self) -> Device {
         self.runtime.device.clone()
+    }
+
+    fn update_kernels(&self) -> Option<Arc<dyn UpdateKernels>> {
+        Some(Arc::new(MultiTensor))
     }
 
     fn end_step(&self) -> Result<()> {

@@ -1,25 +1,23 @@
 //! Runs the lazy device's graphs on a PJRT client.
 
 use std::collections::HashMap;
-use std::fs;
-use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use burn::tensor::{DType, TensorData};
 use fulmen_lazy::ir::{OperationIr, TensorIr};
 use fulmen_lazy::{Arguments, Executor, Graph};
 
+use crate::hlo::Target;
 use crate::lower::{self, Extras};
+use crate::modules;
 use crate::pjrt::{self, Buffer, Client, Event, Executable};
 
-/// The variable that names a folder for the text of every program that is compiled.
-const DUMP_VARIABLE: &str = "FULMEN_XLA_DUMP";
 /// The set of parameters with gradients seldom changes, so a run needs only a few all-reduce programs.
 const MOST_ALL_REDUCES: usize = 16;
 
 pub(crate) struct XlaExecutor {
     client: &'static Client,
+    target: Target,
     devices: usize,
     /// Recording ahead would take cores from the step, and burn's client spins while it waits for one.
     waits_at_once: bool,
@@ -35,35 +33,15 @@ struct AllReduceKey {
 }
 
 impl XlaExecutor {
-    pub(crate) fn new(client: &'static Client) -> Result<Self> {
+    pub(crate) fn new(client: &'static Client, target: Target) -> Result<Self> {
         let devices = client.device_count()?;
         let waits_at_once = devices == 1 && client.is_cpu()?;
-        Ok(Self { client, devices, waits_at_once, running: Vec::new(), all_reduces: HashMap::new() })
+        Ok(Self { client, target, devices, waits_at_once, running: Vec::new(), all_reduces: HashMap::new() })
     }
 
     fn build(&self, module: &str, outputs: usize, devices: Option<&[usize]>) -> Result<Executable> {
-        if let Some(folder) = std::env::var_os(DUMP_VARIABLE) {
-            dump(module, folder.as_ref())
-                .with_context(|| format!("cannot write to {DUMP_VARIABLE}={}", folder.display()))?;
-        }
-        self.client.compile(module, outputs, devices).map_err(|error| quote_line(error, module))
+        modules::compile(module, |module| self.client.compile(module, outputs, devices))
     }
-}
-
-/// Adds the line that an error points to. XLA gives only a position, such as `-:9:12`, in generated text.
-fn quote_line(error: anyhow::Error, module: &str) -> anyhow::Error {
-    let number =
-        error.to_string().split_once("-:").and_then(|(_, rest)| rest.split(':').next()?.parse().ok());
-    match number.and_then(|number: usize| module.lines().nth(number.checked_sub(1)?)) {
-        Some(line) => error.context(format!("at `{:.300}`", line.trim())),
-        None => error,
-    }
-}
-
-fn dump(module: &str, folder: &Path) -> std::io::Result<()> {
-    static DUMPED: AtomicUsize = AtomicUsize::new(0);
-    fs::create_dir_all(folder)?;
-    fs::write(folder.join(format!("{:03}.mlir", DUMPED.fetch_add(1, Ordering::Relaxed))), module)
 }
 
 impl Executor for XlaExecutor {
@@ -82,8 +60,16 @@ impl Executor for XlaExecutor {
         lower::has_lowering(operation)
     }
 
+    fn has_fused_operations(&self) -> bool {
+        true
+    }
+
+    fn stats(&self, device: usize) -> Vec<(String, f64)> {
+        self.client.memory_stats(device).unwrap_or_default()
+    }
+
     fn compile(&mut self, graph: &Graph) -> Result<Self::Program> {
-        Ok((self.build(&lower::lower(graph)?, graph.outputs.len(), None)?, Extras::of(graph)))
+        Ok((self.build(&lower::lower(graph, self.target)?, graph.outputs.len(), None)?, Extras::of(graph)))
     }
 
     fn run(

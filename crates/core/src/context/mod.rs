@@ -276,7 +276,7 @@ impl Context {
     /// Runs `draw` with the device's generator seeded from the seed and the step, so that a hook
     /// that samples is as repeatable as training. Calls must not nest.
     pub fn seeded<T>(&self, draw: impl FnOnce() -> T) -> T {
-        let _lock = seed::lock_generator();
+        let _lock = seed::lock_generator(self.device());
         self.device().seed(seed::derive(self.options.seed, Purpose::Hook, &[self.progress.global_step]));
         draw()
     }

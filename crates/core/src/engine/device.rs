@@ -68,7 +68,7 @@ impl LocalDevice {
 
     pub(super) fn seeded<T: Send>(&self, seed: u64, work: impl FnOnce() -> T + Send) -> T {
         self.run(|| {
-            let _lock = seed::lock_generator();
+            let _lock = seed::lock_generator(&self.device);
             self.device.seed(seed);
             work()
         })

@@ -8,7 +8,7 @@ use super::overlap::{Overlap, Timing, buckets_of};
 use super::{Engine, GradientSums, Inputs, WeightedSum, loss_scaling};
 use crate::data::{LocalBatch, MicroBatch};
 use crate::error::Result;
-use crate::precision::{LossScale, Precision};
+use crate::precision::LossScale;
 use crate::step::StepLogs;
 use crate::{Activity, Progress, Tensors};
 
@@ -35,10 +35,15 @@ struct Mean {
 impl Engine {
     /// Starts the running phase's gradient for `batch`.
     pub(crate) fn accumulator(&mut self, batch: &LocalBatch, progress: &Progress) -> Result<Accumulator> {
-        let first = &self.devices[0];
-        if let (Precision::MixedBf16, Some(kernels)) = (self.options.precision, &first.update_kernels) {
-            first.run_update(|| self.model.make_working_copies(kernels.as_ref()));
+        let (first, precision) = (&self.devices[0], self.options.precision);
+        let (dtype, is_mixed) =
+            (precision.compute_dtype(), precision.compute_dtype() != precision.weight_dtype());
+        if let Some(kernels) =
+            first.update_kernels.as_ref().filter(|it| is_mixed && it.keeps_copies_in(dtype))
+        {
+            first.run_update(|| self.model.make_working_copies(kernels.as_ref(), dtype));
         }
+        self.executor.prepare_step(&mut self.model, &self.devices);
         let (items, loss_scale) = (batch.global_items(), self.phases[self.phase].loss_scale);
         self.accumulator_expecting(
             batch,

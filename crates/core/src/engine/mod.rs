@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 pub(crate) use accumulator::{Accumulator, WeightedLoss};
 pub(crate) use builder::EngineBuilder;
-use burn::tensor::{Device, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use device::LocalDevice;
 pub(crate) use divergence::Divergence;
 pub(crate) use exec::Inputs;
@@ -151,7 +151,12 @@ impl Engine {
             self.sharded.iter().try_for_each(|_| self.mesh.barrier())?;
             self.group.all_reduce_list(&mut squares)?;
         }
-        Ok(squares.pop().map(|squares| squares.sum().sqrt()))
+        // A GPU's own sum adds in an order that varies, so the ranks would clip by different factors.
+        let sum = |squares: Tensor<1>| match &first.update_kernels {
+            Some(kernels) if squares.dtype() == DType::F32 => kernels.sum(squares),
+            _ => squares.sum(),
+        };
+        Ok(squares.pop().map(|squares| sum(squares).sqrt()))
     }
 
     fn executor_and_env<'a>(&'a mut self, inputs: Inputs<'a>) -> (&'a mut dyn Executor, StepEnv<'a>) {

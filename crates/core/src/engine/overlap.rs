@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::tensor::Tensor;
-use fulmen_autodiff::internal::{Delivery, Erased, reshape};
+use fulmen_autodiff::internal::{Delivery, Erased, flat};
 
 use crate::comm::Coordinator;
 use crate::{Parameter, Tensors};
@@ -97,12 +97,7 @@ impl Overlap {
     fn deliver(&self, key @ (bucket, ..): (usize, usize, usize), gradient: Option<Erased>) {
         let mut round = self.round();
         if let Some(gradient) = gradient {
-            let elements = gradient.shape().num_elements();
-            let sum = round
-                .delivered
-                .remove(&key)
-                .into_iter()
-                .fold(reshape(gradient, [elements].into()), |new, old| old + new);
+            let sum = round.delivered.remove(&key).into_iter().fold(flat(gradient), |new, old| old + new);
             round.delivered.insert(key, sum);
         }
         round.awaited[bucket].iter_mut().for_each(|count| *count -= 1);
@@ -133,11 +128,13 @@ impl Overlap {
             if round.awaited[bucket].take_if(|awaited| is_due(bucket, *awaited)).is_none() {
                 continue;
             }
+            let mut gradients = vec![Vec::new(); round.sums.len()];
             for ((_, device, leaf), gradient) in
                 round.delivered.extract_if((bucket, 0, 0)..(bucket + 1, 0, 0), |_, _| true)
             {
-                round.sums[device].add(self.watched[leaf], gradient);
+                gradients[device].push((self.watched[leaf], gradient));
             }
+            round.sums.iter_mut().zip(gradients).for_each(|(sum, gradients)| sum.add_each(gradients));
             if self.timing != Timing::Afterwards {
                 let mut sums: Vec<_> = round.sums.iter_mut().map(|sum| sum.split_off(members)).collect();
                 // The coordinator's thread has no cores of its own to widen them with.

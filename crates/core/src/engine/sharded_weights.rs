@@ -190,7 +190,7 @@ impl Server {
 
     fn cast(&self, shard: Tensor<1>, to: FloatDType) -> Tensor<1> {
         match self.kernels.as_ref().filter(|_| (shard.dtype(), to) == (DType::F32, FloatDType::BF16)) {
-            Some(kernels) => kernels.cast(shard, to),
+            Some(kernels) => kernels.cast(vec![shard], to).remove(0),
             None => recast(shard, to),
         }
     }

@@ -20,10 +20,7 @@ impl Engine {
             seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, self.phase as u64])
         });
         self.change_weights(|Self { phases, phase, model, devices, .. }| {
-            devices[0].run_update(|| {
-                let _lock = rounding_seed.map(|_| seed::lock_generator());
-                phases[*phase].update(model, gradients, clip, progress, rounding_seed);
-            });
+            devices[0].run_update(|| phases[*phase].update(model, gradients, clip, progress, rounding_seed));
         })?;
         self.timeline.lap(Activity::Optimizer);
         self.call_sync(progress, |sync, ctx| sync.after_update(&updated, ctx))?;

@@ -9,6 +9,7 @@ pub use allocator::Allocator;
 pub use labels::{callback_key, is_admitting, label_checkpoint, labelled_checkpoints};
 pub use runs::{config_of_run, has_checkpoints};
 
+pub use crate::__refuse as refuse;
 pub use crate::bucket::local_copy;
 pub use crate::checkpoint::{check_weights_name, checkpoint_exists, run_around};
 pub use crate::comm::{Elastic, Group, ReduceBucket, Roster, TensorCollectives, with_interconnect};
@@ -19,6 +20,5 @@ pub use crate::fs::{WholeFile, is_address, require_local};
 pub use crate::model::Part;
 pub use crate::requests::Label;
 pub use crate::suggest::suggest;
-pub use crate::update_kernels::{Clip, FusedOptimizer, SgdSettings, Update, UpdateKernels, Weight};
+pub use crate::update_kernels::{Clip, FusedRule, MultiTensor, SgdSettings, Update, UpdateKernels, Updated};
 pub use crate::weights::gathered_values;
-pub use crate::{__refuse as refuse, __with_rank as with_rank};

@@ -11,10 +11,9 @@ use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::store::{ModuleSnapshot, burn_pack};
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
-use fulmen_autodiff::internal::{Erased, Intercept, intercepts};
+use fulmen_autodiff::internal::{Erased, Intercept, erase, intercepts};
 
 use super::borrow::borrowing;
-use super::flat::flatten;
 use super::intercepts::{Attach, Lazily, Leaves, SourceAt, SourceOf, intercept_adapters};
 use super::layout::Layout;
 use super::norms::{self, Calls, Counter, Counters, Norm};
@@ -72,8 +71,8 @@ pub(crate) trait AnyModule: Any + Send {
     fn with_plain_variances(self: Box<Self>) -> Box<dyn AnyModule>;
     /// Offers each slot's value as it is stored, without autodiff.
     fn read_stored(&self, reader: Reader<'_>);
-    /// Gives each slot's gradient, flattened.
-    fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Tensor<1>));
+    /// Gives each slot's gradient.
+    fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Erased));
     /// `change` sees and returns values without autodiff.
     fn rewritten(self: Box<Self>, wanted: &dyn Fn(usize) -> bool, change: Change<'_>) -> Box<dyn AnyModule>;
     /// `convert` sees tensors of any rank as `Tensor<1>`, so it may only change their type, device and
@@ -194,7 +193,7 @@ impl<M: Module + 'static> AnyModule for M {
         self.visit(&mut Read { slot: 0, reader });
     }
 
-    fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Tensor<1>)) {
+    fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Erased)) {
         self.visit(&mut TakeGradients { slot: 0, found, sink });
     }
 
@@ -253,7 +252,7 @@ impl ModuleVisitor for Read<'_> {
 struct TakeGradients<'a> {
     slot: usize,
     found: &'a mut Gradients,
-    sink: &'a mut dyn FnMut(usize, Tensor<1>),
+    sink: &'a mut dyn FnMut(usize, Erased),
 }
 
 impl ModuleVisitor for TakeGradients<'_> {
@@ -263,7 +262,7 @@ impl ModuleVisitor for TakeGradients<'_> {
         if param.is_initialized()
             && let Some(gradient) = param.grad_remove(self.found)
         {
-            (self.sink)(slot, flatten(gradient));
+            (self.sink)(slot, erase(gradient));
         }
     }
 }

@@ -4,10 +4,8 @@ use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{DType, Device, Tensor};
 
 /// Evaluates `$body` with the constant `$d` equal to `$rank`.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __with_rank {
-    ($rank:expr, $d:ident => $body:expr) => { $crate::__with_rank!($rank, $d => $body; 1 2 3 4 5 6 7 8) };
+macro_rules! with_rank {
+    ($rank:expr, $d:ident => $body:expr) => { $crate::model::with_rank!($rank, $d => $body; 1 2 3 4 5 6 7 8) };
     ($rank:expr, $d:ident => $body:expr; $($each:literal)*) => {
         match $rank {
             $($each => {
@@ -18,6 +16,7 @@ macro_rules! __with_rank {
         }
     };
 }
+pub(crate) use with_rank;
 
 pub(super) fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
     if D == 1 {
@@ -28,18 +27,18 @@ pub(super) fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
 }
 
 pub(crate) fn flatten_any(tensor: BridgeTensor, rank: usize) -> Tensor<1> {
-    __with_rank!(rank, D => flatten(Tensor::<D>::from_bridge(tensor)))
+    with_rank!(rank, D => flatten(Tensor::<D>::from_bridge(tensor)))
 }
 
 pub(crate) fn unflatten(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
     if shape.len() == 1 {
         return flat.into_bridge();
     }
-    __with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
+    with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
 }
 
 /// NaN in this shape, in the storage of one element.
 pub(super) fn placeholder(shape: &[usize], device: &Device, dtype: DType) -> BridgeTensor {
     let nan = Tensor::<1>::full([1], f32::NAN, (device, dtype));
-    __with_rank!(shape.len(), D => nan.expand(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
+    with_rank!(shape.len(), D => nan.expand(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
 }

@@ -94,6 +94,11 @@ impl Layout {
         self.by_path.get(path).copied()
     }
 
+    /// Whether a device's update kernels take every parameter that could get a gradient.
+    pub(crate) fn suits_kernels(&self) -> bool {
+        self.parameters.iter().all(|parameter| parameter.dtype != DType::F64 && parameter.elements() > 0)
+    }
+
     pub(crate) fn has_buffers(&self) -> bool {
         self.parameters.iter().any(Parameter::is_buffer)
     }

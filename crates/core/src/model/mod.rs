@@ -9,6 +9,7 @@ mod layout;
 mod norms;
 mod part;
 mod place;
+mod replicas;
 mod returned;
 mod shards;
 mod splitter;
@@ -25,7 +26,8 @@ use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 pub(crate) use erased::{AnyModule, Freezable, evaluation_copy_in};
 use flat::placeholder;
-pub(crate) use flat::{flatten_any, unflatten};
+pub(crate) use flat::{flatten_any, unflatten, with_rank};
+use fulmen_autodiff::internal::Erased;
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
 use norms::{Calls, Norm};
@@ -36,7 +38,7 @@ use shards::Shards;
 pub(crate) use shards::{Gatherer, Variant};
 pub(crate) use splitter::{Selection, Splitter};
 pub use tensors::Tensors;
-use working_copies::WorkingCopies;
+pub(crate) use working_copies::WorkingCopies;
 
 use crate::error::{Result, refuse};
 use crate::pattern::matches;
@@ -56,6 +58,8 @@ pub(crate) struct Model {
     /// The layers that [`count_norm_calls`](Self::count_norm_calls) watches.
     counted: Vec<(Norm, Arc<Calls>)>,
     working_copies: WorkingCopies,
+    /// For each further device of the process, the weights that its replica has there.
+    resident: Vec<WorkingCopies>,
     shards: Option<Shards>,
     /// With `shards`, the copy that hooks are shown, until the module changes.
     view: Box<OnceCell<Box<dyn AnyModule>>>,
@@ -74,6 +78,7 @@ impl Model {
             norms: Arc::default(),
             counted: Vec::new(),
             working_copies: WorkingCopies::default(),
+            resident: Vec::new(),
             shards: None,
             view: Box::default(),
         }
@@ -114,6 +119,7 @@ impl Model {
             norms: self.norms.clone(),
             counted: Vec::new(),
             working_copies: WorkingCopies::default(),
+            resident: Vec::new(),
             shards: self.shards.clone(),
             view: Box::default(),
         }
@@ -126,15 +132,20 @@ impl Model {
 
     /// The same, computing in `dtype`.
     pub(crate) fn for_evaluation_in(&self, dtype: FloatDType) -> Self {
-        self.with(self.module().evaluation_copy().converted(&|slot, tensor| {
-            let index = self.layout.slots[slot];
-            if self.is_sharded(index) && tensor.dtype() != dtype.into() {
-                let shape = &self.layout.parameters[index].shape;
-                return Tensor::from_bridge(placeholder(shape, &tensor.device(), dtype.into()));
-            }
-            let copy = self.working_copies.get(index, slot).filter(|_| dtype == FloatDType::BF16);
-            copy.map_or_else(|| recast(tensor, dtype), |copy| Tensor::from_bridge(copy.clone()))
-        }))
+        self.with(
+            self.module().evaluation_copy().converted(&|slot, tensor| self.in_type(slot, tensor, dtype)),
+        )
+    }
+
+    /// The `tensor` in a slot, as a step in `dtype` sees it.
+    fn in_type(&self, slot: usize, tensor: Erased, dtype: FloatDType) -> Erased {
+        let index = self.layout.slots[slot];
+        if self.is_sharded(index) && tensor.dtype() != dtype.into() {
+            let shape = &self.layout.parameters[index].shape;
+            return Tensor::from_bridge(placeholder(shape, &tensor.device(), dtype.into()));
+        }
+        let copy = self.working_copies.get(index, slot).map(|copy| Tensor::from_bridge(copy.clone()));
+        copy.filter(|copy| copy.dtype() == dtype.into()).unwrap_or_else(|| recast(tensor, dtype))
     }
 
     /// Puts a copy in training mode, with leaves of its own of which only the `owned` get gradients. Its
@@ -216,8 +227,10 @@ impl Model {
 
     /// Removes this model's gradients from `found`. A tied weight gets the sum of its uses.
     pub(crate) fn take_gradients(&self, found: &mut Gradients, into: &mut Tensors) {
+        let mut gradients = Vec::new();
         self.module()
-            .take_gradients(found, &mut |slot, gradient| into.add(self.layout.slots[slot], gradient));
+            .take_gradients(found, &mut |slot, gradient| gradients.push((self.layout.slots[slot], gradient)));
+        into.add_each(gradients);
     }
 
     /// The current values of the `wanted` parameters and buffers, or this rank's shards of them.
@@ -303,7 +316,10 @@ impl Model {
                     Arc::make_mut(&mut self.base).remove(path);
                 }
             }
-            self.working_copies.set(index, None);
+            self.resident
+                .iter_mut()
+                .chain([&mut self.working_copies])
+                .for_each(|copies| copies.set(index, None));
             change(index, old)
         };
         let shards = self.shards.iter_mut().flat_map(|shards| shards.values.iter_mut().enumerate());
@@ -324,6 +340,24 @@ impl Model {
                 }
                 new
             }));
+    }
+
+    /// Like [`rewrite`](Self::rewrite), with one call for all. The model keeps no handle to the values meanwhile.
+    pub(crate) fn rewrite_together(
+        &mut self,
+        wanted: &dyn Fn(usize) -> bool,
+        change: impl FnOnce(Vec<(usize, Erased)>) -> Vec<Erased>,
+    ) {
+        let (mut old, mut stand_in) = (Vec::new(), None);
+        self.rewrite(wanted, &mut |index, value| {
+            let (_, value): &(_, Erased) = old.push_mut((index, Tensor::from_bridge(value)));
+            stand_in.get_or_insert_with(|| Tensor::<1>::empty([1], &value.device())).clone().into_bridge()
+        });
+        // After a panic the model must be lost, and not hold stand-ins.
+        let (module, shards) = (self.take(), self.shards.take());
+        let mut new = change(old).into_iter();
+        (self.module, self.shards) = (Some(module), shards);
+        self.rewrite(wanted, &mut |_, _| new.next().expect("each value has a new one").into_bridge());
     }
 
     /// Freezes or unfreezes the parameters, and the dropout and batch-norm layers, under `pattern`.

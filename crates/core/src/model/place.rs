@@ -33,7 +33,7 @@ pub(super) fn place<M: Module>(module: M, device_of: DeviceOf<'_>) -> M {
 
 /// `tensor` on `device`, with no history.
 pub(crate) fn detach_to<const D: usize, K: Autodiff>(tensor: Tensor<D, K>, device: &Device) -> Tensor<D, K> {
-    let tensor = tensor.without_autodiff().to_device(device);
+    let tensor = fulmen_fused::copy_to(tensor.without_autodiff(), device).without_autodiff();
     match device.gradient_checkpointing_strategy() {
         Some(strategy) => tensor.autodiff().with_gradient_checkpointing_strategy(strategy),
         None => tensor,

@@ -18,6 +18,7 @@
 //!
 //! A pattern names a parameter or a module above it by its path, and `*` stands for any characters.
 
+mod fused;
 mod phase;
 mod plateau;
 mod rule;

@@ -9,7 +9,7 @@ use burn::optim::{AdamConfig, AdamWConfig, DynOptimizer, Optimizer, SgdConfig};
 
 use crate::Processor;
 use crate::error::short_type_name;
-use crate::update_kernels::{AdamSettings, FusedOptimizer, SgdSettings, UpdateKernels};
+use crate::update_kernels::{AdamSettings, FusedRule, SgdSettings};
 
 const ELEMENTWISE: &[&str] = &["AdaGrad", "Adam", "AdamW", "Adan", "Lion", "RmsProp", "Sgd"];
 
@@ -106,10 +106,10 @@ impl Rule {
         }
     }
 
-    pub(super) fn fuse(&self, kernels: &dyn UpdateKernels) -> Option<Arc<dyn FusedOptimizer>> {
-        match self {
-            Self::Sgd(settings) => Some(kernels.sgd(settings)),
-            Self::Adam(settings) => Some(kernels.adam(settings)),
+    pub(super) fn fused(&self) -> Option<FusedRule> {
+        match *self {
+            Self::Sgd(settings) => Some(FusedRule::Sgd(settings)),
+            Self::Adam(settings) => Some(FusedRule::Adam(settings)),
             Self::Custom { .. } => None,
         }
     }

@@ -78,7 +78,6 @@ fn main() -> ExitCode {
         .defaults_for(clip_as_fairscale_does)
         .trainer(|_, trainer| trainer.logger(TensorBoardLogger::new()).callback(Report::default()))
         .trainer(|args, trainer| match args.model {
-            // `scripts/gpu/compare` reads its columns.
             Architecture::GptLarge => trainer.callback(fulmen::callbacks::Throughput::new()),
             _ => trainer,
         })

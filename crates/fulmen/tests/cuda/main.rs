@@ -2,13 +2,12 @@
 //! names, which say what hardware they need.
 #![cfg(target_os = "linux")]
 
-#[path = "../devices/ops.rs"]
-mod ops;
+#[path = "../devices/mod.rs"]
+mod devices;
+#[path = "../devices/mock_driver.rs"]
+mod mock_driver;
 #[path = "../devices/out_of_memory.rs"]
 mod out_of_memory;
-#[path = "../devices/probe.rs"]
-#[allow(dead_code, reason = "the lazy device's tests use the rest")]
-mod probe;
 #[path = "../examples/process.rs"]
 #[allow(dead_code, reason = "the examples' tests use the rest")]
 mod process;
@@ -20,6 +19,7 @@ mod replay;
 #[allow(dead_code, reason = "the trainer's tests use the rest")]
 mod support;
 mod with_a_gpu;
+mod with_nvrtc;
 mod with_two_gpus;
 
 use std::collections::BTreeMap;

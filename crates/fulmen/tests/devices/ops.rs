@@ -1,9 +1,18 @@
-//! Every operation of `fulmen::ops`, for a comparison of its portable path with the CPU's kernels.
+//! Every operation of `fulmen::ops`, against the CPU's kernels.
 
+use burn::module::Module;
+use burn::nn::attention::MultiHeadAttentionConfig;
 use burn::tensor::ops::ConvOptions;
-use fulmen::ops::{self, Attention, CrossEntropy};
+use burn::tensor::{FloatDType, Tensor};
+use fulmen::kernels::{Sequences, Tuned};
+use fulmen::ops::{self, Attention, CrossEntropy, Weight};
 
-use crate::probe::{Probe, see};
+use super::probe::{Comparison, Probe, see};
+
+pub(crate) fn assert_match(operations: fn(&mut Probe), dtype: FloatDType) {
+    let comparison = Comparison { cases: 2, dtype, has_gradients: true, operations };
+    super::with_device(move |device| comparison.assert_on(device));
+}
 
 pub(crate) fn without_products(probe: &mut Probe) {
     let [batch, length, heads] = probe.sizes(2, 9);
@@ -49,4 +58,41 @@ pub(crate) fn with_products(probe: &mut Probe) {
         (probe.floats([2, 16, 9, 12]), probe.floats([32, 16, 3, 3]), probe.floats([32]));
     let options = ConvOptions::new(probe.sizes(1, 2), [1; 2], [1; 2], 1);
     see!(probe, []; ops::conv2d(images, filters, Some(bias), options));
+}
+
+/// The lengths are no multiples of a kernel's tiles.
+pub(crate) fn attentions(probe: &mut Probe) {
+    let ([short, more], size) = (probe.sizes(3, 40), probe.between(1, 20));
+    let [long, few] = [short + more, short].map(|length| probe.floats([2, length, 3, size]) * 3.0);
+    let [keys, values] = [(); 2].map(|()| probe.floats([2, short + more, 1, size]));
+    let (padding, plain) = (probe.mask([2, short + more]), Attention::default());
+    let hides_a_row = Tensor::cat(
+        vec![padding.clone().narrow(0, 0, 1), probe.integers([1, short + more], 1).equal_scalar(0)],
+        0,
+    );
+    see!(probe, [long, few, keys, values, plain, padding, hides_a_row];
+        ops::attention(few, keys, values, plain.scale(0.3)),
+        ops::attention(few, long.clone(), long * 0.5, plain.causal()),
+        ops::attention(long, few.clone(), few * 0.5, plain.causal()),
+        ops::attention(long, keys, values, plain.padding(hides_a_row)),
+    );
+
+    // burn's layer spreads a query that sees no key over all of them.
+    let layer = MultiHeadAttentionConfig::new(3 * size, 3).with_dropout(0.0).init(&probe.device).map(probe);
+    see!(probe, [long, hides_a_row]; layer.tuned(Sequences::new(long.flatten(2, 3) / 30.0).padded(hides_a_row)));
+}
+
+pub(crate) fn losses(probe: &mut Probe) {
+    let [rows, inputs, classes] = [probe.between(1, 70), probe.between(1, 9), probe.between(2, 700)];
+    let (x, tied, bias) =
+        (probe.floats([rows, inputs]), probe.floats([classes, inputs]), probe.floats([classes]));
+    let (targets, plain) = (probe.integers([rows], classes), CrossEntropy::default());
+    let some = targets.clone().mask_fill(probe.mask([rows]), -100);
+    let loss = |x, bias, targets, options| {
+        ops::linear_cross_entropy(x, Weight::from(tied.clone()).transposed(), bias, targets, options).mean
+    };
+    see!(probe, [x, tied, bias, targets, some];
+        loss(x * 9.0, None, targets, plain), loss(x, Some(bias), some, plain.ignore_index(-100).label_smoothing(0.2)),
+        ops::linear(x, Weight::from(tied).transposed(), None),
+    );
 }

@@ -1,5 +1,6 @@
 //! Runs the same tensor code on a device and on Flex, and compares every result and gradient.
 
+use burn::module::{ModuleMapper, Param};
 use burn::prelude::*;
 use burn::tensor::FloatDType;
 use fulmen::rand::{RngExt, SeedableRng};
@@ -80,6 +81,12 @@ impl Probe {
         let read =
             |(name, shape, result): (_, _, Tensor<1>)| (name, shape, result.try_into_vec_as().unwrap());
         self.results.into_iter().map(read).collect()
+    }
+}
+
+impl ModuleMapper for Probe {
+    fn map_float<const D: usize>(&mut self, parameter: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        parameter.map(|old| self.floats(old.dims()) * 0.5 + 0.6)
     }
 }
 

@@ -3,15 +3,16 @@
 
 mod examples;
 mod ipu;
+mod nvidia;
 mod operations;
 mod plugins;
 mod recording;
 mod trajectory;
 
-#[path = "../devices/ops.rs"]
-mod ops;
-#[path = "../devices/probe.rs"]
-mod probe;
+#[path = "../devices/mod.rs"]
+mod devices;
+#[path = "../devices/mock_driver.rs"]
+mod mock_driver;
 #[path = "../examples/process.rs"]
 #[allow(dead_code, reason = "the examples' tests use the rest")]
 mod process;
@@ -33,4 +34,8 @@ fn trainer() -> TrainerBuilder {
 /// One of the first device's figures.
 fn stat(ctx: &Context, name: &str) -> u64 {
     ctx.device_stats()[0].iter().find(|(known, _)| known == name).unwrap().1 as u64
+}
+
+mod fused {
+    crate::devices::declare!(BF16, MixedBf16);
 }

@@ -1,6 +1,5 @@
 //! Each lowered operation against Flex, forward and backward, on seeded shapes and settings.
 
-use burn::module::{ModuleMapper, Param};
 use burn::nn::loss::{
     BinaryCrossEntropyLossConfig, CrossEntropyLossConfig, HuberLossConfig, MseLoss, Reduction,
 };
@@ -18,39 +17,25 @@ use burn::tensor::ops::{
     AttentionModuleOptions, AvgPoolOptions, ConvOptions, ConvTransposeOptions, MaxPoolOptions, PadMode,
 };
 
-use crate::ops;
-use crate::probe::{Comparison, Probe, see};
-use crate::support::{each_step, numbers, steady};
-use crate::{stat, trainer};
-
-/// Calls `work` with an open XLA device, and holds that nothing fell back.
-fn with_xla(mut work: impl FnMut(&Device) + Send + 'static) {
-    let hook = each_step(move |ctx, _| {
-        work(&ctx.device().clone().without_autodiff());
-        assert_eq!(stat(ctx, "fallbacks"), 0);
-        Ok(())
-    });
-    trainer().max_steps(1).callback(hook).build().unwrap().fit(steady(), numbers(1)).unwrap();
-}
+use crate::devices::probe::{Comparison, Probe, see};
+use crate::devices::with_device;
 
 macro_rules! families {
-    ($($test:ident: $cases:literal of $($operations:ident)::+ in $dtype:ident, gradients: $has_gradients:literal;)*) => {$(
+    ($($test:ident: $cases:literal of $operations:ident in $dtype:ident, gradients: $has_gradients:literal;)*) => {$(
         #[test]
         fn $test() {
             let comparison = Comparison {
                 cases: $cases,
                 dtype: $dtype,
                 has_gradients: $has_gradients,
-                operations: $($operations)::+,
+                operations: $operations,
             };
-            with_xla(move |xla| comparison.assert_on(xla));
+            with_device(move |xla| comparison.assert_on(xla));
         }
     )*};
 }
 
 families! {
-    fulmens_ops_without_products_match_the_cpus: 1 of ops::without_products in F32, gradients: true;
-    fulmens_ops_with_products_match_the_cpus: 1 of ops::with_products in F32, gradients: true;
     arithmetic_matches_flex: 4 of arithmetic in F32, gradients: true;
     functions_match_flex: 2 of functions in F32, gradients: true;
     activations_match_flex: 4 of activations in F32, gradients: true;
@@ -238,12 +223,6 @@ fn dense_layers(p: &mut Probe) {
     see!(p, [query, key, value, mask, bias]; attention(query, key, value, mask, bias, options));
 }
 
-impl ModuleMapper for Probe {
-    fn map_float<const D: usize>(&mut self, parameter: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        parameter.map(|old| self.floats(old.dims()) * 0.5 + 0.6)
-    }
-}
-
 fn modules(p: &mut Probe) {
     let ([items, length], device) = (p.sizes(3, 5), p.device.clone());
     let (x, logits, goal) = (p.floats([items, 4, length]), p.floats([items, 5]) * 3.0, p.floats([items, 5]));
@@ -287,7 +266,7 @@ fn optimizers(p: &mut Probe) {
 #[test]
 fn random_tensors_follow_their_distribution_and_their_seed() {
     const COUNT: usize = 40_000;
-    with_xla(|device| {
+    with_device(|device| {
         let floats = |distribution| Tensor::<1>::random([COUNT], distribution, device);
         let integers = Tensor::<1, Int>::random([COUNT], Distribution::Uniform(-3.0, 7.0), device).float();
         let expectations = [

@@ -1,12 +1,12 @@
 //! Hardware and plugins that are missing or wrong.
 
 use std::path::Path;
-use std::process::Command;
 
 use fulmen::Bound;
 use fulmen::accelerators::{PerCore, Xla};
 use fulmen::prelude::*;
 
+use crate::mock_driver::library;
 use crate::process::Scratch;
 use crate::support::{OnPaper, assert_fails, assert_refused, numbers, quiet, steady};
 use crate::trainer;
@@ -19,18 +19,7 @@ fn assert_does_not_load(plugin: &Path, parts: &[&str]) {
 #[test]
 fn a_missing_wrong_or_old_plugin_is_named_with_the_cause() {
     let scratch = Scratch::new();
-    let library = |name: &str, source: &str| {
-        let (source, library) = (scratch.write(&format!("{name}.c"), source), scratch.path(name));
-        assert!(
-            Command::new("cc")
-                .args(["-shared", "-fPIC", "-o"])
-                .args([&library, &source])
-                .status()
-                .unwrap()
-                .success()
-        );
-        library
-    };
+    let library = |name: &str, source: &str| library(&scratch, name, source);
     let speaking =
         |minor| format!("int api[10] = {{40, [8] = 0, {minor}}}; void *GetPjrtApi(void) {{ return api; }}");
     assert_does_not_load(&scratch.path("missing.so"), &["No such file"]);

@@ -42,6 +42,22 @@ fn a_step_is_one_graph_and_a_new_rate_or_mask_is_not_a_new_one() -> Result<()> {
 }
 
 #[test]
+fn only_the_weights_that_changed_travel_to_a_replica() -> Result<()> {
+    const FROZEN: usize = 1 << 16;
+    let model = |device: &Device| {
+        let ones = |length| Param::from_tensor(Tensor::<1>::ones([length], device));
+        Pair { a: ones(1), b: ones(FROZEN).set_require_grad(false) }
+    };
+    let task = script(|pair, _, _| Ok((pair.a.val() * pair.b.val().mean()).into())).with_model(model);
+    let copied = each_step(|ctx, _| Ok(stat(ctx, "bytes_copied")));
+    let mut trainer = trainer().devices(2).max_steps(4).callback(copied).build()?;
+    assert_eq!(trainer.fit(task, numbers(8))?.model.a.val().into_scalar::<f32>(), -3.0);
+    let copied = notes::<u64>(&trainer);
+    assert!(copied[0] >= 4 * FROZEN as u64 && (4..64).contains(&(copied[3] - copied[2])), "{copied:?}");
+    Ok(())
+}
+
+#[test]
 fn a_run_moves_from_the_cpu_to_xla_and_back() -> Result<()> {
     let (moved, stayed) = (tempdir()?, tempdir()?);
     let fit = |builder: TrainerBuilder, accelerator, steps: u64| {

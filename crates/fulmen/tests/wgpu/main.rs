@@ -3,10 +3,14 @@
 
 mod classify;
 mod device;
-mod ops;
+mod launches;
 mod pipeline;
+mod replicas;
 mod trajectory;
+mod unfused;
 
+#[path = "../devices/mod.rs"]
+mod devices;
 #[path = "../devices/out_of_memory.rs"]
 mod out_of_memory;
 #[path = "../examples/process.rs"]
@@ -25,4 +29,8 @@ use recorded::cases;
 
 fn trainer() -> TrainerBuilder {
     support::quiet().accelerator("wgpu").devices(1)
+}
+
+mod fused {
+    crate::devices::declare!(F16, Mixed16);
 }

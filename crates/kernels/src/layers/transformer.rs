@@ -5,6 +5,7 @@ use burn::nn::attention::{MhaInput, MultiHeadAttention, generate_autoregressive_
 use burn::nn::transformer::{PositionWiseFeedForward, TransformerEncoder, TransformerEncoderLayer};
 use burn::tensor::{Bool, Tensor};
 
+use super::linear::fused_linear;
 use crate::Tuned;
 use crate::ops::{self, Attention};
 
@@ -51,8 +52,10 @@ impl Tuned<Sequences> for MultiHeadAttention {
             let input = padding.into_iter().fold(MhaInput::self_attn(x), MhaInput::mask_pad);
             return self.forward(future.into_iter().fold(input, MhaInput::mask_attn)).context;
         }
-        let [query, key, value] = [&self.query, &self.key, &self.value]
-            .map(|layer| layer.tuned(x.clone()).reshape([sequences, length, self.n_heads, self.d_k]));
+        let heads = [sequences, length, self.n_heads, self.d_k];
+        let [query, key, value] = [&self.query, &self.key, &self.value].map(|layer| {
+            fused_linear(layer, &x, heads).unwrap_or_else(|| layer.tuned(x.clone()).reshape(heads))
+        });
         let dropout = if self.dropout.training.is_enabled() { self.dropout.prob } else { 0.0 };
         let options = Attention {
             is_causal,
@@ -62,7 +65,9 @@ impl Tuned<Sequences> for MultiHeadAttention {
             masked_score: Some(self.min_float),
             draws_like_burn: true,
         };
-        self.output.tuned(ops::attention(query, key, value, options).reshape(shape))
+        let context = ops::attention(query, key, value, options);
+        fused_linear(&self.output, &context, shape)
+            .unwrap_or_else(|| self.output.tuned(context.reshape(shape)))
     }
 }
 

@@ -1,10 +1,13 @@
 //! Scaled dot-product attention.
 
 use burn::tensor::activation::softmax;
-use burn::tensor::{Bool, Tensor};
+use burn::tensor::{Bool, DType, Tensor};
+use fulmen_autodiff::internal::erase;
+use fulmen_fused::{Layer, Spec};
 
 use super::{accumulator, dropout};
 use crate::cpu;
+use crate::fused::Fused;
 
 /// The settings of [`attention`]. By default every query sees every key.
 #[derive(Clone, Debug, Default)]
@@ -16,7 +19,8 @@ pub struct Attention {
     pub(crate) scale: Option<f64>,
     /// burn's layer gives masked keys a finite score, so a query that sees no key weighs all of them alike.
     pub(crate) masked_score: Option<f64>,
-    /// Whether dropout makes the draws that burn's layer makes. The kernel must then keep the whole mask.
+    /// Whether dropout makes the draws that burn's layer makes. The CPU's kernel must then keep the whole mask, and
+    /// a fused operation draws its own.
     pub(crate) draws_like_burn: bool,
 }
 
@@ -54,6 +58,10 @@ impl Attention {
         self.scale.unwrap_or_else(|| (size as f64).sqrt().recip())
     }
 
+    fn may_hide_all_keys(&self, length: usize, keys: usize) -> bool {
+        self.padding.is_some() || (self.is_causal && length > keys)
+    }
+
     pub(crate) fn drop_out(&self, weights: Tensor<4>) -> Tensor<4> {
         let apply = if self.draws_like_burn { dropout::like_burn } else { dropout::always };
         apply(weights, self.dropout)
@@ -85,7 +93,26 @@ pub fn attention(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, mut options
         options.dropout = 0.0;
     }
     let [key, value] = [key, value].map(|tensor| tensor.cast(query.dtype()));
-    cpu::attention([&query, &key, &value], &options).unwrap_or_else(|| portable(query, key, value, &options))
+    cpu::attention([&query, &key, &value], &options).unwrap_or_else(|| fused(query, key, value, options))
+}
+
+fn fused(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: Attention) -> Tensor<4> {
+    let ([batch, length, heads, size], [_, keys, ..]) = (query.dims(), key.dims());
+    let layer = Layer::Attention(fulmen_fused::Attention {
+        is_causal: options.is_causal,
+        scale: options.scale_for(size),
+        dropout: options.dropout,
+        // Beside a key that is seen, such a score has no weight either.
+        masked_score: options.masked_score.filter(|_| options.may_hide_all_keys(length, keys)),
+    });
+    let Some(fused) = Fused::find(layer, &query, &[key.shape()]) else {
+        return portable(query, key, value, &options);
+    };
+    let seed =
+        (options.dropout > 0.0).then(|| fulmen_fused::dropout::seed(&query.device().without_autodiff()));
+    let (context, statistics) = (Spec::of(&query), Spec::new([2, batch, heads, length], DType::F32));
+    let inputs = [query, key, value].map(|input| Some(erase(input)));
+    fused.with(options.padding).with(seed).apply(inputs, context, [Some(statistics)]).0
 }
 
 fn portable(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: &Attention) -> Tensor<4> {
@@ -113,8 +140,8 @@ fn portable(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: &Attent
         weights = options.drop_out(weights);
     }
     let mut context = weights.reshape(grouped(keys)).matmul(value.swap_dims(1, 2)).reshape(by_head(size));
-    let may_see_no_key = options.padding.is_some() || length > keys;
-    if let Some(hidden) = hidden.filter(|_| may_see_no_key && options.masked_score.is_none()) {
+    let gives_zeros = options.may_hide_all_keys(length, keys) && options.masked_score.is_none();
+    if let Some(hidden) = hidden.filter(|_| gives_zeros) {
         context = context.mask_fill(hidden.all_dim(3), 0.0);
     }
     context.swap_dims(1, 2)

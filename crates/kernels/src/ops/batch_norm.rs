@@ -2,11 +2,13 @@
 
 use burn::tensor::activation::relu;
 use burn::tensor::{Tensor, module};
-use fulmen_autodiff::internal::synchronizes_batch_norm;
+use fulmen_autodiff::internal::{erase, synchronizes_batch_norm};
+use fulmen_fused::{BatchNorm, Layer, Spec};
 
 use super::synchronized::synchronized;
 use super::{accumulator, convert};
 use crate::cpu::{self, Epilogue};
+use crate::fused::Fused;
 
 /// A mean and a variance for each channel. They are constants, through which no gradient flows.
 #[derive(Clone, Debug)]
@@ -111,6 +113,16 @@ pub(super) fn on_this_device<const D: usize>(
     epsilon: f64,
     epilogue: Epilogue<D>,
 ) -> (Tensor<D>, Statistics) {
+    let layer = Layer::BatchNorm(BatchNorm { epsilon, has_relu: epilogue.has_relu });
+    if let Some(fused) = Fused::find(layer, &x, &[]) {
+        let (output, statistic) = (Spec::of(&x), given.is_none().then(|| Spec::of(&weight)));
+        let [mean, variance] = given.clone().map_or([None, None], |given| given.map(Some));
+        let inputs = [Some(erase(x)), Some(weight), Some(bias), epilogue.shortcut.map(erase)];
+        let (output, found) =
+            fused.with(mean).with(variance).apply(inputs, output, [statistic.clone(), statistic]);
+        let [mean, variance] = given.unwrap_or_else(|| found.map(|it| it.expect("it was asked for")));
+        return (output, Statistics { mean, variance });
+    }
     let (dtype, wide) = (x.dtype(), accumulator(x.dtype()));
     let tuned = cpu::batch_norm(
         &x,

@@ -3,10 +3,13 @@
 use std::ops::RangeInclusive;
 
 use burn::tensor::activation::log_softmax;
-use burn::tensor::{DType, FloatDType, Int, Tensor};
+use burn::tensor::{Bool, DType, FloatDType, Int, Tensor};
+use fulmen_autodiff::internal::erase;
+use fulmen_fused::{Layer, Spec};
 
 use super::{Weight, accumulator, convert, linear};
 use crate::cpu;
+use crate::fused::Fused;
 use crate::graph::Input;
 
 /// The settings of [`linear_cross_entropy`], with PyTorch's meanings and defaults.
@@ -55,7 +58,7 @@ pub struct TargetLoss {
 #[derive(Clone, Debug)]
 enum Count {
     Known(usize),
-    OnDevice(Box<Tensor<1, Int>>),
+    OnDevice(Box<Tensor<1>>),
 }
 
 impl TargetLoss {
@@ -63,7 +66,7 @@ impl TargetLoss {
     pub fn count(&self) -> usize {
         match &self.count {
             Count::Known(count) => *count,
-            Count::OnDevice(count) => count.clone().into_scalar::<i64>() as usize,
+            Count::OnDevice(count) => count.clone().into_scalar::<f64>() as usize,
         }
     }
 }
@@ -71,7 +74,8 @@ impl TargetLoss {
 /// The cross-entropy of the logits [`linear(x, weight, bias)`](linear()) against a class for each row.
 ///
 /// The CPU kernel skips ignored rows and holds the logits of one block of rows at a time, which gives its loss and
-/// its gradients. With many classes a block has at most 512 rows.
+/// its gradients. With many classes a block has at most 512 rows. A GPU holds a block of at most 2²⁶ logits, and
+/// computes it again in the backward pass.
 ///
 /// # Panics
 /// In the CPU kernel, if a target is neither a class nor ignored. Elsewhere that makes the loss NaN, because a
@@ -92,7 +96,50 @@ pub fn linear_cross_entropy(
         targets.dims()
     );
     tuned(&x, &weight, bias.as_ref(), &targets, options)
-        .unwrap_or_else(|| portable(x, weight, bias, targets, options))
+        .unwrap_or_else(|| fused(x, weight, bias, targets, options))
+}
+
+fn fused(
+    mut x: Tensor<2>,
+    weight: Weight,
+    bias: Option<Tensor<1>>,
+    targets: Tensor<1, Int>,
+    mut options: CrossEntropy,
+) -> TargetLoss {
+    // A scalar that the targets' type cannot hold would wrap around.
+    options.ignore_index.take_if(|index| !values_of(targets.dtype()).contains(index));
+    let (CrossEntropy { ignore_index, label_smoothing }, dtype, [rows, _]) = (options, x.dtype(), x.dims());
+    let is_transposed = weight.base.is_transposed && weight.adapter.is_none();
+    let layer =
+        Layer::CrossEntropy(fulmen_fused::CrossEntropy { is_transposed, ignore_index, label_smoothing });
+    let Some(fused) = Fused::find(layer, &x, &[weight.base.stored.shape()]) else {
+        return portable(x, weight, bias, targets, options);
+    };
+    let base = weight.base.convert(dtype);
+    // An adapter's factors become more inputs of the one product.
+    let matrix = match weight.adapter {
+        Some(adapter) => {
+            let seen = zero_where(x.clone(), ignore_index.map(|index| is_index(&targets, index)));
+            let (hidden, up) = linear::low_rank_factors(seen, adapter);
+            x = Tensor::cat(vec![x, hidden], 1);
+            Tensor::cat(vec![base.into_tensor(), up.into_tensor()], 0)
+        }
+        None => base.stored,
+    };
+    let inputs = [Some(erase(x)), Some(erase(matrix)), bias.map(|bias| convert(bias, dtype))];
+    let scalar = Spec::new([1], DType::F32);
+    let (mean, [count]) = fused.with(Some(targets)).apply(inputs, scalar.clone(), [Some(scalar)]);
+    let count = count.filter(|_| ignore_index.is_some()).map(Box::new);
+    TargetLoss { mean, count: count.map_or(Count::Known(rows), Count::OnDevice) }
+}
+
+/// A column that is true for the rows with this target.
+fn is_index(targets: &Tensor<1, Int>, index: i64) -> Tensor<2, Bool> {
+    targets.clone().equal_scalar(index).unsqueeze_dim(1)
+}
+
+fn zero_where(rows: Tensor<2>, is_ignored: Option<Tensor<2, Bool>>) -> Tensor<2> {
+    is_ignored.into_iter().fold(rows, |rows, is_ignored| rows.mask_fill(is_ignored, 0.0))
 }
 
 fn tuned(
@@ -119,15 +166,9 @@ fn portable(
     options: CrossEntropy,
 ) -> TargetLoss {
     let ([rows, _], [_, classes], wide) = (x.dims(), weight.base.dims(), accumulator(x.dtype()));
-    let targets = targets.reshape([rows, 1]);
-    // A scalar that the targets' type cannot hold would wrap around.
-    let held = values_of(targets.dtype());
-    let ignore_index = options.ignore_index.filter(|index| held.contains(index));
-    let is_ignored = ignore_index.map(|index| targets.clone().equal_scalar(index));
-    let zero_ignored = |rows: Tensor<2>| match &is_ignored {
-        Some(is_ignored) => rows.mask_fill(is_ignored.clone(), 0.0),
-        None => rows,
-    };
+    let is_ignored = options.ignore_index.map(|index| is_index(&targets, index));
+    let zero_ignored = |rows| zero_where(rows, is_ignored.clone());
+    let (held, targets) = (values_of(targets.dtype()), targets.reshape([rows, 1]));
 
     // A NaN in an ignored row would otherwise reach the weight's gradient.
     let logs = log_softmax(linear(zero_ignored(x), weight, bias).cast(wide), 1);
@@ -141,8 +182,8 @@ fn portable(
     let Some(is_ignored) = is_ignored else {
         return TargetLoss { mean: total / rows.max(1) as f64, count: Count::Known(rows) };
     };
-    let count = is_ignored.bool_not().int().sum();
-    let mean = total / count.clone().cast(FloatDType::from(wide)).clamp_min(1.0);
+    let count = is_ignored.bool_not().int().sum().cast(FloatDType::from(wide));
+    let mean = total / count.clone().clamp_min(1.0);
     TargetLoss { mean, count: Count::OnDevice(Box::new(count)) }
 }
 

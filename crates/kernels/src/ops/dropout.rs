@@ -1,14 +1,17 @@
 //! Dropout.
 
 use burn::tensor::{DType, Device, Distribution, Tensor};
+use fulmen_autodiff::internal::erase;
+use fulmen_fused::Layer;
 
 use super::accumulator;
 use crate::cpu::{self, DropoutMask};
+use crate::fused::Fused;
 use crate::graph::is_on_flex;
 
 /// Zeroes each element with this probability and scales up the others, if `x` has autodiff, as it does in training.
 ///
-/// The mask follows from the device's generator, but on the CPU it is not the one that burn's `Dropout` would draw.
+/// The mask follows from the device's generator, but need not be the one that burn's `Dropout` would draw.
 ///
 /// # Panics
 /// If the probability is not at least 0 and below 1.
@@ -22,6 +25,10 @@ pub fn dropout<const D: usize>(x: Tensor<D>, probability: f64) -> Tensor<D> {
 }
 
 pub(super) fn always<const D: usize>(x: Tensor<D>, probability: f64) -> Tensor<D> {
+    if let Some(fused) = Fused::find(Layer::Dropout { probability }, &x, &[]) {
+        let seed = fulmen_fused::dropout::seed(&x.device().without_autodiff());
+        return fused.with(Some(seed)).map([Some(erase(x))]);
+    }
     if !is_on_flex(&x) || x.shape().num_elements() == 0 {
         return like_burn(x, probability);
     }

@@ -1,10 +1,12 @@
 //! Linear maps.
 
 use burn::tensor::{Tensor, module};
-use fulmen_autodiff::internal::{record_unary, regather, typed};
+use fulmen_autodiff::internal::{erase, record_unary, regather, typed};
+use fulmen_fused::{Layer, Spec};
 
 use super::weight::Adapter;
 use super::{Factor, Weight, convert};
+use crate::fused::Fused;
 use crate::{cpu, graph};
 
 /// `x · weight + bias` over the last axis of `x`.
@@ -37,10 +39,28 @@ fn product<const D: usize>(x: Tensor<D>, weight: Factor, bias: Option<Tensor<1>>
     if let Some(output) = cpu::linear(&x, &weight, bias.as_ref()) {
         return output;
     }
+    let mut shape = x.dims();
+    shape[D - 1] = weight.dims()[1];
+    if let Some(output) = fused_product(&x, &weight, bias.as_ref(), shape) {
+        return output;
+    }
     match regather(&weight.stored).filter(|it| it.is_frozen && x.is_tracked()) {
         Some(gathered) => with_bias(frozen_product(x, weight, move || typed(gathered.source.read()))),
         None => portable(x, weight.into_tensor(), bias),
     }
+}
+
+/// `x` may have any shape that holds its rows, and so may the result. That saves a lazy device two operations.
+pub(crate) fn fused_product<const D: usize, const E: usize>(
+    x: &Tensor<D>,
+    weight: &Factor,
+    bias: Option<&Tensor<1>>,
+    shape: [usize; E],
+) -> Option<Tensor<E>> {
+    let layer = Layer::Linear { widths: weight.dims(), is_transposed: weight.is_transposed };
+    let fused = Fused::find(layer, x, &[weight.stored.shape()])?;
+    let inputs = [Some(erase(x.clone())), Some(erase(weight.stored.clone())), bias.cloned()];
+    Some(fused.apply(inputs, Spec::new(shape, x.dtype()), []).0)
 }
 
 /// It flattens `x`, because with batch axes burn may compute a whole weight gradient for each item.

@@ -9,8 +9,9 @@
 //! assert_eq!(ops::gelu(ops::linear(x, weight, None)).dims(), [2, 5, 3]);
 //! ```
 //!
-//! Each has a tuned kernel for f32 and bf16 on the CPU, which computes no gradient for a frozen input. On other devices and
-//! in other types, each is composed of burn's operations. A result has the type of
+//! Each has a tuned kernel for f32 and bf16 on the CPU, which computes no gradient for a frozen input. On a GPU or an XLA
+//! device that a trainer has opened, most are fused operations in f32, bf16 and f16. Otherwise each is composed of
+//! burn's operations. A result has the type of
 //! the first argument, and weights are converted to it. With 16 bits, statistics, softmax and losses are in f32.
 //!
 //! Shapes that do not fit cause a panic that names the operation and the shapes.
@@ -38,6 +39,7 @@ pub use cross_entropy::{CrossEntropy, TargetLoss, linear_cross_entropy};
 pub use dropout::dropout;
 pub use embedding::embedding;
 pub use fulmen_autodiff::{Activations, recomputable, recompute};
+pub(crate) use linear::fused_product;
 pub use linear::linear;
 pub use norm::{layer_norm, rms_norm};
 pub use rotary::rotary_embedding;

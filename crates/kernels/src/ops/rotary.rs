@@ -1,9 +1,12 @@
 //! Rotary position embeddings.
 
 use burn::tensor::{DType, FloatDType, Int, Tensor, TensorData};
+use fulmen_autodiff::internal::erase;
+use fulmen_fused::{Layer, rotary_frequencies};
 
 use super::accumulator;
 use crate::cpu;
+use crate::fused::Fused;
 
 /// Rotates `[batch, length, heads, size]` queries or keys by their positions, which count from 0.
 ///
@@ -15,8 +18,10 @@ pub fn rotary_embedding(x: Tensor<4>, theta: f64) -> Tensor<4> {
     let shape @ [.., size] = x.dims();
     assert!(size.is_multiple_of(2), "rotary_embedding: the last axis of shape {shape:?} must be even");
     assert!(theta > 0.0, "rotary_embedding: theta must be above 0, not {theta}");
-    let frequency = |feature: usize| (theta as f32).powf(feature as f32 / size as f32).recip();
-    let frequencies: Vec<_> = (0..size).step_by(2).map(frequency).collect();
+    if let Some(fused) = Fused::find(Layer::Rotary { theta }, &x, &[]) {
+        return fused.map([Some(erase(x))]);
+    }
+    let frequencies = rotary_frequencies(theta, size);
     cpu::rotary_embedding(&x, &frequencies).unwrap_or_else(|| portable(x, frequencies))
 }
 

@@ -77,7 +77,7 @@ impl From<&Param<Tensor<2>>> for Weight {
 }
 
 impl Factor {
-    fn new(stored: Tensor<2>) -> Self {
+    pub(crate) fn new(stored: Tensor<2>) -> Self {
         Self { stored, is_transposed: false }
     }
 

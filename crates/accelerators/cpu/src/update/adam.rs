@@ -1,29 +1,19 @@
 //! Adam and AdamW.
 
-use burn::backend::Flex;
 use burn::backend::flex::FlexTensor;
-use burn::optim::{AdamState, AdaptiveMomentumState};
-use burn::tensor::{Device, Tensor};
 use fulmen_core::optim::AdamSettings;
 
-use super::{Pass, Rule, storage};
+use super::Pass;
 
-impl Rule for AdamSettings {
-    type State<const D: usize> = AdamState<D>;
-
-    fn step<const D: usize>(&self, lr: f64, pass: &mut Pass, state: Option<AdamState<D>>) -> AdamState<D> {
-        let (time, mut moments) = match state.map(|state| state.momentum) {
-            Some(old) => (old.time + 1, [old.moment_1, old.moment_2].map(storage)),
-            None => (1, [pass.zeros(), pass.zeros()]),
-        };
-        Update::new(self, lr, time).apply(pass, &mut moments);
-        let [first, second] = moments.map(Tensor::from_primitive::<Flex>);
-        AdamState::new(AdaptiveMomentumState::new(time, first, second))
-    }
-
-    fn to_device<const D: usize>(state: AdamState<D>, device: &Device) -> AdamState<D> {
-        AdamState::new(state.momentum.to_device(device))
-    }
+pub(super) fn step(
+    settings: &AdamSettings,
+    lr: f64,
+    time: usize,
+    pass: &mut Pass,
+    moments: &mut Vec<FlexTensor>,
+) {
+    moments.resize_with(2, || pass.zeros());
+    Update::new(settings, lr, time).apply(pass, moments.as_mut_array().expect("there are two"));
 }
 
 /// The scalars of one update, rounded as burn rounds them.

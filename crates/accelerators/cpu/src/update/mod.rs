@@ -10,111 +10,113 @@ mod sgd;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
-
 use burn::backend::Flex;
 use burn::backend::flex::FlexTensor;
-use burn::optim::{DynState, Optimizer};
 use burn::tensor::{DType, Device, FloatDType, Tensor};
-use fulmen_core::internal::{FusedOptimizer, SgdSettings, Update, UpdateKernels, Weight, with_rank};
-use fulmen_core::optim::AdamSettings;
+use fulmen_autodiff::internal::{Erased, flat};
+use fulmen_core::internal::{Clip, FusedRule, Update, UpdateKernels, Updated};
 use fulmen_kernels::internal::{self, dot};
 use pass::{Gradient, Pass};
 
 pub(crate) struct Kernels;
 
 impl UpdateKernels for Kernels {
-    fn cast(&self, tensor: Tensor<1>, dtype: FloatDType) -> Tensor<1> {
-        match (tensor.dtype(), dtype) {
-            (DType::F32, FloatDType::BF16) | (DType::BF16, FloatDType::F32)
-                if tensor.shape().num_elements() > 0 =>
-            {
-                Tensor::from_primitive::<Flex>(internal::cast(&storage(tensor), dtype.into()))
-            }
-            _ => tensor.cast(dtype),
+    fn keeps_copies_in(&self, dtype: FloatDType) -> bool {
+        dtype == FloatDType::BF16
+    }
+
+    fn cast(&self, tensors: Vec<Erased>, dtype: FloatDType) -> Vec<Erased> {
+        tensors.into_iter().map(|tensor| cast(tensor, dtype)).collect()
+    }
+
+    fn accumulate(&self, sums: &mut [Option<Tensor<1>>], gradients: Vec<(usize, Erased)>) {
+        for (index, gradient) in gradients {
+            let term =
+                flat(if gradient.dtype() == DType::F16 { gradient.cast(FloatDType::F32) } else { gradient });
+            sums[index] = Some(sums[index].take().into_iter().fold(term, |term, sum| add(sum, term)));
         }
     }
 
-    fn add(&self, sum: Tensor<1>, term: Tensor<1>) -> Tensor<1> {
-        let mut sum = storage(self.cast(sum, FloatDType::F32));
-        Gradient::new(term, 1.0, None).sweep(
-            [&mut sum],
-            None,
-            #[inline(always)]
-            |[sums], terms| {
-                for (sum, term) in sums.iter_mut().zip(terms) {
-                    *sum += term;
-                }
-                0.0
-            },
-        );
-        Tensor::from_primitive::<Flex>(sum)
+    fn sums_of_squares(&self, tensors: Vec<Option<Tensor<1>>>, scale: f64, device: &Device) -> Tensor<1> {
+        let sums =
+            Vec::from_iter(tensors.into_iter().map(|it| it.map_or(0.0, |it| sum_of_squares(it, scale))));
+        Tensor::from_data(&sums[..], (device, DType::F32))
     }
 
-    fn sum_of_squares(&self, tensor: Tensor<1>, scale: f64) -> f32 {
-        let sum = Gradient::new(tensor, scale, None).sweep(
-            [],
-            None,
-            #[inline(always)]
-            |[], values| dot(values, values),
-        );
-        sum as f32
+    fn sum(&self, values: Tensor<1>) -> Tensor<1> {
+        values.sum()
     }
 
-    fn adam(&self, settings: &AdamSettings) -> Arc<dyn FusedOptimizer> {
-        Arc::new(Fused(*settings))
+    fn update(&self, updates: Vec<Update>, scale: f64, clip: Option<&Clip<Tensor<1>>>) -> Vec<Updated> {
+        let clip = clip.map(Clip::read);
+        updates.into_iter().map(|update| step(update, scale, clip)).collect()
     }
+}
 
-    fn sgd(&self, settings: &SgdSettings) -> Arc<dyn FusedOptimizer> {
-        Arc::new(Fused(*settings))
+fn cast(tensor: Erased, dtype: FloatDType) -> Erased {
+    match (tensor.dtype(), dtype) {
+        (DType::F32, FloatDType::BF16) | (DType::BF16, FloatDType::F32)
+            if tensor.shape().num_elements() > 0 =>
+        {
+            Tensor::from_primitive::<Flex>(internal::cast(&storage(tensor), dtype.into()))
+        }
+        _ => tensor.cast(dtype),
     }
+}
+
+fn add(sum: Tensor<1>, term: Tensor<1>) -> Tensor<1> {
+    let mut sum = storage(cast(sum, FloatDType::F32));
+    Gradient::new(term, 1.0, None).sweep(
+        [&mut sum],
+        None,
+        #[inline(always)]
+        |[sums], terms| {
+            for (sum, term) in sums.iter_mut().zip(terms) {
+                *sum += term;
+            }
+            0.0
+        },
+    );
+    Tensor::from_primitive::<Flex>(sum)
+}
+
+/// The order of the sum depends only on the tensor's length.
+fn sum_of_squares(tensor: Tensor<1>, scale: f64) -> f32 {
+    let sum = Gradient::new(tensor, scale, None).sweep(
+        [],
+        None,
+        #[inline(always)]
+        |[], values| dot(values, values),
+    );
+    sum as f32
+}
+
+fn step(
+    Update { rule, lr, time, values, gradient, .. }: Update,
+    scale: f64,
+    clip: Option<Clip<f32>>,
+) -> Updated {
+    let Updated { weight, working_copy, moments } = values;
+    let dtype = weight.dtype();
+    // A bf16 weight is the working copy of its own widened value.
+    let working_copy = if dtype == DType::BF16 { Some(weight.clone()) } else { working_copy };
+    let mut pass = Pass {
+        weight: storage(cast(weight, FloatDType::F32)),
+        working_copy: working_copy.map(storage),
+        gradient: Gradient::new(gradient, scale, clip),
+    };
+    let mut moments: Vec<_> = moments.into_iter().map(storage).collect();
+    match rule {
+        FusedRule::Adam(settings) => adam::step(&settings, lr, time, &mut pass, &mut moments),
+        FusedRule::Sgd(settings) => sgd::step(&settings, lr, &mut pass, &mut moments),
+    }
+    let tensor = Tensor::<1>::from_primitive::<Flex>;
+    let (exact, mut working_copy) = (tensor(pass.weight), pass.working_copy.map(tensor));
+    let weight = working_copy.take_if(|_| dtype == DType::BF16).unwrap_or_else(|| exact.cast(dtype));
+    Updated { weight, working_copy, moments: moments.into_iter().map(tensor).collect() }
 }
 
 /// A contiguous buffer. It is copied when it is first written, if a snapshot still shares it.
-fn storage<const D: usize>(tensor: Tensor<D>) -> FlexTensor {
+fn storage(tensor: Erased) -> FlexTensor {
     tensor.try_into_primitive::<Flex>().expect("it is on the CPU, without autodiff").to_contiguous()
-}
-
-trait Rule: Clone + Send + Sync + 'static {
-    type State<const D: usize>: burn::optim::RecordState + Clone + Send + Sync + 'static;
-
-    fn step<const D: usize>(&self, lr: f64, pass: &mut Pass, state: Option<Self::State<D>>)
-    -> Self::State<D>;
-
-    fn to_device<const D: usize>(state: Self::State<D>, device: &Device) -> Self::State<D>;
-}
-
-#[derive(Clone)]
-struct Fused<R>(R);
-
-impl<R: Rule> FusedOptimizer for Fused<R> {
-    fn step_fused(&self, rank: usize, update: Update, state: Option<DynState>) -> (Weight, DynState) {
-        let Update { lr, weight, gradient, scale, clip } = update;
-        let mut pass = Pass::new(weight, Gradient::new(gradient, scale, clip));
-        let state = with_rank!(rank, D => {
-            DynState::create(self.0.step::<D>(lr, &mut pass, state.map(DynState::downcast)), D)
-        });
-        (pass.finish(), state)
-    }
-}
-
-impl<R: Rule> Optimizer for Fused<R> {
-    type State<const D: usize> = R::State<D>;
-
-    fn step<const D: usize>(
-        &self,
-        lr: f64,
-        weight: Tensor<D>,
-        gradient: Tensor<D>,
-        state: Option<R::State<D>>,
-    ) -> (Tensor<D>, Option<R::State<D>>) {
-        let weight = Weight { exact: weight.into_bridge(), working_copy: None };
-        let mut pass = Pass::new(weight, Gradient::new(gradient, 1.0, None));
-        let state = self.0.step(lr, &mut pass, state);
-        (Tensor::from_bridge(pass.finish().exact), Some(state))
-    }
-
-    fn to_device<const D: usize>(state: R::State<D>, device: &Device) -> R::State<D> {
-        R::to_device(state, device)
-    }
 }

@@ -1,9 +1,9 @@
 //! The pass over one parameter. Each piece is widened, scaled, clipped, updated and rounded while it is in the cache.
 
+use burn::backend::TensorMetadata;
 use burn::backend::flex::FlexTensor;
-use burn::backend::{Flex, TensorMetadata};
 use burn::tensor::{DType, Tensor, bf16};
-use fulmen_core::internal::{Clip, Weight};
+use fulmen_core::internal::Clip;
 use fulmen_kernels::internal::{map, round, vectorized, widen};
 
 use super::storage;
@@ -19,18 +19,8 @@ pub(super) struct Pass {
 }
 
 impl Pass {
-    pub(super) fn new(Weight { exact, working_copy }: Weight, gradient: Gradient) -> Self {
-        let storage = |tensor| storage(Tensor::<1>::from_bridge(tensor));
-        Self { weight: storage(exact), working_copy: working_copy.map(storage), gradient }
-    }
-
     pub(super) fn zeros(&self) -> FlexTensor {
         FlexTensor::zeros(self.weight.shape(), DType::F32)
-    }
-
-    pub(super) fn finish(self) -> Weight {
-        let bridge = |storage| Tensor::<1>::from_primitive::<Flex>(storage).into_bridge();
-        Weight { exact: bridge(self.weight), working_copy: self.working_copy.map(bridge) }
     }
 }
 
@@ -41,7 +31,7 @@ pub(super) struct Gradient {
 }
 
 impl Gradient {
-    pub(super) fn new<const D: usize>(values: Tensor<D>, scale: f64, clip: Option<Clip<f32>>) -> Self {
+    pub(super) fn new(values: Tensor<1>, scale: f64, clip: Option<Clip<f32>>) -> Self {
         Self { values: storage(values), scale: scale as f32, clip }
     }
 

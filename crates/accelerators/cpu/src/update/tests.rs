@@ -1,8 +1,12 @@
+use std::sync::Arc;
+
 use burn::optim::decay::WeightDecayConfig;
 use burn::optim::momentum::MomentumConfig;
-use burn::optim::{AdamConfig, AdamWConfig, DynOptimizer, SgdConfig, StateSink};
+use burn::optim::{AdamConfig, AdamWConfig, DynOptimizer, DynState, SgdConfig, StateSink};
 use burn::tensor::TensorData;
-use fulmen_core::internal::Clip;
+use fulmen_autodiff::internal::{erase, typed};
+use fulmen_core::internal::SgdSettings;
+use fulmen_core::optim::AdamSettings;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -43,12 +47,13 @@ fn case() -> impl Strategy<Value = Case> {
 }
 
 /// Three updates give the weights, their rounded copy and the state that burn's operations give, bit for bit.
-fn check(fused: &dyn FusedOptimizer, burns: &dyn DynOptimizer, case: Case) {
+fn check(rule: FusedRule, burns: &dyn DynOptimizer, case: Case) {
     let Case { shape, lr, dtype, scale, limit, clamps } = case;
-    let clip = limit.map(|limit| if clamps { Clip::Clamp(limit) } else { Clip::Multiply(limit as f32) });
-    let start = wave(shape, 0.0);
-    let working_copy = Some(start.clone().cast(FloatDType::BF16).into_bridge());
-    let (mut weight, mut state) = (Weight { exact: start.clone().into_bridge(), working_copy }, None);
+    let factor = |limit| Clip::Multiply(Tensor::full([1], limit, &Device::flex()));
+    let clip = limit.map(|limit| if clamps { Clip::Clamp(limit) } else { factor(limit) });
+    let (start, fused) = (wave(shape, 0.0), rule.on(Arc::new(Kernels)));
+    let working_copy = Some(erase(start.clone().cast(FloatDType::BF16)));
+    let mut values = Updated { weight: erase(start.clone()), working_copy, moments: Vec::new() };
     let (mut expected, mut expected_state) = (start.clone().into_bridge(), None);
     let (mut unfused, mut unfused_state) = (start.into_bridge(), None);
     for step in 1..=3 {
@@ -60,16 +65,20 @@ fn check(fused: &dyn FusedOptimizer, burns: &dyn DynOptimizer, case: Case) {
         (expected, expected_state) =
             burns.step_dyn(2, lr, expected, clipped.clone().into_bridge(), expected_state);
         (unfused, unfused_state) = fused.step_dyn(2, lr, unfused, clipped.into_bridge(), unfused_state);
-        let updated =
-            fused.step_fused(2, Update { lr, weight, gradient: gradient.flatten(0, 1), scale, clip }, state);
-        (weight, state) = (updated.0, Some(updated.1));
+        let update = Update { group: 0, rule, lr, time: step, values, gradient: gradient.flatten(0, 1) };
+        values = Kernels.update(vec![update], scale, clip.as_ref()).remove(0);
     }
-    let [found, rounded, unfused, expected] =
-        [weight.exact, weight.working_copy.unwrap(), unfused, expected].map(Tensor::<2>::from_bridge);
+    let [found, rounded] = [values.weight, values.working_copy.unwrap()].map(typed::<2>);
+    let [unfused, expected] = [unfused, expected].map(Tensor::<2>::from_bridge);
     assert_eq!([found.dims(), rounded.dims()], [shape; 2]);
     assert!([found, unfused].map(bytes) == [(); 2].map(|()| bytes(expected.clone())), "the weights differ");
     assert!(bytes(rounded) == bytes(expected.cast(FloatDType::BF16)), "the working copy differs");
-    assert!(saved(fused, &state.unwrap()) == saved(burns, &expected_state.unwrap()), "the states differ");
+    let state = saved(burns, &expected_state.unwrap());
+    assert!(saved(&*fused, &unfused_state.unwrap()) == state, "the states differ");
+    assert!(
+        values.moments.into_iter().map(bytes).eq(state.1.into_iter().map(|(_, it)| it)),
+        "the moments differ"
+    );
 }
 
 fn penalty(decay: f64) -> Option<WeightDecayConfig> {
@@ -101,7 +110,7 @@ proptest! {
             let config = AdamConfig::new().with_beta_1(first).with_beta_2(second);
             Box::new(config.with_epsilon(1e-8).with_weight_decay(penalty(decay)).build())
         };
-        check(&*Kernels.adam(&settings), &*burns, case);
+        check(FusedRule::Adam(settings), &*burns, case);
     }
 
     #[test]
@@ -113,19 +122,19 @@ proptest! {
     ) {
         let config = (momentum > 0.0).then_some(MomentumConfig { momentum, dampening: 0.0, nesterov });
         let burns = SgdConfig::new().with_momentum(config).with_weight_decay(penalty(decay)).build();
-        check(&*Kernels.sgd(&SgdSettings { momentum, nesterov, decay }), &burns, case);
+        check(FusedRule::Sgd(SgdSettings { momentum, nesterov, decay }), &burns, case);
     }
 
     #[test]
     fn sums_and_norms_equal_burns(Case { shape, dtype, scale, .. } in case()) {
         let [one, other] = [0.0, 1.0].map(|phase| wave(shape, phase).flatten::<1>(0, 1).cast(dtype));
         let wide = |tensor: &Tensor<1>| tensor.clone().cast(FloatDType::F32);
-        prop_assert!(bytes(Kernels.add(one.clone(), other.clone())) == bytes(wide(&one) + wide(&other)));
+        prop_assert!(bytes(add(one.clone(), other.clone())) == bytes(wide(&one) + wide(&other)));
 
         let expected: f64 = (other.clone().cast(FloatDType::F64) * scale).square().sum().into_scalar();
         let found = [1, 3].map(|threads| {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            pool.install(|| Kernels.sum_of_squares(other.clone(), scale))
+            pool.install(|| sum_of_squares(other.clone(), scale))
         });
         prop_assert!(found[0] == found[1] && (f64::from(found[0]) / expected - 1.0).abs() < 1e-6, "{found:?}");
     }

@@ -12,17 +12,23 @@ use fulmen_core::{Interconnect, Peers};
 
 use super::api::{Api, Handle};
 use super::buckets::bucket_sizes;
-use super::buffer::Buffer;
 use super::communicators::{Collective, Communicators, GpuStream};
 use super::preflight;
 use super::watchdog::Watchdog;
-use crate::driver;
+use crate::buffer::Buffer;
+use crate::driver::Driver;
+use crate::wheels::{load_library, python_paths};
 
+const LIBRARY: &str = "libnccl.so.2";
 const VARIABLE: &str = "FULMEN_NCCL";
 
 /// Joins the job's GPUs. If any rank cannot use NCCL, none does, and rank 0 says why.
 pub(crate) fn connect(peers: Peers) -> Result<Option<Box<dyn Interconnect>>> {
-    let library = env::var_os(VARIABLE).filter(|name| !name.is_empty()).unwrap_or("libnccl.so.2".into());
+    let library = env::var_os(VARIABLE).filter(|name| !name.is_empty()).unwrap_or_else(|| {
+        // If there is none, `Api::load` says so.
+        drop(load_library(LIBRARY, python_paths()));
+        LIBRARY.into()
+    });
     let is_off = library == "off";
     let api = if is_off {
         Err(format!("{VARIABLE} is `off`"))
@@ -32,7 +38,9 @@ pub(crate) fn connect(peers: Peers) -> Result<Option<Box<dyn Interconnect>>> {
     };
     let (rank, processes, timeout) = (peers.place.rank, peers.world_size, peers.timeout);
     let indices: Vec<_> = peers.seats.iter().map(|seat| seat.index).collect();
-    let gpus = indices.iter().map(|&index| driver::gpu(index)).collect::<Result<_>>()?;
+    // NCCL takes the MIG slices of one card for one GPU.
+    let driver = Driver::here().map_err(anyhow::Error::msg)?;
+    let gpus = indices.iter().map(|&index| Ok(driver.gpu(index)?.card.as_str())).collect::<Result<_>>()?;
     let watchdog = Watchdog { gather: Box::new(move |bytes| peers.all_gather(bytes)), timeout };
     if let Some(obstacle) = preflight::obstacle(&watchdog.gather, api.clone().map(|_| gpus))? {
         if rank == 0 && !is_off {
@@ -101,19 +109,19 @@ impl Nccl {
     /// Each list travels as one flat f32 buffer, since a collective costs much more to start than a copy.
     fn run_bucket(&self, collective: Collective, lists: &mut [Vec<Tensor<1>>]) -> Result<()> {
         let parts = outline(&lists[0]);
-        let count = parts.iter().map(|(length, _)| length).sum();
-        if count == 0 {
+        if parts.iter().all(|&(length, _)| length == 0) {
             return Ok(());
         }
-
+        let flatten = |list: &mut Vec<Tensor<1>>| {
+            let tensors = list.drain(..).filter(|one| one.dims() != [0]);
+            fulmen_fused::join(tensors.map(|one| one.without_autodiff().cast(DType::F32)).collect())
+        };
+        let (flats, specs): (Vec<_>, Vec<_>) = lists.iter_mut().map(flatten).unzip();
+        let [count] = flats[0].dims();
         let results: Vec<_> =
             self.devices.iter().map(|device| Tensor::empty([count], (device, DType::F32))).collect();
-        let lend = |(list, result): (&mut Vec<Tensor<1>>, _)| {
-            let flat =
-                Tensor::cat(list.drain(..).map(|one| one.without_autodiff().cast(DType::F32)).collect(), 0);
-            Ok([Buffer::to_read(flat)?, Buffer::to_write(result)?])
-        };
-        let buffers = lists.iter_mut().zip(&results).map(lend).collect::<Result<Vec<_>>>()?;
+        let lend = |(flat, result)| Ok([Buffer::to_read(flat)?, Buffer::to_write(result)?]);
+        let buffers = flats.into_iter().zip(&results).map(lend).collect::<Result<Vec<_>>>()?;
         // burn does not expose its streams, so NCCL's stream cannot be ordered after them, and the host must wait.
         self.devices.iter().try_for_each(Device::sync).context("the CUDA device failed")?;
         let addresses: Vec<_> = buffers.iter().map(|[from, to]| [from.address, to.address]).collect();
@@ -125,12 +133,12 @@ impl Nccl {
         if matches!(collective, Collective::Reduce { root } if root != self.rank) {
             return Ok(());
         }
-        for (list, result) in lists.iter_mut().zip(results) {
-            let mut start = 0;
-            for &(length, dtype) in &parts {
-                list.push(result.clone().slice(start..start + length).cast(dtype));
-                start += length;
-            }
+        for (((list, result), specs), device) in lists.iter_mut().zip(results).zip(specs).zip(&self.devices) {
+            let mut tensors = fulmen_fused::split(result, specs).into_iter();
+            list.extend(parts.iter().map(|&(length, dtype)| match length {
+                0 => Tensor::empty([0], (device, dtype)),
+                _ => tensors.next().expect("it was joined").cast(dtype),
+            }));
         }
         Ok(())
     }

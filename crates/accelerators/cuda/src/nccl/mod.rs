@@ -3,8 +3,6 @@
 
 mod api;
 mod buckets;
-#[cfg(feature = "backend")]
-mod buffer;
 mod communicators;
 #[cfg(feature = "backend")]
 mod interconnect;

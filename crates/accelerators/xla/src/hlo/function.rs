@@ -4,13 +4,14 @@ use std::cell::RefCell;
 
 use burn::tensor::DType;
 
-use super::list;
+use super::{Target, list};
 
 const REPLICAS: &str = "mhlo.num_replicas = ";
 
 /// The `main` of a module.
 #[derive(Default)]
 pub(crate) struct Function {
+    pub(crate) target: Target,
     types: RefCell<Vec<(Vec<usize>, DType)>>,
     body: RefCell<String>,
 }
@@ -22,6 +23,10 @@ pub(crate) struct Value<'f> {
 }
 
 impl Function {
+    pub(crate) fn new(target: Target) -> Self {
+        Self { target, ..Self::default() }
+    }
+
     /// A value that no instruction defines: a parameter, or a result about to be written.
     pub(crate) fn declare(&self, shape: &[usize], dtype: DType) -> Value<'_> {
         let mut types = self.types.borrow_mut();

@@ -5,12 +5,14 @@ mod elementwise;
 mod function;
 mod reductions;
 mod shapes;
+mod target;
 
 use std::fmt::Display;
 
 pub(crate) use function::{Function, Value, replicas_of};
 pub(crate) use reductions::{Fold, Window};
 pub(crate) use shapes::Padding;
+pub(crate) use target::Target;
 
 /// The items with commas between them.
 pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {

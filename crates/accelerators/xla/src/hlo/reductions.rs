@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 
-use super::{Value, array, list};
+use super::{Target, Value, array, list};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Fold {
@@ -132,7 +132,7 @@ impl<'f> Value<'f> {
             Window::attributes(windows, &self.shape()[2..], &shape[2..]),
             self.precision()
         );
-        self.function.emit("convolution", &[self, kernel], &tail, shape, self.widest())
+        self.function.emit("convolution", &[self, kernel], &tail, shape, self.product_type())
     }
 
     /// Sums the products along one axis of each. The first `batch` axes of both pair up, and the result has
@@ -149,17 +149,28 @@ impl<'f> Value<'f> {
             self.precision(),
             batch = list(0..batch)
         );
-        self.function.emit("dot_general", &[self, other.cast(self.dtype())], &tail, &shape, self.widest())
+        self.function.emit(
+            "dot_general",
+            &[self, other.cast(self.dtype())],
+            &tail,
+            &shape,
+            self.product_type(),
+        )
     }
 
-    /// Products of 16-bit floats are summed in f32.
-    fn widest(self) -> DType {
-        if self.is_half() { DType::F32 } else { self.dtype() }
+    /// Products of 16-bit floats are summed in f32. cuBLAS and cuDNN do that unasked, and have their fastest kernels
+    /// for a result in the factors' type.
+    fn product_type(self) -> DType {
+        if self.is_half() && self.function.target == Target::Portable { DType::F32 } else { self.dtype() }
     }
 
-    /// A TPU would otherwise multiply f32 in bf16.
+    /// By default a TPU multiplies in bf16, and a GPU multiplies f32 in TF32.
     fn precision(self) -> String {
-        let level = if self.dtype() == DType::BF16 { "DEFAULT" } else { "HIGHEST" };
+        let may_round = match self.function.target {
+            Target::Portable => self.dtype() == DType::BF16,
+            Target::Nvidia { allows_tf32, .. } => self.is_half() || allows_tf32,
+        };
+        let level = if may_round { "DEFAULT" } else { "HIGHEST" };
         format!("precision_config = [#stablehlo<precision {level}>, #stablehlo<precision {level}>]")
     }
 }

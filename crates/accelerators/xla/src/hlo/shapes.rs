@@ -89,11 +89,26 @@ impl<'f> Value<'f> {
         )
     }
 
+    /// So many entries of one axis.
+    pub(crate) fn narrow(self, axis: usize, first: usize, count: usize) -> Self {
+        let mut firsts = vec![0; self.rank()];
+        firsts[axis] = first;
+        self.slice(&firsts, &vec![1; self.rank()], &self.shape_with(axis, count))
+    }
+
+    pub(crate) fn flat(self) -> Self {
+        self.reshape(&[self.shape().iter().product()])
+    }
+
+    /// As a matrix, with a column for each entry of the last axis.
+    pub(crate) fn rows(self) -> Self {
+        let last = self.rank() - 1;
+        self.regroup(0..last, &[self.shape()[..last].iter().product()])
+    }
+
     /// The entry at `index` of the first axis, without that axis.
     pub(crate) fn at(self, index: usize) -> Self {
-        let mut firsts = vec![0; self.rank()];
-        firsts[0] = index;
-        self.slice(&firsts, &vec![1; self.rank()], &self.shape_with(0, 1)).regroup(0..1, &[])
+        self.narrow(0, index, 1).regroup(0..1, &[])
     }
 
     pub(crate) fn pad(self, padding: &[Padding], filler: Self) -> Self {

@@ -18,10 +18,7 @@ impl<'f> Scope<'f> {
             Op::LeakyRelu(op) => leaky(wide(&op.lhs), self.scalar(op.rhs)),
             Op::PRelu(op) => leaky(wide(&op.lhs), wide(&op.rhs)),
             Op::Gelu(op) => wide(&op.input) * normal_cdf(wide(&op.input)),
-            Op::GeluBackward(op) => {
-                let x = wide(&op.lhs);
-                wide(&op.rhs) * (normal_cdf(x) + x * (x * x * -0.5).exp() / TAU.sqrt())
-            }
+            Op::GeluBackward(op) => wide(&op.rhs) * slope_of_gelu(wide(&op.lhs)),
             Op::Sigmoid(op) => wide(&op.input).unary("logistic"),
             Op::SigmoidBackward(op) => wide(&op.rhs) * wide(&op.lhs) * (-wide(&op.lhs) + 1.0),
             Op::HardSigmoid(op) => {
@@ -41,15 +38,19 @@ impl<'f> Scope<'f> {
     }
 }
 
-fn normal_cdf(x: Value) -> Value {
+pub(super) fn slope_of_gelu(x: Value) -> Value {
+    normal_cdf(x) + x * (x * x * -0.5).exp() / TAU.sqrt()
+}
+
+pub(super) fn normal_cdf(x: Value) -> Value {
     ((x * FRAC_1_SQRT_2).chlo("erf") + 1.0) * 0.5
 }
 
-fn below_max(x: Value, axis: usize) -> Value {
+pub(super) fn below_max(x: Value, axis: usize) -> Value {
     x - x.fold(Fold::Max, [axis])
 }
 
-fn softmax(x: Value, axis: usize) -> Value {
+pub(super) fn softmax(x: Value, axis: usize) -> Value {
     let weights = below_max(x, axis).exp();
     weights / weights.fold(Fold::Sum, [axis])
 }

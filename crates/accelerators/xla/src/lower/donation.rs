@@ -1,7 +1,8 @@
 //! Chooses the outputs that take over the memory of inputs.
 
-use fulmen_lazy::Graph;
+use fulmen_fused::{Op, Operands, Update};
 use fulmen_lazy::ir::TensorIr;
+use fulmen_lazy::{FusedCall, Graph};
 
 /// For each input, the index of the output that it is donated to, in any run that can spare it.
 ///
@@ -15,6 +16,15 @@ pub(super) fn donations(graph: &Graph) -> Vec<Option<usize>> {
         ancestors[number(input)] = Some(index);
     }
     for operation in graph.nodes.iter().map(|node| &node.operation) {
+        if let Some(call) =
+            FusedCall::of(operation).filter(|call| !matches!(call.op(), Op::Forward(_) | Op::Backward(_)))
+        {
+            for (old, new) in old_values(&call).into_iter().zip(call.outputs()) {
+                new.into_iter()
+                    .for_each(|new| ancestors[number(new)] = old.and_then(|old| ancestors[number(old)]));
+            }
+            continue;
+        }
         for output in operation.outputs() {
             let is_as_large = |input: &&TensorIr| input.shape.num_elements() == output.shape.num_elements();
             ancestors[number(output)] =
@@ -32,4 +42,18 @@ pub(super) fn donations(graph: &Graph) -> Vec<Option<usize>> {
         }
     }
     donations
+}
+
+/// For an operation on many tensors, the input that each output is the next value of.
+fn old_values<'a>(call: &FusedCall<'a>) -> Operands<&'a TensorIr> {
+    let inputs = call.inputs();
+    match call.op() {
+        Op::Accumulate => inputs.into_iter().step_by(2).collect(),
+        Op::Update(_) => inputs[Update::SHARED_INPUTS..]
+            .chunks(Update::INPUTS)
+            .flat_map(|it| &it[..Update::OUTPUTS])
+            .copied()
+            .collect(),
+        _ => Vec::new(),
+    }
 }

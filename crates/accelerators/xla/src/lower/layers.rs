@@ -10,10 +10,7 @@ use crate::hlo::{Fold, Value};
 impl<'f> Scope<'f> {
     pub(super) fn layer(&self, op: &Op) -> Lowered<'f> {
         let (get, wide) = (|tensor| self.get(tensor), |tensor| self.wide(tensor));
-        let rows = |tensor: &TensorIr| {
-            let last = tensor.shape.len() - 1;
-            self.get(tensor).regroup(0..last, &[tensor.shape[..last].iter().product()])
-        };
+        let rows = |tensor| self.get(tensor).rows();
         let plus = |x: Value<'f>, bias: &Option<TensorIr>| bias.as_ref().map_or(x, |bias| x + self.get(bias));
         Some(vec![match op {
             Op::Linear(op) => plus(rows(&op.x).contract(1, get(&op.weight), 0, 0), &op.bias),
@@ -46,7 +43,7 @@ impl<'f> Scope<'f> {
 
     /// Over `[batch, heads, positions, features]`. A query that may see no key gives zeros.
     fn attention(&self, op: &AttentionOpIr) -> Value<'f> {
-        let products = matmul(self.get(&op.query), self.get(&op.key).swap(2, 3));
+        let products = matmul(self.get(&op.query), self.get(&op.key).swap(2, 3)).widen();
         let mut scores = match op.options.scale {
             Some(scale) => products * self.scalar(scale),
             None => products / (op.query.shape[3] as f64).sqrt(),

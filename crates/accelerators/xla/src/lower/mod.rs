@@ -7,6 +7,7 @@ mod activations;
 mod base;
 mod convolution;
 mod donation;
+mod fused;
 mod indexing;
 mod layers;
 mod numeric;
@@ -18,14 +19,15 @@ mod support;
 use anyhow::{Result, bail};
 use burn::tensor::{DType, TensorData};
 use fulmen_lazy::ir::{OperationIr, ScalarIr, TensorIr};
-use fulmen_lazy::{Arguments, Graph, Node, name_of};
+use fulmen_lazy::{Arguments, FusedCall, Graph, Node, name_of};
+pub(crate) use fused::cudnn_calls;
 pub(crate) use support::has_lowering;
 
-use crate::hlo::{Fold, Function, Value, list};
+use crate::hlo::{Fold, Function, Target, Value, list};
 
 /// A module whose `main` takes the graph's inputs and then those of its [`Extras`].
-pub(crate) fn lower(graph: &Graph) -> Result<String> {
-    let function = Function::default();
+pub(crate) fn lower(graph: &Graph, target: Target) -> Result<String> {
+    let function = Function::new(target);
     let extras = Extras::of(graph);
     let mut scope = Scope {
         function: &function,
@@ -123,7 +125,8 @@ impl<'f> Scope<'f> {
             Op::Bool(op) => self.bool(op),
             Op::Activation(op) => self.activation(op),
             Op::Module(op) => self.layer(op).or_else(|| self.convolution(op)).or_else(|| self.pooling(op)),
-            Op::Init(_) | Op::Custom(_) | Op::Drop(_) | Op::Distributed(_) => None,
+            Op::Custom(_) => Some(self.fused(&FusedCall::of(operation)?)),
+            Op::Init(_) | Op::Drop(_) | Op::Distributed(_) => None,
         }
     }
 

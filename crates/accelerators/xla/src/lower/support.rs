@@ -33,7 +33,7 @@ pub(crate) fn has_lowering(operation: &Op) -> bool {
                 | Module::CtcLossBackward(_)
                 | Module::Unfold4d(_)
         ),
-        Op::Int(_) | Op::Bool(_) | Op::Activation(_) => true,
-        Op::Init(_) | Op::Custom(_) | Op::Drop(_) | Op::Distributed(_) => false,
+        Op::Int(_) | Op::Bool(_) | Op::Activation(_) | Op::Custom(_) => true,
+        Op::Init(_) | Op::Drop(_) | Op::Distributed(_) => false,
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use burn::tensor::{BoolStore, DType, Shape, TensorData};
 
-use super::options;
+use super::options::{self, Settings};
 use super::plugin::{Owned, Plugin, text};
 use super::sys::{self, Handle};
 
@@ -54,16 +54,8 @@ pub(crate) fn element_type(dtype: DType) -> Option<c_int> {
 
 impl Client {
     /// It must outlive its buffers and executables.
-    pub(crate) fn new(plugin: Plugin, options: &[(&str, i64)]) -> Result<Self> {
-        let named = |&(name, int64_value): &(&str, i64)| sys::NamedValue {
-            name: name.as_ptr(),
-            name_size: name.len(),
-            r#type: sys::NAMED_INT64,
-            int64_value,
-            value_size: 1,
-            ..Default::default()
-        };
-        let options: Vec<_> = options.iter().map(named).collect();
+    pub(crate) fn new(plugin: Plugin, settings: &Settings) -> Result<Self> {
+        let options = options::named_values(settings);
         let call = sys::Client_Create {
             create_options: options.as_ptr(),
             num_options: options.len(),
@@ -98,6 +90,24 @@ impl Client {
                 count => std::slice::from_raw_parts(call.addressable_devices, count),
             })
         }
+    }
+
+    /// The allocator's figures, under the names that they have on the other GPUs. The CPU plugin has none.
+    pub(crate) fn memory_stats(&self, device: usize) -> Result<Vec<(String, f64)>> {
+        let call = sys::Device_MemoryStats { device: self.devices()?[device], ..Default::default() };
+        // SAFETY: the client owns the device.
+        let stats = unsafe { self.0.plugin.call(call) }?;
+        let figures = [
+            ("used_bytes", stats.bytes_in_use, true),
+            ("peak_used_bytes", stats.peak_bytes_in_use, stats.peak_bytes_in_use_is_set),
+            ("reserved_bytes", stats.pool_bytes, stats.pool_bytes_is_set),
+            ("limit_bytes", stats.bytes_limit, stats.bytes_limit_is_set),
+        ];
+        Ok(figures
+            .into_iter()
+            .filter(|it| it.2)
+            .map(|(name, bytes, _)| (name.to_owned(), bytes as f64))
+            .collect())
     }
 
     fn id_of(&self, device: usize) -> Result<u64> {

@@ -1,6 +1,44 @@
-//! What a compile takes: the program, and XLA's `CompileOptionsProto`, of which a few fields suffice.
+//! What a client takes, and what a compile takes: the program, and XLA's `CompileOptionsProto`, of which a few fields
+//! suffice.
 
 use super::sys;
+
+/// The value of an option of a client or a topology.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Setting {
+    Text(String),
+    Integer(i64),
+    Integers(Vec<i64>),
+    Float(f32),
+    Flag(bool),
+}
+
+pub(crate) type Settings = Vec<(&'static str, Setting)>;
+
+/// They point into `settings`.
+pub(super) fn named_values(settings: &Settings) -> Vec<sys::NamedValue> {
+    let named = |(name, setting): &(&str, Setting)| {
+        // The value is a union, and every host of a plugin is little-endian.
+        let (r#type, int64_value, value_size) = match setting {
+            Setting::Text(text) => (sys::NAMED_STRING, text.as_ptr().expose_provenance() as i64, text.len()),
+            Setting::Integer(value) => (sys::NAMED_INT64, *value, 1),
+            Setting::Integers(all) => {
+                (sys::NAMED_INT64_LIST, all.as_ptr().expose_provenance() as i64, all.len())
+            }
+            Setting::Float(value) => (sys::NAMED_FLOAT, value.to_bits().into(), 1),
+            Setting::Flag(value) => (sys::NAMED_BOOL, (*value).into(), 1),
+        };
+        sys::NamedValue {
+            name: name.as_ptr(),
+            name_size: name.len(),
+            r#type,
+            int64_value,
+            value_size,
+            ..Default::default()
+        }
+    };
+    settings.iter().map(named).collect()
+}
 
 /// It points into `module`.
 pub(super) fn program(module: &str) -> sys::Program {

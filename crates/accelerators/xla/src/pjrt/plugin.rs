@@ -14,6 +14,8 @@ use super::sys::{self, Call, Function, Handle};
 #[derive(Clone, Copy)]
 pub struct Plugin {
     functions: &'static [Option<Function>],
+    /// The address of the first of its extensions, or 0.
+    pub(super) extensions: usize,
 }
 
 impl Plugin {
@@ -51,10 +53,21 @@ impl Plugin {
         );
         let count = api.struct_size.saturating_sub(size_of::<sys::Api>()) / size_of::<Function>();
         // SAFETY: the rest of the table, up to `struct_size`, is function pointers.
-        let plugin = Self { functions: unsafe { std::slice::from_raw_parts(table.add(1).cast(), count) } };
+        let functions = unsafe { std::slice::from_raw_parts(table.add(1).cast(), count) };
+        let plugin = Self { functions, extensions: api.extension_start.expose_provenance() };
         // SAFETY: it takes no pointers.
         unsafe { plugin.call(sys::Plugin_Initialize::default()) }?;
         Ok(plugin)
+    }
+
+    /// The version of CUDA that it was built for, unless it is another platform's.
+    pub(crate) fn cuda_version(self) -> Result<Option<i64>> {
+        // SAFETY: the attributes last as long as the process. An empty list may be null.
+        unsafe {
+            let call = self.call(sys::Plugin_Attributes::default())?;
+            let mut attributes = (0..call.num_attributes).map(|index| &*call.attributes.add(index));
+            Ok(attributes.find(|it| text(it.name, it.name_size) == "cuda_version").map(|it| it.int64_value))
+        }
     }
 
     /// Returns the arguments, in which the plugin has left its results.

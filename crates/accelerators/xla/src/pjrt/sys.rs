@@ -32,7 +32,7 @@ macro_rules! interface {
 
             impl Default for $name {
                 fn default() -> Self {
-                    // SAFETY: every field is an integer or a raw pointer, or a struct of those.
+                    // SAFETY: every field is an integer, a bool or a raw pointer, or a struct of those.
                     Self { struct_size: size_of::<Self>(), ..unsafe { std::mem::zeroed() } }
                 }
             }
@@ -67,7 +67,12 @@ macro_rules! interface {
 interface! {
     constants {
         RESOURCE_EXHAUSTED = 8: PJRT_Error_Code_RESOURCE_EXHAUSTED;
+        NAMED_STRING = 0: PJRT_NamedValue_kString;
         NAMED_INT64 = 1: PJRT_NamedValue_kInt64;
+        NAMED_INT64_LIST = 2: PJRT_NamedValue_kInt64List;
+        NAMED_FLOAT = 3: PJRT_NamedValue_kFloat;
+        NAMED_BOOL = 4: PJRT_NamedValue_kBool;
+        PROFILER = 1: PJRT_Extension_Type_Profiler;
         COPIED_DURING_CALL = 0: PJRT_HostBufferSemantics_kImmutableOnlyDuringCall;
         TILED = 0: PJRT_Buffer_MemoryLayout_Type_Tiled;
         PRED = 1: PJRT_Buffer_Type_PRED;
@@ -105,6 +110,7 @@ interface! {
         Error_Message @ 1 { error: Handle, message: *const u8, message_size: usize }
         Error_GetCode @ 2 { error: Handle, code: c_int }
         Plugin_Initialize @ 3 {}
+        Plugin_Attributes @ 4 { attributes: *const NamedValue, num_attributes: usize }
         Event_Destroy @ 5 { event: Handle }
         Event_Await @ 8 { event: Handle }
         Client_Create @ 10 {
@@ -128,6 +134,15 @@ interface! {
         }
         DeviceDescription_Id @ 23 { device_description: Handle, id: c_int }
         Device_GetDescription @ 29 { device: Handle, device_description: Handle }
+        Device_MemoryStats @ 34 {
+            device: Handle, bytes_in_use: i64, peak_bytes_in_use: i64, peak_bytes_in_use_is_set: bool,
+            num_allocs: i64, num_allocs_is_set: bool, largest_alloc_size: i64, largest_alloc_size_is_set: bool,
+            bytes_limit: i64, bytes_limit_is_set: bool, bytes_reserved: i64, bytes_reserved_is_set: bool,
+            peak_bytes_reserved: i64, peak_bytes_reserved_is_set: bool,
+            bytes_reservable_limit: i64, bytes_reservable_limit_is_set: bool,
+            largest_free_block_bytes: i64, largest_free_block_bytes_is_set: bool,
+            pool_bytes: i64, pool_bytes_is_set: bool, peak_pool_bytes: i64, peak_pool_bytes_is_set: bool,
+        }
         Executable_Destroy @ 40 { executable: Handle }
         LoadedExecutable_Destroy @ 50 { executable: Handle }
         LoadedExecutable_Execute @ 55 {
@@ -169,8 +184,7 @@ mod tests {
 
     #[test]
     fn every_layout_matches_the_header_beside_the_plugin() {
-        let plugin =
-            PathBuf::from(std::env::var_os(crate::accelerator::PLUGIN_VARIABLE).expect("a plugin is named"));
+        let plugin = PathBuf::from(std::env::var_os(crate::PLUGIN_VARIABLE).expect("a plugin is named"));
         let version = [("PJRT_API_MAJOR", VERSION.0), ("PJRT_API_MINOR", VERSION.1)];
         let claims =
             version.map(|(name, number)| (name.to_owned(), number as usize)).into_iter().chain(claims());

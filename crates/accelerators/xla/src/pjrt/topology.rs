@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::plugin::{Owned, Plugin};
-use super::{options, sys};
+use super::{Settings, options, sys};
 use crate::hlo;
 
 /// Devices that a plugin knows by name, and can compile for without having them.
@@ -34,12 +34,19 @@ impl Footprint {
 impl Topology {
     /// The topology that `plugin` calls `name`.
     pub fn named(plugin: Plugin, name: &str) -> Result<Self> {
+        Self::new(plugin, name, &Settings::new())
+    }
+
+    pub(crate) fn new(plugin: Plugin, name: &str, settings: &Settings) -> Result<Self> {
+        let options = options::named_values(settings);
         let call = sys::TopologyDescription_Create {
             topology_name: name.as_ptr(),
             topology_name_size: name.len(),
+            create_options: options.as_ptr(),
+            num_options: options.len(),
             ..Default::default()
         };
-        // SAFETY: the name outlives the call.
+        // SAFETY: the name and the options outlive the call.
         Ok(Self(Owned::new(plugin, unsafe { plugin.call(call) }?.topology)))
     }
 

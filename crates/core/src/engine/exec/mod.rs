@@ -60,6 +60,9 @@ pub(super) trait Executor: Send {
         false
     }
 
+    /// Gets the model's weights to where the coming phase needs them.
+    fn prepare_step(&self, model: &mut Model, devices: &[LocalDevice]) {}
+
     /// Replicas for rounds of up to so many `micro_batches`, in which only the parameters of `phase` get gradients.
     fn accumulator(
         &self,

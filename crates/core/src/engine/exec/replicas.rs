@@ -125,6 +125,11 @@ impl Executor for ReplicaExecutor {
         Ok(if is_given { model.on(&devices[0].training_device) } else { model })
     }
 
+    fn prepare_step(&self, model: &mut Model, devices: &[LocalDevice]) {
+        let further = devices[1..].iter().enumerate().filter(|(_, it)| it.device != devices[0].device);
+        further.for_each(|(nth, it)| model.refresh_replica(nth, &it.device, self.precision.compute_dtype()));
+    }
+
     fn accumulator(
         &self,
         model: &Model,
@@ -133,13 +138,14 @@ impl Executor for ReplicaExecutor {
         micro_batches: usize,
         scaling: Scaling,
     ) -> Accumulator {
-        let (owns, copy) =
-            (|index| phase.owns(index), || model.for_evaluation_in(self.precision.compute_dtype()));
+        let (owns, dtype) = (|index| phase.owns(index), self.precision.compute_dtype());
         // A backward pass locks its graph, so each further device needs autodiff leaves of its own.
         let replica = |(index, device): (usize, &LocalDevice)| match index {
             0 if self.shares_model => model.restricted_to(owns),
-            0 => copy().with_leaves(&device.training_device, owns),
-            _ => copy().on(&device.device).with_leaves(&device.training_device, owns),
+            0 => model.for_evaluation_in(dtype).with_leaves(&device.training_device, owns),
+            _ => {
+                model.replica_on(index - 1, &device.device, dtype).with_leaves(&device.training_device, owns)
+            }
         };
         let replicas = devices.iter().take(micro_batches.max(1)).enumerate().map(replica).collect();
         let accumulator =

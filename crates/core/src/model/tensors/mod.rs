@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use burn::tensor::{DType, Device, FloatDType, Tensor};
+use fulmen_autodiff::internal::{Erased, flat};
 
 use super::{Layout, Parameter, Part};
 use crate::error::{Result, refuse};
@@ -42,13 +43,11 @@ struct Deferred {
 
 impl Deferred {
     fn apply(&self, tensor: Tensor<1>) -> Tensor<1> {
-        let tensor = if has_kernels(&tensor) { self.kernels.cast(tensor, FloatDType::F32) } else { tensor };
+        let is_wide = tensor.dtype() == DType::F32;
+        let tensor =
+            if is_wide { tensor } else { self.kernels.cast(vec![tensor], FloatDType::F32).remove(0) };
         if self.scale == 1.0 { tensor } else { tensor.mul_scalar(self.scale) }
     }
-}
-
-fn has_kernels(tensor: &Tensor<1>) -> bool {
-    matches!(tensor.dtype(), DType::F32 | DType::BF16)
 }
 
 impl Tensors {
@@ -112,6 +111,7 @@ impl Tensors {
 
     /// Only while it is empty.
     pub(crate) fn use_kernels(&mut self, kernels: Option<Arc<dyn UpdateKernels>>) {
+        let kernels = kernels.filter(|_| self.layout.suits_kernels());
         self.deferred = kernels.map(|kernels| Deferred { kernels, scale: 1.0, read: OnceLock::new() });
     }
 
@@ -210,17 +210,19 @@ impl Tensors {
         (0..self.values.len()).filter(|&index| self.has(index))
     }
 
-    /// Removes a tensor as it is stored, and gives the factor that it still lacks.
-    pub(crate) fn take_unscaled(&mut self, index: usize) -> (Tensor<1>, f64) {
-        let scale = self.deferred.as_mut().map_or(1.0, |deferred| {
-            deferred.read.take();
-            deferred.scale
-        });
-        (self.values[index].take().expect("the tensor is present"), scale)
+    /// The factor that the stored tensors still lack.
+    pub(crate) fn deferred_scale(&self) -> f64 {
+        self.deferred.as_ref().map_or(1.0, |deferred| deferred.scale)
+    }
+
+    /// Removes a tensor as it is stored.
+    pub(crate) fn take_unscaled(&mut self, index: usize) -> Tensor<1> {
+        self.deferred.iter_mut().for_each(|deferred| drop(deferred.read.take()));
+        self.values[index].take().expect("the tensor is present")
     }
 
     pub(crate) fn take_at(&mut self, index: usize) -> Tensor<1> {
-        let (tensor, _) = self.take_unscaled(index);
+        let tensor = self.take_unscaled(index);
         self.deferred.iter().fold(tensor, |tensor, deferred| deferred.apply(tensor))
     }
 
@@ -253,7 +255,7 @@ impl Tensors {
         // One tensor at a time, so that the first device never holds a second set.
         for (index, tensor) in sums.into_iter().flat_map(Self::into_present) {
             let device = device_of(total.layout.parameters[index].path());
-            total.add(index, tensor.to_device(device));
+            total.add(index, fulmen_fused::copy_to(tensor, device));
         }
         total
     }
@@ -269,19 +271,26 @@ impl Tensors {
     }
 
     pub(crate) fn add_all(&mut self, others: Self) {
-        others.into_present().for_each(|(index, tensor)| self.add(index, tensor));
+        self.add_each(others.into_present().collect());
     }
 
     pub(crate) fn add(&mut self, index: usize, tensor: Tensor<1>) {
+        self.add_each(vec![(index, tensor)]);
+    }
+
+    /// Adds tensors of any shape to those at their indices.
+    pub(crate) fn add_each(&mut self, terms: Vec<(usize, Erased)>) {
+        if terms.is_empty() {
+            return;
+        }
         self.apply_scale();
-        let kernels = self.deferred.as_ref().map(|it| &it.kernels).filter(|_| has_kernels(&tensor));
-        let value = &mut self.values[index];
-        *value = Some(match (value.take(), kernels) {
-            (Some(sum), Some(kernels)) => kernels.add(sum, tensor),
-            (None, Some(_)) => tensor,
-            (Some(sum), None) => sum + widen(tensor),
-            (None, None) => widen(tensor),
-        });
+        if let Some(deferred) = &self.deferred {
+            return deferred.kernels.accumulate(&mut self.values, terms);
+        }
+        for (index, term) in terms {
+            let earlier = self.values[index].take().into_iter();
+            self.values[index] = Some(earlier.fold(widen(flat(term)), |term, sum| sum + term));
+        }
     }
 
     /// The path of the first tensor that holds a NaN or an infinity. It waits for the device.

@@ -1,6 +1,6 @@
 //! The sums of squares that a norm is made of, in an order that does not vary.
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{Device, Tensor};
 
 use super::{Deferred, Tensors};
 use crate::model::Part;
@@ -23,16 +23,10 @@ impl Tensors {
         if let Some(part) = self.part {
             return Some(self.squares_of_part(part, device));
         }
-        let has_only_known_types =
-            self.layout.parameters.iter().all(|parameter| parameter.dtype != DType::F64);
-        if let Some(Deferred { kernels, scale, .. }) = self.deferred.as_ref().filter(|_| has_only_known_types)
-        {
-            let of_tensor = |value: &Option<Tensor<1>>| match value {
-                Some(tensor) => Some(kernels.sum_of_squares(tensor.clone(), *scale)),
-                None => self.is_remote.as_ref().map(|_| 0.0),
-            };
-            let sums = Vec::from_iter(self.values.iter().filter_map(of_tensor));
-            return (!sums.is_empty()).then(|| Tensor::from_data(&sums[..], (device, DType::F32)));
+        if let Some(Deferred { kernels, scale, .. }) = &self.deferred {
+            let counted = self.values.iter().filter(|value| value.is_some() || self.is_remote.is_some());
+            let tensors = Vec::from_iter(counted.cloned());
+            return (!tensors.is_empty()).then(|| kernels.sums_of_squares(tensors, *scale, device));
         }
         let mut sums = Vec::new();
         for (index, parameter) in self.layout.parameters.iter().enumerate() {
@@ -55,9 +49,7 @@ impl Tensors {
         let indices = (0..self.values.len()).map(|index| Some(index).filter(counts));
         if let Some(Deferred { kernels, scale, .. }) = &self.deferred {
             let own = indices.map(|index| self.values[index?].clone());
-            let sums =
-                Vec::from_iter(own.map(|it| it.map_or(0.0, |tensor| kernels.sum_of_squares(tensor, *scale))));
-            return Tensor::from_data(&sums[..], (device, DType::F32));
+            return kernels.sums_of_squares(own.collect(), *scale, device);
         }
         let sum = |index: Option<usize>| squares_in_chunks(self.at(index?)?, device).reduce(Tensor::add);
         Tensor::cat(

@@ -6,7 +6,7 @@ mod update;
 use std::sync::Arc;
 
 use burn::optim::{DynOptimizer, DynState};
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 pub(crate) use saved::SavedPhase;
 
 use super::rule::{Rule, not_negative};
@@ -15,9 +15,9 @@ use crate::error::{Error, Result, guard_hook, refuse};
 use crate::metrics::Metrics;
 use crate::model::Layout;
 use crate::pattern::matches;
-use crate::precision::{LossScale, is_half};
+use crate::precision::LossScale;
 use crate::suggest::suggest;
-use crate::update_kernels::FusedOptimizer;
+use crate::update_kernels::{FusedRule, UpdateKernels};
 use crate::{Plan, Processor, Progress, Span};
 
 pub(crate) struct Phase {
@@ -27,6 +27,7 @@ pub(crate) struct Phase {
     /// Each parameter's group, if this phase updates it.
     membership: Vec<Option<usize>>,
     states: Vec<Option<DynState>>,
+    kernels: Option<Arc<dyn UpdateKernels>>,
     warmup: u64,
     schedules: Vec<Box<dyn Schedule>>,
     pub(crate) budgets: Vec<Span>,
@@ -43,18 +44,17 @@ struct BuiltGroup {
     is_elementwise: bool,
     settings: String,
     optimizer: Arc<dyn DynOptimizer>,
-    /// The same optimizer, if it is fused.
-    fused: Option<Arc<dyn FusedOptimizer>>,
+    /// The optimizer's rule, if the phase's kernels have it.
+    fused: Option<FusedRule>,
     lr: f64,
 }
 
 impl BuiltGroup {
     fn new(name: String, rule: &Rule, lr: f64, processor: Option<&dyn Processor>) -> Result<Self> {
         let lr = not_negative("lr", lr).map_err(Error::Config)?;
-        let fused = processor.and_then(|processor| rule.fuse(&*processor.update_kernels()?));
-        let optimizer = match &fused {
-            Some(fused) => fused.clone(),
-            None => rule.build(processor),
+        let (fused, optimizer) = match rule.fused().zip(processor.and_then(Processor::update_kernels)) {
+            Some((fused, kernels)) => (Some(fused), fused.on(kernels)),
+            None => (None, rule.build(processor)),
         };
         Ok(Self {
             name,
@@ -78,8 +78,7 @@ impl Phase {
         if let Some(mistake) = optimization.mistake {
             refuse!("configure_optimizers: {mistake}");
         }
-        let can_fuse = layout.parameters.iter().all(|it| it.dtype == DType::F32 || is_half(it.dtype));
-        let processor = can_fuse.then_some(processor);
+        let processor = layout.suits_kernels().then_some(processor);
         optimization.phases.into_iter().map(|spec| Self::new(spec, layout, plan, processor)).collect()
     }
 
@@ -132,6 +131,7 @@ impl Phase {
             groups,
             membership,
             states,
+            kernels: processor.and_then(Processor::update_kernels),
             warmup,
             schedules,
             budgets,

@@ -1,8 +1,6 @@
 //! What one GPU can show.
 
 mod memory;
-mod models;
-mod operations;
 mod resume;
 mod strategies;
 mod tf32;
@@ -151,6 +149,14 @@ fn batches_that_workers_upload_reach_the_step() -> Result<()> {
 fn ranks_that_share_a_gpu_sum_through_the_host() -> Result<()> {
     // The obstacle is the shared GPU where NCCL is installed, and otherwise NCCL's absence.
     assert_sums_through_the_host(trainer().strategy("ddp").num_nodes(2), "rank")
+}
+
+mod fused {
+    crate::devices::declare!(
+        #[ignore = "needs an NVIDIA GPU"]
+        BF16,
+        MixedBf16
+    );
 }
 
 mod with_nccl {

@@ -150,7 +150,10 @@ fn combine<T>(
                 all.outputs.extend(part.outputs);
                 for mut of_stage in part.gradients {
                     of_stage.update(|parameter, gradient| {
-                        gradient.to_device(&devices[placement.device_of(parameter.path())].device)
+                        fulmen_fused::copy_to(
+                            gradient,
+                            &devices[placement.device_of(parameter.path())].device,
+                        )
                     });
                     all.gradients.add_all(of_stage);
                 }

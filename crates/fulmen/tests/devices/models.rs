@@ -1,22 +1,23 @@
-//! Each architecture of `fulmen-models`, tiny: loaded, trained and exported on the GPU and on the CPU.
+//! Each architecture of `fulmen-models`, tiny: loaded, trained and exported on the device and on the CPU.
 
 use std::fs;
 use std::path::Path;
 
 use burn::nn::loss::CrossEntropyLoss;
 use burn::tensor::FloatDType;
+use fulmen::TrainerBuilder;
 use fulmen::options::Precision;
 use fulmen::prelude::*;
 use fulmen_models::{Architecture, AutoCausalLm, Bert, CausalLm, Lora, Pretrained, ResNet};
 use serde_json::{Value, json};
 
-use crate::probe::tolerance;
+use super::probe::tolerance;
 use crate::support::noisy::values;
-use crate::support::{Script, each_step, notes, numbers, quiet};
+use crate::support::{Script, each_step, notes, numbers, quiet, steady};
 
 const STEPS: u64 = 4;
 
-trait Subject: Architecture {
+pub(crate) trait Subject: Architecture {
     fn batch_loss(&self, device: &Device) -> Tensor<1>;
 }
 
@@ -51,18 +52,18 @@ impl Subject for ResNet {
     }
 }
 
+/// What `draw` gives on the CPU from a fixed seed, whatever the process's other tests draw meanwhile.
+fn seeded<M: Subject>(draw: impl Fn() -> Result<M> + Send + 'static) -> Result<M> {
+    // Reading the weights draws them.
+    let hook = each_step(move |ctx, _| ctx.seeded(|| draw().inspect(|model| drop(values(model)))));
+    let mut trainer = quiet().accelerator("cpu").seed(0).max_steps(1).callback(hook).build()?;
+    trainer.fit(steady(), numbers(1))?;
+    Ok(notes(&trainer).remove(0))
+}
+
 /// Each step's loss, and the trained weights as their export has them.
-fn train<M: Subject>(
-    base: &Path,
-    lora: Option<Lora>,
-    accelerator: &str,
-    precision: Precision,
-) -> Result<[Vec<f32>; 2]> {
+fn train<M: Subject>(base: &Path, adapted: Option<M>, builder: TrainerBuilder) -> Result<[Vec<f32>; 2]> {
     let pretrained = Pretrained::open(base)?;
-    // The CPU draws the adapters, since each backend has its own generator.
-    let model = pretrained.load::<M>(&Device::flex())?;
-    Device::flex().seed(0);
-    let adapted = lora.map(|lora| lora.apply(model)).transpose()?.inspect(|model| drop(values(model)));
     let base = base.to_owned();
     let task = Script::new(
         move |device| match &adapted {
@@ -75,9 +76,11 @@ fn train<M: Subject>(
             Ok(loss.into())
         },
     );
-    let builder = quiet().accelerator(accelerator).devices(1).precision(precision).log_every_n_steps(1);
-    let mut trainer =
-        builder.max_steps(STEPS).callback(each_step(|ctx, _| Ok(ctx.metrics()["loss"] as f32))).build()?;
+    let losses = each_step(|ctx, _| {
+        super::assert_no_fallback(ctx);
+        Ok(ctx.metrics()["loss"] as f32)
+    });
+    let mut trainer = builder.log_every_n_steps(1).max_steps(STEPS).callback(losses).build()?;
     let trained = trainer.fit(task.optimized(|| Optimization::sgd(0.1)), numbers(8))?.model;
     let folder = tempfile::tempdir()?;
     pretrained.export(folder.path().join("trained")).merged(&trained)?;
@@ -85,7 +88,7 @@ fn train<M: Subject>(
     Ok([notes(&trainer), values(&exported)])
 }
 
-fn assert_trains_as_on_the_cpu<M: Subject>(
+pub(crate) fn assert_trains_as_on_the_cpu<M: Subject>(
     config: Value,
     lora: Option<Lora>,
     precision: Precision,
@@ -93,11 +96,17 @@ fn assert_trains_as_on_the_cpu<M: Subject>(
     let folder = tempfile::tempdir()?;
     fs::write(folder.path().join("config.json"), config.to_string())?;
     let (settings, base) = (Pretrained::open(folder.path())?, folder.path().join("base"));
-    Device::flex().seed(0);
-    settings.export(&base).merged(&settings.init::<M>(&Device::flex())?)?;
+    let from = folder.path().to_owned();
+    settings.export(&base).merged(&seeded(move || Pretrained::open(&from)?.init::<M>(&Device::flex()))?)?;
+    // The CPU draws the adapters, since each backend has its own generator.
+    let adapt = |lora: Lora| {
+        let base = base.clone();
+        seeded(move || lora.apply(Pretrained::open(&base)?.load::<M>(&Device::flex())?))
+    };
+    let adapted = lora.map(adapt).transpose()?;
 
-    let expected = train::<M>(&base, lora.clone(), "cpu", Precision::True32)?;
-    let found = train::<M>(&base, lora, "cuda", precision)?;
+    let expected = train(&base, adapted.clone(), quiet().accelerator("cpu"))?;
+    let found = train(&base, adapted, crate::trainer().precision(precision))?;
     let tolerance =
         tolerance(if precision == Precision::True32 { FloatDType::F32 } else { FloatDType::BF16 });
     let losses = &expected[0];
@@ -112,14 +121,14 @@ fn assert_trains_as_on_the_cpu<M: Subject>(
     Ok(())
 }
 
-fn gpt2() -> Value {
+pub(crate) fn gpt2() -> Value {
     json!({
         "model_type": "gpt2", "vocab_size": 32, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 16,
         "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "initializer_range": 0.1,
     })
 }
 
-fn llama() -> Value {
+pub(crate) fn llama() -> Value {
     json!({
         "model_type": "llama", "vocab_size": 32, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2,
         "num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": true, "initializer_range": 0.1,
@@ -127,7 +136,7 @@ fn llama() -> Value {
     })
 }
 
-fn distilbert() -> Value {
+pub(crate) fn distilbert() -> Value {
     json!({
         "model_type": "distilbert", "vocab_size": 32, "dim": 32, "hidden_dim": 32, "n_layers": 2, "n_heads": 2,
         "attention_dropout": 0.0, "dropout": 0.0, "seq_classif_dropout": 0.0, "initializer_range": 0.1,
@@ -135,25 +144,6 @@ fn distilbert() -> Value {
     })
 }
 
-fn resnet() -> Value {
+pub(crate) fn resnet() -> Value {
     json!({ "model_type": "resnet", "layer_type": "basic", "embedding_size": 16, "depths": [1], "hidden_sizes": [32] })
-}
-
-macro_rules! models {
-    ($($test:ident: $model:ident of $config:ident with $lora:expr, in $precision:ident;)*) => {$(
-        #[test]
-        #[ignore = "needs an NVIDIA GPU"]
-        fn $test() -> Result<()> {
-            assert_trains_as_on_the_cpu::<$model>($config(), $lora, Precision::$precision)
-        }
-    )*};
-}
-
-models! {
-    gpt2_trains_as_on_the_cpu: AutoCausalLm of gpt2 with None, in True32;
-    llama_trains_as_on_the_cpu: AutoCausalLm of llama with None, in True32;
-    llama_trains_as_on_the_cpu_in_bf16: AutoCausalLm of llama with None, in MixedBf16;
-    lora_trains_as_on_the_cpu: AutoCausalLm of llama with Some(Lora::new(4)), in True32;
-    bert_trains_as_on_the_cpu: Bert of distilbert with None, in True32;
-    resnet_trains_as_on_the_cpu: ResNet of resnet with None, in True32;
 }

@@ -1,0 +1,124 @@
+//! What XLA's CUDA plugin needs. It is checked first, because the plugin ends the process over a missing library.
+
+use std::path::{Path, PathBuf};
+
+use fulmen_core::Error;
+use fulmen_cuda::internal::{Driver, Version, load_library, python_paths};
+
+use crate::hlo::Target;
+use crate::pjrt::{Setting, Settings};
+
+/// `off` gives the plain lowering.
+const ATTENTION_VARIABLE: &str = "FULMEN_CUDNN_ATTENTION";
+
+/// The versions of CUDA that JAX has a plugin for, the newest first.
+const MAJOR_VERSIONS: [u32; 2] = [13, 12];
+
+/// The settings that only NVIDIA's GPUs have.
+#[derive(Clone, Copy)]
+pub(crate) struct Gpus {
+    pub(crate) memory_fraction: f32,
+    pub(crate) preallocates: bool,
+    pub(crate) allows_tf32: bool,
+}
+
+impl Default for Gpus {
+    fn default() -> Self {
+        Self { memory_fraction: 0.9, preallocates: false, allows_tf32: false }
+    }
+}
+
+impl Gpus {
+    /// For a client of the GPU at `index`, or of all.
+    pub(crate) fn client_settings(self, index: Option<usize>) -> Result<Settings, Error> {
+        let fraction = self.memory_fraction;
+        if !(fraction > 0.0 && fraction <= 1.0) {
+            return Err(Error::Config(format!(
+                "memory_fraction = {fraction} is out of range; give more than 0, up to 1"
+            )));
+        }
+        let mut settings = vec![
+            ("memory_fraction", Setting::Float(fraction)),
+            ("preallocate", Setting::Flag(self.preallocates)),
+        ];
+        settings.extend(index.map(|index| ("visible_devices", Setting::Integers(vec![index as i64]))));
+        Ok(settings)
+    }
+
+    /// For GPUs of this major compute capability.
+    pub(crate) fn target(self, generation: u32) -> Result<Target, Error> {
+        let is_off = match std::env::var_os(ATTENTION_VARIABLE).unwrap_or_default() {
+            value if value.is_empty() || value == "on" => false,
+            value if value == "off" => true,
+            value => {
+                return Err(Error::Config(format!(
+                    "{ATTENTION_VARIABLE}={} is unknown; give `on` or `off`",
+                    value.display()
+                )));
+            }
+        };
+        let largest_cudnn_head = match generation {
+            _ if is_off || generation < 8 => 0,
+            9 => 256,
+            _ => 128,
+        };
+        Ok(Target::Nvidia { allows_tf32: self.allows_tf32, largest_cudnn_head })
+    }
+}
+
+/// Of two plugins, the newest that the driver runs.
+pub(crate) fn installed_plugin() -> Option<PathBuf> {
+    let file = |major| format!("jax_plugins/xla_cuda{major}/xla_cuda_plugin.so");
+    let find =
+        |major| Some((major, python_paths().iter().map(|it| it.join(file(major))).find(|it| it.is_file())?));
+    let installed = Vec::from_iter(MAJOR_VERSIONS.into_iter().filter_map(find));
+    let runs = |(major, _): &&(u32, _)| Driver::here().is_ok_and(|driver| driver.version.major >= *major);
+    installed.iter().find(runs).or(installed.first()).map(|(_, path)| path.clone())
+}
+
+/// Checks the driver, and loads the libraries of the `plugin`, which was built for this version of CUDA.
+pub(crate) fn prepare(plugin: &Path, cuda: Version) -> Result<&'static Driver, Error> {
+    let refuse = |reason: String| Error::Config(format!("accelerator = `xla` {reason}"));
+    let driver = Driver::here()
+        .map_err(|cause| refuse(format!("has the CUDA plugin {}, but {cause}", plugin.display())))?;
+    let (major, supported) = (cuda.major, driver.version);
+    if supported.major < major {
+        return Err(refuse(format!(
+            "has a plugin for CUDA {cuda}, and the GPU's driver supports only CUDA {supported}; update the driver, or \
+             run `pip install \"jax[cuda12]\"`"
+        )));
+    }
+    let folders = package_folders(plugin);
+    let of_cuda = |name: &str| format!("lib{name}.so.{major}");
+    // cuDNN compiles its attention with NVRTC.
+    for name in
+        ["cudart", "cublasLt", "cublas", "nvrtc"].map(of_cuda).into_iter().chain(["libcudnn.so.9".to_owned()])
+    {
+        load_library(&name, &folders).map_err(|cause| {
+            refuse(format!("cannot load {name}: {cause}; run `pip install \"jax[cuda{major}]\"`, or put it on LD_LIBRARY_PATH"))
+        })?;
+    }
+    // Only a profile needs it, and then names it.
+    drop(load_library(&of_cuda("cupti"), &folders));
+    Ok(driver)
+}
+
+/// The plugin sums over several GPUs through NCCL.
+pub(crate) fn load_nccl(plugin: &Path) -> Result<(), Error> {
+    load_library("libnccl.so.2", &package_folders(plugin)).map_err(|cause| {
+        Error::Config(format!(
+            "accelerator = `xla` cannot load libnccl.so.2, which several GPUs need: {cause}; install NCCL, or set devices = 1"
+        ))
+    })
+}
+
+/// A wheel has the plugin three levels below its folder of packages.
+fn package_folders(plugin: &Path) -> Vec<PathBuf> {
+    plugin
+        .ancestors()
+        .nth(3)
+        .into_iter()
+        .chain(python_paths().iter().map(PathBuf::as_path))
+        .map(Path::to_owned)
+        .collect()
+}

@@ -1,0 +1,38 @@
+//! The model on a process's further devices. A weight stays there until it changes, and those that have changed arrive
+//! in a few large copies.
+
+use burn::tensor::{Device, FloatDType, Tensor};
+use fulmen_fused::copy_all_to;
+
+use super::{Model, WorkingCopies};
+
+impl Model {
+    /// Brings the weights on the `nth` further device up to date, in `dtype`.
+    pub(crate) fn refresh_replica(&mut self, nth: usize, device: &Device, dtype: FloatDType) {
+        self.resident.resize_with(self.resident.len().max(nth + 1), WorkingCopies::default);
+        let (layout, mut places, mut weights) = (&self.layout, Vec::new(), Vec::new());
+        self.module().read_stored(&mut |slot, read| {
+            let index = layout.slots[slot];
+            // Forward passes change a buffer.
+            let can_stay = !layout.parameters[index].is_buffer() && !self.is_sharded(index);
+            if can_stay && self.resident[nth].get(index, slot).is_none() {
+                places.push((index, slot));
+                weights.push(self.in_type(slot, Tensor::from_bridge(read()), dtype));
+            }
+        });
+        for ((index, slot), copy) in places.into_iter().zip(copy_all_to(weights, device)) {
+            self.resident[nth].insert(index, slot, copy.into_bridge());
+        }
+    }
+
+    /// Like [`for_evaluation_in`](Self::for_evaluation_in), on the `nth` further device.
+    pub(crate) fn replica_on(&self, nth: usize, device: &Device, dtype: FloatDType) -> Self {
+        let module = self.module().evaluation_copy().converted(&|slot, tensor| {
+            let resident =
+                self.resident.get(nth).and_then(|copies| copies.get(self.layout.slots[slot], slot));
+            resident
+                .map_or_else(|| self.in_type(slot, tensor, dtype), |copy| Tensor::from_bridge(copy.clone()))
+        });
+        self.with(module).on(device)
+    }
+}
