@@ -72,7 +72,7 @@ jobs:
         run: sudo chown --recursive "$USER" ~/.cargo target
 
   gpu:
-    # It needs a runner with an NVIDIA GPU and the CUDA toolkit, named in this repository variable.
+    # It needs a runner with an NVIDIA GPU and the packages of docs/nvidia.md, named in this repository variable.
     if: vars.GPU_RUNNER != ''
     runs-on: ${{ vars.GPU_RUNNER }}
     timeout-minutes: 90
@@ -86,6 +86,8 @@ jobs:
             ~/.cargo/registry
             ~/.local/share/tracel
             target/cuda
+            target/gpu
+            target/release
           key: gpu-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
       - run: cargo xtask gpu
       - name: Keep the test report
@@ -93,7 +95,7 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: junit-gpu
-          path: target/fulmen-gpu/junit.xml
+          path: target/fulmen-gpu/results
 
   benchmark:
     runs-on: ubuntu-24.04

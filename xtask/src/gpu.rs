@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::optional::{BUILD_LAZY, BUILD_WGPU};
 use crate::shell::{self, Shell};
-use crate::{programs, report};
+use crate::{gpu_check, programs, report, setup};
 
 pub(crate) const WITH_LLVM: &str = "scripts/with-system-llvm.sh";
 
@@ -14,50 +16,97 @@ const FOLDER: &str = "fulmen-gpu";
 const MIB: f64 = (1 << 20) as f64;
 const MOST_MIB: f64 = 60.0;
 
+/// A cargo command, and the place in the folder of each program that it builds. The tests look for the examples where
+/// cargo would put them.
+struct Build(&'static [&'static [&'static str]], &'static [(&'static str, &'static str)]);
+
 #[rustfmt::skip]
-const BUILD: &[&str] = &[
-    WITH_LLVM, "cargo", "build", "--workspace", "--locked", "--features=cuda", "--profile=cuda",
-    "--test=cuda", "--example=classify", "--example=transformer",
-];
-/// Each program's place in the folder. The tests look for the examples where cargo would put them.
-const PROGRAMS: [(&str, &str); 3] =
-    [("classify", "examples/classify"), ("transformer", "examples/transformer"), ("cuda", "tests/cuda")];
+const CUDA: Build = Build(
+    &[&[WITH_LLVM, "cargo", "build", "--workspace", "--locked", "--features=cuda", "--profile=cuda"],
+      &["--test=cuda", "--example=classify", "--bin=step"]],
+    &[("cuda", "cuda/tests/all"), ("classify", "cuda/examples/classify"), ("step", "cuda/step")],
+);
+const WGPU: Build = Build(
+    &[BUILD_WGPU, &["--test=wgpu", "--bin=step"]],
+    &[("wgpu", "wgpu/tests/all"), ("step", "wgpu/step")],
+);
+/// It is built apart, since `cuda` would turn on burn's fusion for it too.
+const XLA: Build =
+    Build(&[BUILD_LAZY, &["--test=lazy", "--bin=step"]], &[("lazy", "xla/tests/all"), ("step", "xla/step")]);
+/// It replaces the unoptimized program, with which the host would fall behind the GPU.
+const XLA_STEP: Build = Build(
+    &[&[
+        "cargo",
+        "build",
+        "--locked",
+        "--release",
+        "--package=fulmen-benches",
+        "--features=tpu",
+        "--bin=step",
+    ]],
+    &[("step", "xla/step")],
+);
+
 const FILES: &[(&str, &str)] = &[
-    ("scripts/gpu/run", "run"),
-    ("scripts/gpu/compare", "compare"),
+    ("scripts/gpu/run.py", "run"),
+    ("scripts/gpu/checks.py", "checks.py"),
+    ("scripts/gpu/host.py", "host.py"),
+    ("scripts/gpu/speed.py", "speed.py"),
     ("benches/peers/lightning_peer.py", "lightning_peer.py"),
-    ("crates/fulmen/tests/conformance/cases/trajectory.jsonl", "tests/trajectory.jsonl"),
+    ("benches/peers/step_peer.py", "step_peer.py"),
+    ("crates/fulmen/tests/conformance/cases/trajectory.jsonl", "trajectory.jsonl"),
 ];
 
-pub(crate) fn run(shell: &Shell, bundle: bool) -> Result<()> {
-    report::environment(shell);
-    ensure!(!bundle || shell.succeeds(&["xz", "--version"]), "--bundle needs `xz`; install xz-utils");
-    let built = programs::build(shell, BUILD, PROGRAMS.map(|(name, _)| name))?;
-    let target = shell.root.join("target");
-    let folder = target.join(FOLDER);
-    fill(shell, &built, &folder)?;
-    if bundle { pack(shell, &target) } else { shell::run(shell.command(&["bash"]).arg(folder.join("run"))) }
+pub(crate) fn run(shell: &Shell) -> Result<()> {
+    // It is to find the user's own PyTorch and plugin, which are for the GPU, and not those of `setup`.
+    let mut script = Command::new(fill(shell, &[CUDA, XLA, XLA_STEP])?.join("run"));
+    if !shell.succeeds(&["nvidia-smi"]) {
+        setup::python(shell)?;
+        script.env("PYTHONPATH", setup::wheels(shell, gpu_check::WHEELS)?);
+    }
+    shell::run(&mut script)
 }
 
-fn fill(shell: &Shell, built: &[PathBuf], folder: &Path) -> Result<()> {
+pub(crate) fn rehearse(shell: &Shell) -> Result<()> {
+    shell.run(&[&fill(shell, &[WGPU, XLA])?.join("run").to_string_lossy()])
+}
+
+pub(crate) fn bundle(shell: &Shell) -> Result<()> {
+    ensure!(shell.succeeds(&["xz", "--version"]), "--bundle needs `xz`; install xz-utils");
+    let folder = fill(shell, &[CUDA, XLA, XLA_STEP])?;
+    shell::run(shell.command(&["strip", "xla/tests/all", "xla/step"]).current_dir(folder))?;
+    pack(shell, &shell.root.join("target"))
+}
+
+fn fill(shell: &Shell, builds: &[Build]) -> Result<PathBuf> {
+    report::environment(shell);
+    let folder = shell.root.join("target").join(FOLDER);
     if folder.exists() {
-        fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;
+        fs::remove_dir_all(&folder).with_context(|| format!("cannot clear {}", folder.display()))?;
     }
     let copy = |from: &Path, to: &str| {
         let to = folder.join(to);
-        let copied = fs::create_dir_all(to.parent().unwrap_or(folder)).and_then(|()| fs::copy(from, &to));
+        let copied = fs::create_dir_all(to.parent().unwrap_or(&folder)).and_then(|()| fs::copy(from, &to));
         copied.map(drop).with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
     };
-    built.iter().zip(PROGRAMS).try_for_each(|(from, (_, to))| copy(from, to))?;
-    FILES.iter().try_for_each(|(from, to)| copy(&shell.root.join(from), to))
+    for Build(words, places) in builds {
+        let built = programs::Built::by(shell, &words.concat())?;
+        places.iter().try_for_each(|(name, to)| copy(&built.program(name)?, to))?;
+    }
+    FILES.iter().try_for_each(|(from, to)| copy(&shell.root.join(from), to))?;
+    Ok(folder)
 }
 
 fn pack(shell: &Shell, target: &Path) -> Result<()> {
     let archive = target.join(format!("{FOLDER}.tar.xz"));
-    // The programs are mostly the same code, so one stream with a window longer than a program holds it once.
+    // A build's programs are mostly the same code, so one stream with a window longer than a program holds it once.
     let xz = "--use-compress-program=xz --threads=1 --lzma2=preset=6,dict=256MiB";
     shell::run(
-        shell.command(&["tar", "--create", xz, "--file"]).arg(&archive).arg(FOLDER).current_dir(target),
+        shell
+            .command(&["tar", "--create", "--sort=name", xz, "--file"])
+            .arg(&archive)
+            .arg(FOLDER)
+            .current_dir(target),
     )?;
     let size = check_size(fs::metadata(&archive)?.len()).with_context(|| archive.display().to_string())?;
     println!("{} has {size:.1} MiB. On the GPU host:", archive.display());

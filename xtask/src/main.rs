@@ -4,6 +4,7 @@ mod api;
 mod bench;
 mod ci;
 mod gpu;
+mod gpu_check;
 mod layers;
 mod metadata;
 mod modules;
@@ -50,12 +51,17 @@ enum Command {
         #[arg(long, default_value_t = 180)]
         seconds: u64,
     },
-    /// Builds with CUDA, and runs its tests and the comparison with Lightning. What needs a GPU is skipped without one.
+    /// Builds for `cuda` and `xla`, and runs their tests and the comparison with Lightning. What needs a GPU is skipped without one.
     Gpu {
         /// Packs the same into an archive for a host with no Rust, and runs nothing.
         #[arg(long)]
         bundle: bool,
+        /// Runs the same script on tiny models, with wgpu in place of CUDA and with XLA's CPU plugin.
+        #[arg(long, conflicts_with = "bundle")]
+        rehearse: bool,
     },
+    /// Has XLA compile the steps of four models for an H100, and prints the memory that each takes. It needs no GPU.
+    GpuCheck,
     /// Packages the crates, builds each feature alone, and trains with new projects that depend on them.
     Package,
     /// Installs what the optional checks need.
@@ -88,7 +94,10 @@ fn main() -> ExitCode {
         Command::Ci { only } => ci::run(&shell, &only),
         Command::Cluster => ci::cluster(&shell),
         Command::Fuzz { seconds } => stress::fuzz(&shell, seconds),
-        Command::Gpu { bundle } => gpu::run(&shell, bundle),
+        Command::Gpu { rehearse: true, .. } => gpu::rehearse(&shell),
+        Command::Gpu { bundle: true, .. } => gpu::bundle(&shell),
+        Command::Gpu { .. } => gpu::run(&shell),
+        Command::GpuCheck => gpu_check::run(&shell),
         Command::Package => package::run(&shell),
         Command::Soak { runs, seed, lost_ranks } => stress::soak(&shell, runs, seed, lost_ranks),
         Command::Setup => setup::run(&shell),

@@ -9,18 +9,27 @@ use crate::shell::Shell;
 
 /// Runs the cargo command `words`, and returns the path of each program in `names`.
 pub(crate) fn build<const N: usize>(shell: &Shell, words: &[&str], names: [&str; N]) -> Result<[PathBuf; N]> {
-    shell.run(words)?;
-    let messages = shell.read(&[words, &["--message-format=json"]].concat())?;
-    let paths = names.iter().map(|name| executable(&messages, name)).collect::<Result<Vec<_>>>()?;
+    let built = Built::by(shell, words)?;
+    let paths = names.iter().map(|name| built.program(name)).collect::<Result<Vec<_>>>()?;
     Ok(paths.try_into().expect("there is a path for each name"))
 }
 
-fn executable(messages: &str, name: &str) -> Result<PathBuf> {
-    let path = Message::parse_stream(messages.as_bytes()).find_map(|message| match message {
-        Ok(Message::CompilerArtifact(artifact)) if artifact.target.name == name => artifact.executable,
-        _ => None,
-    });
-    Ok(path.with_context(|| format!("cargo built no program `{name}`"))?.into())
+/// Cargo's messages about a build.
+pub(crate) struct Built(String);
+
+impl Built {
+    pub(crate) fn by(shell: &Shell, words: &[&str]) -> Result<Self> {
+        shell.run(words)?;
+        shell.read(&[words, &["--message-format=json"]].concat()).map(Self)
+    }
+
+    pub(crate) fn program(&self, name: &str) -> Result<PathBuf> {
+        let path = Message::parse_stream(self.0.as_bytes()).find_map(|message| match message {
+            Ok(Message::CompilerArtifact(artifact)) if artifact.target.name == name => artifact.executable,
+            _ => None,
+        });
+        Ok(path.with_context(|| format!("cargo built no program `{name}`"))?.into())
+    }
 }
 
 #[cfg(test)]
@@ -41,8 +50,8 @@ mod tests {
             })
         };
         let finished = json!({ "reason": "build-finished", "success": true });
-        let messages = &format!("{}\n{}\n{finished}", artifact(None), artifact(Some("deps/cuda-1")));
-        assert_eq!(executable(messages, "cuda").unwrap(), Path::new("deps/cuda-1"));
-        assert!(executable(messages, "classify").is_err());
+        let built = Built(format!("{}\n{}\n{finished}", artifact(None), artifact(Some("deps/cuda-1"))));
+        assert_eq!(built.program("cuda").unwrap(), Path::new("deps/cuda-1"));
+        assert!(built.program("classify").is_err());
     }
 }

@@ -1,0 +1,98 @@
+"""Runs each test in a process of its own, since a fault on a GPU outlasts its test."""
+
+import collections
+import dataclasses
+import itertools
+import os
+import re
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from xml.etree import ElementTree
+
+from host import Host, Outcome
+
+# The others are about the CPU plugin and the simulator, or take long on a software driver.
+CHOSEN = {
+    "cuda": "",
+    "wgpu": "^fused::(operations|each_optimizer)|one_device_matches",
+    "xla": "^fused::|one_replica|^operations::(conv|dense|pool|index)|^recording::(a_run|a_step|it_learns)",
+}
+
+
+@dataclasses.dataclass
+class Test:
+    backend: str
+    path: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}.{self.path}"
+
+
+def listed(host: Host) -> list[Test]:
+    """The backends take turns, and the kernels' tests come first, so that a short run still covers both."""
+
+    def of(backend: str) -> list[Test]:
+        words = [str(host.folder / backend / "tests/all"), "--list", "--format=terse"]
+        listing = subprocess.run(words, stdout=subprocess.PIPE, text=True, check=False).stdout
+        paths = [path for path in re.findall(r"(.*): test", listing) if re.search(CHOSEN[backend], path)]
+        # A program that does not start then fails as one test.
+        paths = sorted(paths, key=lambda path: "fused::" not in path) or ["starts"]
+        return [Test(backend, path) for path in paths]
+
+    turns = itertools.zip_longest(of("xla"), of(host.backend))
+    return [test for turn in turns for test in turn if test]
+
+
+def lacking(host: Host, test: Test) -> str | None:
+    if "with_nvrtc::" in test.path:
+        if host.gpus:
+            return "its mock driver is for hosts without a GPU"
+        return None if host.nvrtc and shutil.which("cc") else "needs NVRTC and a C compiler"
+    if "with_two_gpus::" in test.path and len(host.gpus) < 2:
+        return "needs two NVIDIA GPUs"
+    if "with_nccl::" in test.path and not host.nccl:
+        return "needs NCCL"
+    return host.lacks(test.backend) if test.backend == "xla" or "with_a_gpu::" in test.path else None
+
+
+def run(host: Host, tests: list[Test], deadline: float) -> bool:
+    def run_one(test: Test) -> tuple[Test, Outcome]:
+        if reason := lacking(host, test):
+            return test, Outcome("skipped", reason)
+        words = [
+            host.folder / test.backend / "tests/all",
+            "--exact",
+            test.path,
+            "--include-ignored",
+            "--nocapture",
+        ]
+        return test, host.run(test.name, words, test.backend, deadline)
+
+    host.say("== tests")
+    done: list[tuple[Test, Outcome]] = []
+    # Tests mostly compile on the host, so they share the GPU. Those that fill its memory run alone.
+    for fills_memory, at_once in [(False, max(2, len(os.sched_getaffinity(0)) * 3 // 4)), (True, 1)]:
+        with ThreadPoolExecutor(at_once) as pool:
+            jobs = [
+                pool.submit(run_one, test) for test in tests if ("::memory::" in test.path) == fills_memory
+            ]
+            for test, outcome in (job.result() for job in as_completed(jobs)):
+                host.say(f"{outcome.verdict:8} {test.name} ({outcome.detail})")
+                done.append((test, outcome))
+                junit(done).write(host.results / "junit.xml", encoding="utf-8", xml_declaration=True)
+    counts = collections.Counter(outcome.verdict for _, outcome in done)
+    host.say(", ".join(f"{counts[it]} {it.lower()}" for it in ["passed", "FAILED", "STOPPED", "skipped"]))
+    return not any(outcome.is_bad for _, outcome in done)
+
+
+def junit(done: list[tuple[Test, Outcome]]) -> "ElementTree.ElementTree[ElementTree.Element]":
+    suite = ElementTree.Element("testsuite", name="gpu", tests=str(len(done)))
+    for test, outcome in done:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=test.backend, name=test.path, time=f"{outcome.seconds:.1f}"
+        )
+        if outcome.verdict != "passed":
+            ElementTree.SubElement(case, "failure" if outcome.is_bad else "skipped", message=outcome.detail)
+    return ElementTree.ElementTree(suite)
