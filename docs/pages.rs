@@ -35,6 +35,7 @@ pages! {
     large_models: "large-models.md",
     loggers: "loggers.md",
     lost_ranks: "lost-ranks.md",
+    nvidia: "nvidia.md",
     object_stores: "object-stores.md",
     performance: "performance.md",
     precision: "precision.md",
