@@ -129,10 +129,15 @@ impl Training<'_> {
             let (engine, inputs) = self.engine_and_inputs();
             engine.backward(inputs, round, &losses, &mut accumulator)?;
             let detached = |loss: WeightedLoss| WeightedLoss { mean: loss.mean.without_autodiff(), ..loss };
-            outputs.extend(logs.into_iter().zip(losses.into_iter().map(|loss| loss.map(detached))));
+            let losses: Vec<_> = losses.into_iter().map(|loss| loss.map(detached)).collect();
             if self.run.ctx.options.auto_micro_batches {
-                self.run.ctx.engine.check_round(&self.feed, accumulator.gradients())?;
+                // A failed allocation may have spoilt a loss or a logged value, and no gradient.
+                let means = losses.iter().flatten().map(|loss| &loss.mean);
+                let results =
+                    accumulator.gradients().chain(means).chain(logs.iter().flat_map(|logs| logs.tensors()));
+                self.run.ctx.engine.check_round(&self.feed, results)?;
             }
+            outputs.extend(logs.into_iter().zip(losses));
             hook!(self.run, on_after_backward)?;
         }
         Ok(Rounds { accumulator, outputs })
