@@ -20,7 +20,7 @@ CHOSEN = {
 }
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Test:
     backend: str
     path: str
@@ -57,7 +57,9 @@ def lacking(host: Host, test: Test) -> str | None:
     return host.lacks(test.backend) if test.backend == "xla" or "with_a_gpu::" in test.path else None
 
 
-def run(host: Host, tests: list[Test], deadline: float) -> bool:
+def run(host: Host, tests: list[Test], deadline: float, done: dict[Test, Outcome]) -> None:
+    """Runs those of the tests that are not `done`, or that lacked the time, and notes their outcomes."""
+
     def run_one(test: Test) -> tuple[Test, Outcome]:
         if reason := lacking(host, test):
             return test, Outcome("skipped", reason)
@@ -70,8 +72,9 @@ def run(host: Host, tests: list[Test], deadline: float) -> bool:
         ]
         return test, host.run(test.name, words, test.backend, deadline)
 
-    host.say("== tests")
-    done: list[tuple[Test, Outcome]] = []
+    tests = [test for test in tests if test not in done or done[test].lacked_time]
+    if tests:
+        host.say("== tests")
     # Tests mostly compile on the host, so they share the GPU. Those that fill its memory run alone.
     for fills_memory, at_once in [(False, max(2, len(os.sched_getaffinity(0)) * 3 // 4)), (True, 1)]:
         with ThreadPoolExecutor(at_once) as pool:
@@ -80,16 +83,18 @@ def run(host: Host, tests: list[Test], deadline: float) -> bool:
             ]
             for test, outcome in (job.result() for job in as_completed(jobs)):
                 host.say(f"{outcome.verdict:8} {test.name} ({outcome.detail})")
-                done.append((test, outcome))
+                done[test] = outcome
                 junit(done).write(host.results / "junit.xml", encoding="utf-8", xml_declaration=True)
-    counts = collections.Counter(outcome.verdict for _, outcome in done)
-    host.say(", ".join(f"{counts[it]} {it.lower()}" for it in ["passed", "FAILED", "STOPPED", "skipped"]))
-    return not any(outcome.is_bad for _, outcome in done)
 
 
-def junit(done: list[tuple[Test, Outcome]]) -> "ElementTree.ElementTree[ElementTree.Element]":
+def summary(done: dict[Test, Outcome]) -> str:
+    counts = collections.Counter(outcome.verdict for outcome in done.values())
+    return ", ".join(f"{counts[it]} {it.lower()}" for it in ["passed", "FAILED", "STOPPED", "skipped"])
+
+
+def junit(done: dict[Test, Outcome]) -> "ElementTree.ElementTree[ElementTree.Element]":
     suite = ElementTree.Element("testsuite", name="gpu", tests=str(len(done)))
-    for test, outcome in done:
+    for test, outcome in done.items():
         case = ElementTree.SubElement(
             suite, "testcase", classname=test.backend, name=test.path, time=f"{outcome.seconds:.1f}"
         )

@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 
 HEADERS = ["cuda_runtime.h", "cuda_bf16.h", "crt/mma.h"]
+NO_TIME = "no time was left"
 
 
 @dataclasses.dataclass
@@ -27,6 +28,10 @@ class Outcome:
     @property
     def is_bad(self) -> bool:
         return self.verdict.isupper()
+
+    @property
+    def lacked_time(self) -> bool:
+        return self.verdict == "STOPPED" or self.detail == NO_TIME
 
 
 def in_packages(pattern: str) -> list[pathlib.Path]:
@@ -120,7 +125,7 @@ class Host:
         """Runs one part, with its output in a log of its own, and ends all its processes at the deadline."""
         start, log = time.monotonic(), self.results / f"{name.replace('::', '.')}.log"
         if start >= deadline:
-            return Outcome("skipped", "no time was left")
+            return Outcome("skipped", NO_TIME)
         # PyTorch and XLA keep to the libraries of their own wheels.
         environment = self.environment | (self.toolkit if backend == "cuda" else {})
         with open(log, "w") as output:

@@ -15,9 +15,9 @@ import time
 
 import checks
 import speed
-from host import Host
+from host import Host, Outcome
 
-# The tests' share of the time, when there is also something to time.
+# The tests' share of the time before the timings start.
 TESTS_SHARE = 0.3
 
 
@@ -47,9 +47,14 @@ def main() -> int:
         shutil.rmtree(host.results, ignore_errors=True)
         os.mkdir(host.results)
         host.describe()
-        passed = checks.run(host, tests, start + args.seconds * (TESTS_SHARE if timings else 1))
+        done: dict[checks.Test, Outcome] = {}
+        checks.run(host, tests, start + args.seconds * (TESTS_SHARE if timings else 1), done)
         timed = speed.run(host, timings, start + args.seconds)
+        if timings:
+            checks.run(host, tests, start + args.seconds, done)
+        host.say(f"Tests: {checks.summary(done)}")
         host.say(f"It took {time.monotonic() - start:.0f} s. The results are in {host.results}")
+    passed = not any(outcome.is_bad for outcome in done.values())
     return 0 if passed and timed and not host.hides_a_gpu else 1
 
 

@@ -68,7 +68,9 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
 }
 
 pub(crate) fn rehearse(shell: &Shell) -> Result<()> {
-    shell.run(&[&fill(shell, &[WGPU, XLA])?.join("run").to_string_lossy()])
+    let lightning = setup::wheels(shell, "lightning")?;
+    let script = fill(shell, &[WGPU, XLA])?.join("run");
+    shell::run(shell.command(&[&script.to_string_lossy()]).env("PYTHONPATH", lightning))
 }
 
 pub(crate) fn bundle(shell: &Shell) -> Result<()> {
