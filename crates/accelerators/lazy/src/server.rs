@@ -110,7 +110,8 @@ fn serve(devices: Vec<Address>) -> Result<RemoteHost> {
     // Other users of the machine can reach loopback too.
     let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
     let server = BackendServer::<BackendRouter<Channel>>::new(devices)
-        .with_custom_op(fused::NAME, fused::receive)
+        .with_custom_op(fused::WHOLE, fused::receive)
+        .with_custom_op(fused::BY_TICKET, fused::receive_by_ticket)
         .with_authorizer(TokenAuthorizer::new(token.as_str())?);
     // `serve` would install signal handlers and a logger.
     runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));

@@ -11,7 +11,7 @@ use burn::module::{Flag, Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::store::{ModuleSnapshot, burn_pack};
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
-use fulmen_autodiff::internal::{Erased, Intercept, erase, intercepts};
+use fulmen_autodiff::internal::{Erased, Intercept, erase, intercepts, leaf, typed};
 
 use super::borrow::borrowing;
 use super::intercepts::{Attach, Lazily, Leaves, SourceAt, SourceOf, intercept_adapters};
@@ -29,6 +29,15 @@ pub(crate) enum Freezable {
     Tensor(usize),
     /// The training flag of a dropout or batch-norm layer, in visiting order.
     Flag(usize),
+}
+
+/// What a rewrite puts into the slots.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum NewValues {
+    /// Each gets an autodiff leaf of its own.
+    Lasting,
+    /// They share a leaf, since making one takes most of a rewrite's time.
+    StandIns,
 }
 
 type Reader<'a> = &'a mut dyn FnMut(usize, &dyn Fn() -> BridgeTensor);
@@ -74,7 +83,12 @@ pub(crate) trait AnyModule: Any + Send {
     /// Gives each slot's gradient.
     fn take_gradients(&self, found: &mut Gradients, sink: &mut dyn FnMut(usize, Erased));
     /// `change` sees and returns values without autodiff.
-    fn rewritten(self: Box<Self>, wanted: &dyn Fn(usize) -> bool, change: Change<'_>) -> Box<dyn AnyModule>;
+    fn rewritten(
+        self: Box<Self>,
+        wanted: &dyn Fn(usize) -> bool,
+        values: NewValues,
+        change: Change<'_>,
+    ) -> Box<dyn AnyModule>;
     /// `convert` sees tensors of any rank as `Tensor<1>`, so it may only change their type, device and
     /// autodiff state.
     fn converted(self: Box<Self>, convert: &dyn Fn(usize, Tensor<1>) -> Tensor<1>) -> Box<dyn AnyModule>;
@@ -200,9 +214,10 @@ impl<M: Module + 'static> AnyModule for M {
     fn rewritten(
         mut self: Box<Self>,
         wanted: &dyn Fn(usize) -> bool,
+        values: NewValues,
         change: Change<'_>,
     ) -> Box<dyn AnyModule> {
-        *self = (*self).map(&mut Rewrite { slot: 0, wanted, change });
+        *self = (*self).map(&mut Rewrite { slot: 0, wanted, values, change, stand_in: None });
         self
     }
 
@@ -270,7 +285,9 @@ impl ModuleVisitor for TakeGradients<'_> {
 struct Rewrite<'a, 'b> {
     slot: usize,
     wanted: &'a dyn Fn(usize) -> bool,
+    values: NewValues,
     change: Change<'b>,
+    stand_in: Option<Erased>,
 }
 
 impl ModuleMapper for Rewrite<'_, '_> {
@@ -283,13 +300,19 @@ impl ModuleMapper for Rewrite<'_, '_> {
             let (is_trainable, checkpointing) =
                 (old.is_require_grad(), old.gradient_checkpointing_strategy());
             let new = Tensor::from_bridge((self.change)(slot, old.without_autodiff().into_bridge()));
-            match checkpointing {
-                Some(strategy) => new
-                    .autodiff()
-                    .with_gradient_checkpointing_strategy(strategy)
-                    .set_require_grad(is_trainable),
-                None => new,
+            let fits = |it: &&Erased| {
+                (it.is_require_grad(), it.gradient_checkpointing_strategy()) == (is_trainable, checkpointing)
+            };
+            let new = self
+                .stand_in
+                .iter()
+                .find(fits)
+                .cloned()
+                .unwrap_or_else(|| leaf(new, checkpointing, is_trainable));
+            if self.values == NewValues::StandIns {
+                self.stand_in.get_or_insert_with(|| new.clone());
             }
+            typed(new)
         })
     }
 }

@@ -24,10 +24,11 @@ use std::sync::{Arc, OnceLock};
 use burn::store::burn_pack;
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, FloatDType, Gradients, Tensor};
+use erased::NewValues;
 pub(crate) use erased::{AnyModule, Freezable, evaluation_copy_in};
 use flat::placeholder;
 pub(crate) use flat::{flatten_any, unflatten, with_rank};
-use fulmen_autodiff::internal::Erased;
+use fulmen_autodiff::internal::{Erased, leaf};
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
 use norms::{Calls, Norm};
@@ -154,13 +155,32 @@ impl Model {
     /// burn's `train` would not do: it forgets the autodiff `device`'s way of checkpointing activations.
     pub(crate) fn with_leaves(mut self, device: &Device, owned: impl Fn(usize) -> bool) -> Self {
         let module = self.take();
+        self.training_on(module, device, owned, |_, tensor| tensor)
+    }
+
+    /// [`for_evaluation_in`](Self::for_evaluation_in) and [`with_leaves`](Self::with_leaves) in one pass.
+    pub(crate) fn for_training_in(
+        &self,
+        dtype: FloatDType,
+        device: &Device,
+        owned: impl Fn(usize) -> bool,
+    ) -> Self {
+        let copy = self.module().evaluation_copy();
+        self.training_on(copy, device, owned, |slot, tensor| self.in_type(slot, tensor, dtype))
+    }
+
+    fn training_on(
+        &self,
+        module: Box<dyn AnyModule>,
+        device: &Device,
+        owned: impl Fn(usize) -> bool,
+        convert: impl Fn(usize, Erased) -> Erased,
+    ) -> Self {
         let Layout { parameters, slots, flags, .. } = self.layout.as_ref();
         let checkpointing = device.gradient_checkpointing_strategy().expect("the device has autodiff");
         let module = module.converted(&|slot, tensor| {
             let gets_gradient = parameters[slots[slot]].is_trainable() && owned(slots[slot]);
-            let leaf =
-                tensor.without_autodiff().autodiff().with_gradient_checkpointing_strategy(checkpointing);
-            leaf.set_require_grad(gets_gradient)
+            leaf(convert(slot, tensor), Some(checkpointing), gets_gradient)
         });
         self.with(module.with_trainable(&|part| match part {
             Freezable::Flag(index) => Some(flags[index].is_on),
@@ -307,6 +327,15 @@ impl Model {
         wanted: &dyn Fn(usize) -> bool,
         change: &mut dyn FnMut(usize, BridgeTensor) -> BridgeTensor,
     ) {
+        self.rewrite_with(wanted, NewValues::Lasting, change);
+    }
+
+    fn rewrite_with(
+        &mut self,
+        wanted: &dyn Fn(usize) -> bool,
+        values: NewValues,
+        change: &mut dyn FnMut(usize, BridgeTensor) -> BridgeTensor,
+    ) {
         self.revision += 1;
         let module = self.take();
         let Layout { slots, parameters, .. } = self.layout.as_ref();
@@ -328,8 +357,10 @@ impl Model {
         }
         let is_whole = |index: usize| self.shards.is_none() || !parameters[index].is_shardable();
         let mut tied: Vec<(usize, BridgeTensor)> = Vec::new();
-        self.module =
-            Some(module.rewritten(&|slot| wanted(slots[slot]) && is_whole(slots[slot]), &mut |slot, old| {
+        self.module = Some(module.rewritten(
+            &|slot| wanted(slots[slot]) && is_whole(slots[slot]),
+            values,
+            &mut |slot, old| {
                 let index = slots[slot];
                 if let Some((_, new)) = tied.iter().find(|(other, _)| *other == index) {
                     return new.clone();
@@ -339,7 +370,8 @@ impl Model {
                     tied.push((index, new.clone()));
                 }
                 new
-            }));
+            },
+        ));
     }
 
     /// Like [`rewrite`](Self::rewrite), with one call for all. The model keeps no handle to the values meanwhile.
@@ -349,7 +381,7 @@ impl Model {
         change: impl FnOnce(Vec<(usize, Erased)>) -> Vec<Erased>,
     ) {
         let (mut old, mut stand_in) = (Vec::new(), None);
-        self.rewrite(wanted, &mut |index, value| {
+        self.rewrite_with(wanted, NewValues::StandIns, &mut |index, value| {
             let (_, value): &(_, Erased) = old.push_mut((index, Tensor::from_bridge(value)));
             stand_in.get_or_insert_with(|| Tensor::<1>::empty([1], &value.device())).clone().into_bridge()
         });

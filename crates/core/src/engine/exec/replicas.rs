@@ -142,7 +142,7 @@ impl Executor for ReplicaExecutor {
         // A backward pass locks its graph, so each further device needs autodiff leaves of its own.
         let replica = |(index, device): (usize, &LocalDevice)| match index {
             0 if self.shares_model => model.restricted_to(owns),
-            0 => model.for_evaluation_in(dtype).with_leaves(&device.training_device, owns),
+            0 => model.for_training_in(dtype, &device.training_device, owns),
             _ => {
                 model.replica_on(index - 1, &device.device, dtype).with_leaves(&device.training_device, owns)
             }

@@ -144,8 +144,8 @@ impl Executor for PipelineExecutor {
         _: usize,
         scaling: Scaling,
     ) -> Accumulator {
-        let copy = model.for_evaluation_in(self.precision.compute_dtype());
-        let replica = copy.with_leaves(&devices[0].training_device, |index| phase.owns(index));
+        let (dtype, device) = (self.precision.compute_dtype(), &devices[0].training_device);
+        let replica = model.for_training_in(dtype, device, |index| phase.owns(index));
         Accumulator::new(model, vec![replica], false, self.precision, scaling)
     }
 
