@@ -102,7 +102,7 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         action: Action::Commands(&[
             BUILD_LAZY,
             &["cargo", "test", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu", "--test=lazy"],
-            &["cargo", "test", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu", "--lib", "--", "pjrt::", "profile::", "hardware::"],
+            &["cargo", "test", "--workspace", "--locked", "--features=tpu,ipu", "--profile=gpu", "--lib", "--", "pjrt::", "profile::", "nvidia::", "hardware::"],
         ]),
     },
     Optional {

@@ -12,7 +12,7 @@ use fulmen_lazy::Machine;
 use crate::check::{self, Check};
 use crate::executor::XlaExecutor;
 use crate::hlo::Target;
-use crate::nvidia::{self, Gpus};
+use crate::nvidia::{self, FirstClient, Gpus};
 use crate::pjrt::{Client, Plugin, Setting, Settings};
 use crate::plugins::plugin_path;
 
@@ -92,7 +92,8 @@ impl Xla {
                     None => nvidia::load_nccl(path).map(|()| &driver.gpus[..])?,
                 };
                 let oldest = gpus.iter().map(|gpu| gpu.generation).min().unwrap_or(0);
-                (self.gpus.client_settings(scope)?, self.gpus.target(oldest)?, scope.unwrap_or(0))
+                let (settings, first) = FirstClient::of_process().serving(scope, self.gpus)?;
+                (settings, self.gpus.target(oldest)?, first)
             }
             // The CPU plugin has a thread for each device, and splits every product among them, however few the cores.
             None if client(path, Settings::new())?.is_cpu()? => {

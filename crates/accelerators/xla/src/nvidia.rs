@@ -1,6 +1,7 @@
 //! What XLA's CUDA plugin needs. It is checked first, because the plugin ends the process over a missing library.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use fulmen_core::Error;
 use fulmen_cuda::internal::{Driver, Version, load_library, python_paths};
@@ -28,9 +29,39 @@ impl Default for Gpus {
     }
 }
 
+/// The GPU of a process's first client, unless that has all, and its settings. XLA gives each later client the same
+/// GPUs, whichever it asks for, so a process makes only one.
+#[derive(Default)]
+pub(crate) struct FirstClient(OnceLock<(Option<usize>, Settings)>);
+
+impl FirstClient {
+    pub(crate) fn of_process() -> &'static Self {
+        static FIRST: FirstClient = FirstClient(OnceLock::new());
+        &FIRST
+    }
+
+    /// The settings of the client that serves the GPU at `index`, or all, and the index of its first GPU.
+    pub(crate) fn serving(&self, index: Option<usize>, gpus: Gpus) -> Result<(Settings, usize), Error> {
+        let wanted = gpus.client_settings(index)?;
+        let (opened, settings) = self.0.get_or_init(|| (index, wanted));
+        if let Some(only) = opened.filter(|_| *opened != index) {
+            return Err(Error::Config(format!(
+                "accelerator = `xla` has opened GPU {only} alone in this process, and XLA cannot open another later; \
+                 give each run the same `devices`, or begin with a run on several"
+            )));
+        }
+        if *settings != gpus.client_settings(*opened)? {
+            tracing::warn!(
+                "`memory_fraction` and `preallocate` stay as this process's first run on `xla` set them"
+            );
+        }
+        Ok((settings.clone(), opened.unwrap_or(0)))
+    }
+}
+
 impl Gpus {
     /// For a client of the GPU at `index`, or of all.
-    pub(crate) fn client_settings(self, index: Option<usize>) -> Result<Settings, Error> {
+    fn client_settings(self, index: Option<usize>) -> Result<Settings, Error> {
         let fraction = self.memory_fraction;
         if !(fraction > 0.0 && fraction <= 1.0) {
             return Err(Error::Config(format!(
@@ -121,4 +152,27 @@ fn package_folders(plugin: &Path) -> Vec<PathBuf> {
         .chain(python_paths().iter().map(PathBuf::as_path))
         .map(Path::to_owned)
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_client_of_one_gpu_serves_no_other() {
+        let (client, gpus) = (FirstClient::default(), Gpus::default());
+        let first = client.serving(Some(1), gpus).unwrap();
+        assert_eq!((first.0.last(), first.1), (Some(&("visible_devices", Setting::Integers(vec![1]))), 1));
+        assert_eq!(client.serving(Some(1), Gpus { preallocates: true, ..gpus }).unwrap(), first);
+        for other in [Some(0), None] {
+            assert!(client.serving(other, gpus).unwrap_err().to_string().contains("GPU 1 alone"));
+        }
+    }
+
+    #[test]
+    fn a_client_of_all_gpus_serves_each() {
+        let (client, gpus) = (FirstClient::default(), Gpus::default());
+        let first = client.serving(None, gpus).unwrap();
+        assert_eq!(client.serving(Some(1), gpus).unwrap(), (first.0, 0));
+    }
 }

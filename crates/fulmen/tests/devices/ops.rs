@@ -3,7 +3,7 @@
 use burn::module::Module;
 use burn::nn::attention::MultiHeadAttentionConfig;
 use burn::tensor::ops::ConvOptions;
-use burn::tensor::{FloatDType, Tensor};
+use burn::tensor::{Bool, FloatDType, Tensor};
 use fulmen::kernels::{Sequences, Tuned};
 use fulmen::ops::{self, Attention, CrossEntropy, Weight};
 
@@ -52,12 +52,25 @@ pub(crate) fn with_products(probe: &mut Probe) {
 
     let [query, key, value] = [4, 2, 2].map(|heads| probe.floats([2, length, heads, 32]));
     let padding = probe.mask([2, length]);
-    see!(probe, []; ops::attention(query, key, value, Attention::default().causal().padding(padding)));
+    let (plain, hides_a_row) = (Attention::default(), hiding_a_row(probe, &padding));
+    // cuDNN has another call for each.
+    see!(probe, [query, key, value, plain];
+        ops::attention(query, key, value, plain.causal().padding(padding)),
+        ops::attention(query, key, value, plain.causal()),
+        ops::attention(query, key, value, plain.padding(hides_a_row)),
+        ops::attention(query.narrow(1, 0, 16), key, value, plain),
+    );
 
     let (images, filters, bias) =
         (probe.floats([2, 16, 9, 12]), probe.floats([32, 16, 3, 3]), probe.floats([32]));
     let options = ConvOptions::new(probe.sizes(1, 2), [1; 2], [1; 2], 1);
     see!(probe, []; ops::conv2d(images, filters, Some(bias), options));
+}
+
+/// The same `padding` for the first of two items, and none but padding in the second.
+fn hiding_a_row(probe: &mut Probe, padding: &Tensor<2, Bool>) -> Tensor<2, Bool> {
+    let all = probe.integers([1, padding.dims()[1]], 1).equal_scalar(0);
+    Tensor::cat(vec![padding.clone().narrow(0, 0, 1), all], 0)
 }
 
 /// The lengths are no multiples of a kernel's tiles.
@@ -66,10 +79,7 @@ pub(crate) fn attentions(probe: &mut Probe) {
     let [long, few] = [short + more, short].map(|length| probe.floats([2, length, 3, size]) * 3.0);
     let [keys, values] = [(); 2].map(|()| probe.floats([2, short + more, 1, size]));
     let (padding, plain) = (probe.mask([2, short + more]), Attention::default());
-    let hides_a_row = Tensor::cat(
-        vec![padding.clone().narrow(0, 0, 1), probe.integers([1, short + more], 1).equal_scalar(0)],
-        0,
-    );
+    let hides_a_row = hiding_a_row(probe, &padding);
     see!(probe, [long, few, keys, values, plain, padding, hides_a_row];
         ops::attention(few, keys, values, plain.scale(0.3)),
         ops::attention(few, long.clone(), long * 0.5, plain.causal()),

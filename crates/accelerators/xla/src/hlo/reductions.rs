@@ -138,6 +138,29 @@ impl<'f> Value<'f> {
     /// Sums the products along one axis of each. The first `batch` axes of both pair up, and the result has
     /// those, then this one's others, then `other`'s.
     pub(crate) fn contract(self, own_axis: usize, other: Self, other_axis: usize, batch: usize) -> Self {
+        self.contract_in(self.product_type(), own_axis, other, other_axis, batch)
+    }
+
+    /// The same, with a result that is never rounded to 16 bits.
+    pub(crate) fn contract_widely(
+        self,
+        own_axis: usize,
+        other: Self,
+        other_axis: usize,
+        batch: usize,
+    ) -> Self {
+        let dtype = if self.is_half() { DType::F32 } else { self.dtype() };
+        self.contract_in(dtype, own_axis, other, other_axis, batch)
+    }
+
+    fn contract_in(
+        self,
+        dtype: DType,
+        own_axis: usize,
+        other: Self,
+        other_axis: usize,
+        batch: usize,
+    ) -> Self {
         let (mut shape, mut others) = (self.shape(), other.shape());
         shape.remove(own_axis);
         others.remove(other_axis);
@@ -149,13 +172,7 @@ impl<'f> Value<'f> {
             self.precision(),
             batch = list(0..batch)
         );
-        self.function.emit(
-            "dot_general",
-            &[self, other.cast(self.dtype())],
-            &tail,
-            &shape,
-            self.product_type(),
-        )
+        self.function.emit("dot_general", &[self, other.cast(self.dtype())], &tail, &shape, dtype)
     }
 
     /// Products of 16-bit floats are summed in f32. cuBLAS and cuDNN do that unasked, and have their fastest kernels

@@ -3,7 +3,7 @@
 use burn::tensor::IndexingUpdateOp;
 use fulmen_lazy::ir::{AttentionOpIr, ModuleOperationIr as Op, TensorIr};
 
-use super::products::matmul;
+use super::products::{matmul, matmul_by};
 use super::{Lowered, Scope, indexing};
 use crate::hlo::{Fold, Value};
 
@@ -43,7 +43,7 @@ impl<'f> Scope<'f> {
 
     /// Over `[batch, heads, positions, features]`. A query that may see no key gives zeros.
     fn attention(&self, op: &AttentionOpIr) -> Value<'f> {
-        let products = matmul(self.get(&op.query), self.get(&op.key).swap(2, 3)).widen();
+        let products = matmul_by(Value::contract_widely, self.get(&op.query), self.get(&op.key).swap(2, 3));
         let mut scores = match op.options.scale {
             Some(scale) => products * self.scalar(scale),
             None => products / (op.query.shape[3] as f64).sqrt(),

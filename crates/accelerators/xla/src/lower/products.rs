@@ -7,15 +7,23 @@ use crate::hlo::Value;
 
 /// Over the last two axes, with the others broadcast.
 pub(super) fn matmul<'f>(left: Value<'f>, right: Value<'f>) -> Value<'f> {
+    matmul_by(Value::contract, left, right)
+}
+
+pub(super) fn matmul_by<'f>(
+    contract: impl Fn(Value<'f>, usize, Value<'f>, usize, usize) -> Value<'f>,
+    left: Value<'f>,
+    right: Value<'f>,
+) -> Value<'f> {
     let (own, others) = (left.shape(), right.shape());
     let batch = own.len() - 2;
     if others[..batch].iter().all(|&size| size == 1) {
-        return left.contract(batch + 1, right.reshape(&others[batch..]), 0, 0);
+        return contract(left, batch + 1, right.reshape(&others[batch..]), 0, 0);
     }
     let common: Vec<_> =
         (0..batch).map(|axis| if own[axis] == 1 { others[axis] } else { own[axis] }).collect();
     let [left, right] = [left, right].map(|side| side.expand(&[&common, &side.shape()[batch..]].concat()));
-    left.contract(batch + 1, right, batch, batch)
+    contract(left, batch + 1, right, batch, batch)
 }
 
 impl<'f> Scope<'f> {

@@ -49,8 +49,7 @@ pub(super) fn backward(settings: Attention, inputs: Operands<Value>) -> Operands
         return cudnn::backward(&problem, gradient, context, statistics.at(0)).map(Some).into();
     }
     let (weights, gradient, dtype) = (problem.weights(), problem.grouped(gradient.swap(1, 2)), query.dtype());
-    let of_weights =
-        problem.drop_out(problem.ungrouped(gradient.contract(3, value.swap(1, 2), 3, 2)).widen());
+    let of_weights = problem.drop_out(problem.ungrouped(gradient.contract_widely(3, value.swap(1, 2), 3, 2)));
     let of_scores = weights * (of_weights - (of_weights * weights).fold(Fold::Sum, [3])) * settings.scale;
     let of_scores = problem.hidden().map_or(of_scores, |hidden| of_scores.replace(hidden, 0.0));
     let of_products = problem.grouped(of_scores.cast(dtype));
@@ -93,8 +92,8 @@ impl<'f> Problem<'f> {
 
     /// In f32, and before dropout.
     fn weights(&self) -> Value<'f> {
-        let products = self.grouped(self.query.swap(1, 2)).contract(3, self.key.swap(1, 2), 3, 2);
-        let scores = self.ungrouped(products).widen() * self.settings.scale;
+        let products = self.grouped(self.query.swap(1, 2)).contract_widely(3, self.key.swap(1, 2), 3, 2);
+        let scores = self.ungrouped(products) * self.settings.scale;
         match (self.hidden(), self.settings.masked_score) {
             (None, _) => softmax(scores, 3),
             (Some(hidden), Some(score)) => softmax(scores.replace(hidden, score), 3),
