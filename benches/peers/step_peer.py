@@ -14,6 +14,7 @@ from typing import Any
 import lightning as L
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning_peer import LanguageModel, Rows
 from torch import nn
 
@@ -138,7 +139,13 @@ def main() -> None:
         Rows(text[:, :-1], text[:, 1:]), BATCH, collate_fn=tuple, pin_memory=args.accelerator == "cuda"
     )
     trainer = L.Trainer(
-        accelerator=args.accelerator, devices=1, precision=args.precision, max_steps=steps, barebones=True
+        accelerator=args.accelerator,
+        devices=1,
+        precision=args.precision,
+        max_steps=steps,
+        barebones=True,
+        # Otherwise it looks for a cluster, and starts MPI wherever mpi4py is installed.
+        plugins=[LightningEnvironment()],
     )
     trainer.fit(Timed(Loss(args.model, layers, width, vocabulary, context), BATCH * context, args), loader)
 

@@ -7,11 +7,14 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from xml.etree import ElementTree
 
 from host import Host, Outcome
 
+# So that a test that hangs leaves time for the rest.
+LONGEST_TEST_SECONDS = 150
 # The others are about the CPU plugin and the simulator, or take long on a software driver.
 CHOSEN = {
     "cuda": "",
@@ -58,7 +61,7 @@ def lacking(host: Host, test: Test) -> str | None:
 
 
 def run(host: Host, tests: list[Test], deadline: float, done: dict[Test, Outcome]) -> None:
-    """Runs those of the tests that are not `done`, or that lacked the time, and notes their outcomes."""
+    """Runs the tests that have not started, and then those that were stopped. It notes each in `done`."""
 
     def run_one(test: Test) -> tuple[Test, Outcome]:
         if reason := lacking(host, test):
@@ -70,18 +73,24 @@ def run(host: Host, tests: list[Test], deadline: float, done: dict[Test, Outcome
             "--include-ignored",
             "--nocapture",
         ]
-        return test, host.run(test.name, words, test.backend, deadline)
+        return test, host.run(
+            test.name, words, test.backend, min(deadline, time.monotonic() + LONGEST_TEST_SECONDS)
+        )
 
     tests = [test for test in tests if test not in done or done[test].lacked_time]
     if tests:
         host.say("== tests")
+    stopped = {test for test in tests if test in done and done[test].is_bad}
     # Tests mostly compile on the host, so they share the GPU. Those that fill its memory run alone.
-    for fills_memory, at_once in [(False, max(2, len(os.sched_getaffinity(0)) * 3 // 4)), (True, 1)]:
-        with ThreadPoolExecutor(at_once) as pool:
-            jobs = [
-                pool.submit(run_one, test) for test in tests if ("::memory::" in test.path) == fills_memory
-            ]
-            for test, outcome in (job.result() for job in as_completed(jobs)):
+    sharing = max(2, len(os.sched_getaffinity(0)) * 3 // 4)
+    for stage in itertools.product([False, True], repeat=2):
+        with ThreadPoolExecutor(1 if stage[1] else sharing) as pool:
+            due = [test for test in tests if (test in stopped, "::memory::" in test.path) == stage]
+            for test, outcome in (
+                job.result() for job in as_completed(pool.submit(run_one, it) for it in due)
+            ):
+                if test in stopped and outcome.verdict == "skipped":
+                    continue
                 host.say(f"{outcome.verdict:8} {test.name} ({outcome.detail})")
                 done[test] = outcome
                 junit(done).write(host.results / "junit.xml", encoding="utf-8", xml_declaration=True)

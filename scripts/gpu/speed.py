@@ -71,9 +71,9 @@ def run(host: Host, timings: list[Timing], deadline: float) -> bool:
     results: dict[str, dict[str, Any]] = {}
     is_good = True
     for index, timing in enumerate(timings):
-        # Twice its even share, so that one that hangs leaves time for the rest.
+        # Three times its even share leaves time for a compilation, and for the rest if it hangs.
         now = time.monotonic()
-        outcome = measure(host, timing, now + (deadline - now) * min(1, 2 / (len(timings) - index)))
+        outcome = measure(host, timing, now + (deadline - now) * min(1, 3 / (len(timings) - index)))
         host.say(f"{outcome.verdict:8} {timing.name} ({outcome.detail})")
         is_good &= not outcome.is_bad
         # A program prints its times before it starts its profile, so they outlast a failure there.

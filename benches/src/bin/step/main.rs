@@ -69,6 +69,8 @@ fn main() -> ExitCode {
         .defaults_for(|arguments: &Arguments, options| {
             options.max_steps = Some((arguments.warmup + arguments.steps + arguments.profile).into());
             (options.enable_checkpointing, options.enable_logging) = (false, false);
+            // A log step has a graph of its own, which XLA would compile among the timed steps.
+            options.log_every_n_steps = u64::MAX;
             (options.enable_progress_bar, options.enable_model_summary) = (false, false);
         })
         .trainer(|&arguments, trainer| devices::choose(arguments, trainer).callback(Meter::new(arguments)))
