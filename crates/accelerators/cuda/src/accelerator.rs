@@ -78,6 +78,7 @@ impl Accelerator for Cuda {
         fulmen_cubecl::register(&device, peer::receive);
         Ok(Box::new(Gpu {
             device,
+            has_one_stream: runtime::has_one_stream(index),
             driver,
             uuid: &gpu.uuid,
             allocator: Allocator::default(),
@@ -86,12 +87,20 @@ impl Accelerator for Cuda {
     }
 
     fn interconnect(&self, peers: Peers) -> Result<Option<Box<dyn Interconnect>>> {
+        let is_unordered = |seat: &&Seat| peers.world_size > 1 && !runtime::has_one_stream(seat.index);
+        if let Some(Seat { index, .. }) = peers.seats.iter().find(is_unordered) {
+            bail!(Error::Config(format!(
+                "the program used GPU {index} before the trainer did, so a sum between processes could read unfinished \
+                 gradients; create earlier tensors on the CPU, or in `configure_model`"
+            )));
+        }
         nccl::connect(peers)
     }
 }
 
 struct Gpu {
     device: Device,
+    has_one_stream: bool,
     driver: &'static Driver,
     uuid: &'static str,
     allocator: Allocator,
@@ -113,7 +122,9 @@ impl Processor for Gpu {
     }
 
     fn end_step(&self) -> Result<()> {
-        self.device.flush().context("the CUDA device failed")
+        // Otherwise the thread that writes a checkpoint could read weights whose update is still running.
+        if self.has_one_stream { self.device.flush() } else { self.device.sync() }
+            .context("the CUDA device failed")
     }
 
     fn defers_errors(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Starts cubecl's server for a GPU, which then lasts as long as the process.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use cubecl::client::Client;
@@ -19,38 +19,45 @@ type CudaServer = <CudaRuntime as Runtime>::Server;
 
 const TF32: ElemType = ElemType::Float(FloatKind::TF32);
 
+/// For each GPU that a trainer has opened, whether it was the first to use it.
+static STARTED: Mutex<BTreeMap<usize, bool>> = Mutex::new(BTreeMap::new());
+
 /// Starts the GPU at `index` unless it runs already, and says whether its f32 products may round to TF32.
 pub(crate) fn start(index: usize, gpu: &Gpu, allows_tf32: bool) -> bool {
-    static STARTED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
     let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
     if started.is_empty() {
-        keep_kernels(gpu, allows_tf32);
+        configure(gpu, allows_tf32);
     }
     let id = DeviceId { type_id: 0, index_id: index as u16 };
-    if started.insert(index) {
-        start_server::<CudaServer>(id, allows_tf32);
-    }
+    started.entry(index).or_insert_with(|| start_server::<CudaServer>(id, allows_tf32));
     Client::load::<CudaServer>(id).properties().supports_type(TF32)
 }
 
-/// Has cubecl keep compiled kernels and the results of autotuning on disk, unless the user has named an environment.
-///
-/// cubecl files those results under the device's index alone, and its database cannot be shared between hosts.
-fn keep_kernels(gpu: &Gpu, allows_tf32: bool) {
+/// Whether all threads' work for an open GPU runs in the order in which it was queued.
+pub(crate) fn has_one_stream(index: usize) -> bool {
+    STARTED.lock().unwrap_or_else(PoisonError::into_inner).get(&index) == Some(&true)
+}
+
+fn configure(gpu: &Gpu, allows_tf32: bool) {
     let mut config = CubeClRuntimeConfig::get().as_ref().clone();
+    // cubecl gives each thread a stream, which waits for another's allocations and not for its writes in place.
+    config.streaming.max_streams = 1;
+    // cubecl files autotuning's results under the device's index alone, and hosts cannot share its database.
     if config.environment.name == CubeClRuntimeConfig::default().environment.name {
         let (system, products) = (rustix::system::uname(), if allows_tf32 { "tf32" } else { "f32" });
         config.environment.name =
             format!("fulmen-{}-{}-{products}", system.nodename().to_string_lossy(), gpu.name);
         config.compilation.cache = true;
         config.on_loaded();
-        *CubeClRuntimeConfig::storage().lock() = Some(Arc::new(config));
     }
+    *CubeClRuntimeConfig::storage().lock() = Some(Arc::new(config));
 }
 
 /// burn has a setting for neither change. It rounds to TF32 wherever the device lists that type and it is faster. And
 /// it copies between GPUs through an NCCL of its own if it finds one, which has no timeout.
-fn start_server<S: ServerStorage>(id: DeviceId, allows_tf32: bool) {
+///
+/// It gives `false` if the program has used this GPU already.
+fn start_server<S: ServerStorage>(id: DeviceId, allows_tf32: bool) -> bool {
     let server = S::init(id);
     let utilities = Server::utilities(&server);
     let mut properties = (*utilities.properties).clone();
@@ -61,8 +68,7 @@ fn start_server<S: ServerStorage>(id: DeviceId, allows_tf32: bool) {
     let utilities = unsafe { &mut *Arc::as_ptr(&utilities).cast_mut() };
     (utilities.properties_hash, utilities.properties) = (properties.checksum(), Arc::new(properties));
     utilities.server_comm_enabled = false;
-    // It fails if the program has used this GPU already, which the caller then sees.
-    _ = Client::try_init(id, server);
+    Client::try_init(id, server).is_ok()
 }
 
 /// The version of NVRTC, if there is one.

@@ -33,9 +33,9 @@ static void note(const char *event, const char *detail, size_t length) {
   }
 }
 
-static void note_copy(const char *event, size_t bytes) {
+static void note_number(const char *event, size_t number) {
   char count[32];
-  note(event, count, snprintf(count, sizeof count, "%zu", bytes));
+  note(event, count, snprintf(count, sizeof count, "%zu", number));
 }
 
 // Functions that only succeed, and those that also hand out a handle through their first argument.
@@ -48,7 +48,6 @@ SUCCEEDS(cuEventDestroy_v2)
 SUCCEEDS(cuEventQuery)
 SUCCEEDS(cuEventRecord)
 SUCCEEDS(cuFuncSetAttribute)
-SUCCEEDS(cuLaunchKernel)
 SUCCEEDS(cuModuleUnload)
 SUCCEEDS(cuStreamDestroy_v2)
 SUCCEEDS(cuStreamQuery)
@@ -78,6 +77,10 @@ int cuDeviceGet(int *device, int index) { *device = index; return SUCCESS; }
 int cuDeviceGetName(char *name, int length) { snprintf(name, length, "Mock H100"); return SUCCESS; }
 int cuDeviceGetLuid() { return NOT_SUPPORTED; }
 int cuDeviceTotalMem_v2(size_t *bytes) { *bytes = 8ul << 30; return SUCCESS; }
+int cuLaunchKernel(void *function, int x, int y, int z, int width, int height, int depth, int shared, void *stream) {
+  note_number("launch-on", (size_t)stream);
+  return SUCCESS;
+}
 int cuCtxGetStreamPriorityRange(int *least, int *greatest) { *least = 0, *greatest = -5; return SUCCESS; }
 int cuGetErrorName(int error, const char **name) { *name = "the mock's error"; return SUCCESS; }
 int cuGetErrorString(int error, const char **text) { return cuGetErrorName(error, text); }
@@ -147,13 +150,13 @@ int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes) { memcpy(to, 
 int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t bytes) { memmove(to, from, bytes); return SUCCESS; }
 
 int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes) {
-  note_copy("to-host", bytes);
+  note_number("to-host", bytes);
   memcpy(to, from, bytes);
   return SUCCESS;
 }
 
 int cuMemcpyPeerAsync(void *to, void *to_context, const void *from, void *from_context, size_t bytes) {
-  note_copy("to-peer", bytes);
+  note_number("to-peer", bytes);
   memcpy(to, from, bytes);
   return to_context == from_context ? NOT_SUPPORTED : SUCCESS;
 }
@@ -176,7 +179,7 @@ static char *row(const struct Side *side, size_t index) {
 }
 
 int cuMemcpy2DAsync_v2(const struct Copy2D *copy) {
-  if (copy->to.memory == HOST) note_copy("to-host", copy->width * copy->height);
+  if (copy->to.memory == HOST) note_number("to-host", copy->width * copy->height);
   for (size_t index = 0; index < copy->height; index++) memcpy(row(&copy->to, index), row(&copy->from, index), copy->width);
   return SUCCESS;
 }

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::env;
 
 use burn::tensor::FloatDType::{BF16, F32};
+use fulmen::accelerators::Cuda;
 use fulmen::ops::{self, Attention, CrossEntropy};
 use fulmen::options::Precision;
 use fulmen::prelude::*;
+use fulmen::{Accelerator, Peers};
 
 use crate::devices::updates::many_tensors;
 use crate::devices::with_device;
@@ -127,5 +129,32 @@ fn the_weights_reach_a_replica_in_one_copy_and_nothing_crosses_the_host() -> Res
     // The rest are the gradients, which without NCCL come back one at a time.
     let (weights, gradients) = (copies[0], copies[1..].iter().sum());
     assert!(weights >= gradients && gradients > 0 && events(&step, "to-host").count() == 0, "{step}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs NVRTC and a C compiler"]
+fn every_thread_launches_on_one_stream() {
+    if part().is_some() {
+        let launch = |device: &Device| drop(Tensor::<1>::ones([8], device).exp().into_data());
+        return with_device(move |device| std::thread::scope(|scope| drop(scope.spawn(|| launch(device)))));
+    }
+    let log = run_on_the_mock(&Scratch::new());
+    assert_eq!(BTreeSet::from_iter(events(&log, "launch-on")).len(), 1, "{log}");
+}
+
+#[test]
+#[ignore = "needs NVRTC and a C compiler"]
+fn a_gpu_that_was_used_before_the_trainer_trains_alone_and_joins_no_other_process() -> Result<()> {
+    if part().is_none() {
+        run_on_the_mock(&Scratch::new());
+        return Ok(());
+    }
+    Device::cuda(0).sync()?;
+    trainer().max_steps(1).build()?.fit(many_tensors(1), numbers(1))?;
+    let mut peers = Peers::alone(&[0]);
+    peers.world_size = 2;
+    let error = Cuda::default().interconnect(peers).err().expect("it is refused");
+    assert!(error.to_string().contains("used GPU 0 before the trainer"), "{error}");
     Ok(())
 }

@@ -27,7 +27,9 @@ mod with_nccl {
     use fulmen::{Accelerator, Interconnect, Inventory, Peers, Processor, Seat};
 
     use super::*;
+    use crate::devices::updates::many_tensors;
     use crate::replay::replay;
+    use crate::support::noisy::{assert_close, values};
     use crate::support::process::{leave, pick_up, run_part, signal_self};
     use crate::support::{assert_fails, diagnostics, numbers, steady};
 
@@ -54,6 +56,17 @@ mod with_nccl {
         ddp_matches_pytorch: "ddp";
         ddp_spawn_matches_pytorch: "ddp_spawn";
         ddp2_matches_pytorch: "ddp2";
+    }
+
+    #[test]
+    #[ignore = "needs two NVIDIA GPUs and NCCL"]
+    fn buckets_that_are_summed_beside_the_backward_pass_have_every_micro_batch() -> Result<()> {
+        let [beside, afterwards] = [0.01, 0.0].map(|cap| {
+            let builder = trainer().strategy("ddp").devices(2).accumulate_grad_batches(3).bucket_cap_mb(cap);
+            builder.max_steps(20).build()?.fit(many_tensors(60), numbers(120))
+        });
+        assert_close(&values(&beside?.model), &values(&afterwards?.model));
+        Ok(())
     }
 
     /// CUDA, which hands its interconnect to a test as soon as the ranks have joined.
