@@ -37,6 +37,17 @@ pub fn split(joined: Tensor<1>, parts: Vec<Spec>) -> Vec<Tensor<1>> {
     outputs.into_iter().flatten().collect()
 }
 
+/// The same values, which keep no other tensor's memory alive.
+pub fn separate(tensor: Tensor<1>) -> Tensor<1> {
+    let spec = Spec::of(&tensor);
+    let Some(kernels) = kernels_of(tensor.device()).filter(|it| it.gives_views() && spec.is_supported())
+    else {
+        return tensor;
+    };
+    let copy = kernels.call(Op::Cast, vec![Some(tensor.into_dispatch())], vec![Some(spec)]).pop();
+    copy.flatten().expect("it was asked for")
+}
+
 /// Maps the elements of `tensors`, which are on one device, in as few calls of `map` as that device allows. If the
 /// results are on another device, that must have kernels when this one has.
 pub fn as_flat(tensors: Vec<Tensor<1>>, mut map: impl FnMut(Tensor<1>) -> Tensor<1>) -> Vec<Tensor<1>> {

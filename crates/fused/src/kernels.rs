@@ -46,6 +46,11 @@ pub trait Kernels: Send + Sync {
     /// clone may be overwritten.
     fn call(&self, op: Op, inputs: Operands<DispatchTensor>, outputs: Operands<Spec>) -> Operands<Tensor<1>>;
 
+    /// Whether the outputs of one call may be parts of one buffer, which each of them then keeps alive.
+    fn gives_views(&self) -> bool {
+        false
+    }
+
     /// Copies a float tensor from another device to this `device`.
     fn receive(&self, tensor: Tensor<1>, device: &Device) -> Tensor<1> {
         tensor.to_device(device)

@@ -13,7 +13,7 @@ mod kernels;
 mod layer;
 mod update;
 
-pub use flat::{ALIGNMENT, as_flat, copy_all_to, copy_to, join, split, starts};
+pub use flat::{ALIGNMENT, as_flat, copy_all_to, copy_to, join, separate, split, starts};
 pub use kernels::{KernelTime, Kernels, Operands, Spec, kernels_of, register};
 pub use layer::{Activation, Attention, BatchNorm, CrossEntropy, Layer, Norm, rotary_frequencies};
 pub use update::{Coefficient, Rule, Update};

@@ -66,6 +66,10 @@ impl Kernels for CubeKernels {
         tensors.map(|tensor| tensor.map(Tensor::from_primitive::<Cube>)).collect()
     }
 
+    fn gives_views(&self) -> bool {
+        true
+    }
+
     fn receive(&self, tensor: Tensor<1>, device: &Device) -> Tensor<1> {
         (self.receive)(tensor, device)
     }

@@ -126,7 +126,9 @@ impl Bucket {
     /// The same in a buffer that nothing else holds.
     pub(crate) fn join_to_write(&self, gpu: &Gpu, members: Operands<CubeTensor>, dtype: DType) -> CubeTensor {
         let joined = self.join(gpu, members, dtype);
-        if joined.can_mut() {
+        // A part of a buffer would keep the rest, whose members have left.
+        let unused = joined.handle.size() - joined.handle.size_in_used();
+        if joined.can_mut() && unused < (2 * BLOCK * dtype.size()) as u64 {
             return joined;
         }
         let copy = self.empty(gpu, dtype);

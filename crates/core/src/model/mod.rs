@@ -35,6 +35,7 @@ use norms::{Calls, Norm};
 pub use part::Part;
 use place::DeviceOf;
 pub(crate) use place::{ParamInfo, detach_to};
+use replicas::Resident;
 use shards::Shards;
 pub(crate) use shards::{Gatherer, Variant};
 pub(crate) use splitter::{Selection, Splitter};
@@ -60,7 +61,7 @@ pub(crate) struct Model {
     counted: Vec<(Norm, Arc<Calls>)>,
     working_copies: WorkingCopies,
     /// For each further device of the process, the weights that its replica has there.
-    resident: Vec<WorkingCopies>,
+    resident: Vec<Resident>,
     shards: Option<Shards>,
     /// With `shards`, the copy that hooks are shown, until the module changes.
     view: Box<OnceCell<Box<dyn AnyModule>>>,
@@ -347,6 +348,7 @@ impl Model {
             }
             self.resident
                 .iter_mut()
+                .map(|resident| &mut resident.copies)
                 .chain([&mut self.working_copies])
                 .for_each(|copies| copies.set(index, None));
             change(index, old)

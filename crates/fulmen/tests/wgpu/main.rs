@@ -3,6 +3,7 @@
 
 mod classify;
 mod device;
+mod freezing;
 mod launches;
 mod pipeline;
 mod replicas;

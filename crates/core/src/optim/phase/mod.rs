@@ -28,6 +28,8 @@ pub(crate) struct Phase {
     membership: Vec<Option<usize>>,
     states: Vec<Option<DynState>>,
     kernels: Option<Arc<dyn UpdateKernels>>,
+    /// Which parameters the previous update left in buffers that they share.
+    was_joined: Vec<bool>,
     warmup: u64,
     schedules: Vec<Box<dyn Schedule>>,
     pub(crate) budgets: Vec<Span>,
@@ -132,6 +134,7 @@ impl Phase {
             membership,
             states,
             kernels: processor.and_then(Processor::update_kernels),
+            was_joined: Vec::new(),
             warmup,
             schedules,
             budgets,

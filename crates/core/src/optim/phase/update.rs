@@ -5,6 +5,7 @@ use std::ops::Range;
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Distribution, FloatDType, Tensor};
 use fulmen_autodiff::internal::{Erased, flat};
+use fulmen_fused::separate;
 
 use super::{BuiltGroup, Phase};
 use crate::model::{Model, WorkingCopies, unflatten};
@@ -46,6 +47,7 @@ impl Phase {
         let is_fused: Vec<_> = (0..self.membership.len()).map(is_fused).collect();
         let (factor, working_copies) = (self.factor(progress), model.take_working_copies());
         let mut pass = Pass { gradients, clip, factor, working_copies };
+        self.separate_idle(model, &mut pass, &is_fused);
 
         if is_fused.contains(&Some(true)) {
             model.rewrite_together(&|index| is_fused[index] == Some(true), |all| {
@@ -66,6 +68,33 @@ impl Phase {
         }
         model.restore_working_copies(pass.working_copies);
         self.updates += 1;
+    }
+
+    /// A parameter that is no longer updated with the others would keep alive all of the buffers that they shared.
+    fn separate_idle(&mut self, model: &mut Model, pass: &mut Pass, is_fused: &[Option<bool>]) {
+        let Tensors { layout, is_remote, .. } = &pass.gradients;
+        // Another rank's weights arrive together too.
+        let arrives = |index: usize| {
+            is_remote.as_ref().is_some_and(|it| it[index]) && layout.parameters[index].is_trainable()
+        };
+        let is_joined = (0..is_fused.len()).map(|index| is_fused[index] == Some(true) || arrives(index));
+        let before = std::mem::replace(&mut self.was_joined, is_joined.collect());
+        let is_idle = Vec::from_iter(before.into_iter().zip(&self.was_joined).map(|(was, is)| was && !is));
+        if self.kernels.is_none() || !is_idle.contains(&true) {
+            return;
+        }
+        model.rewrite(&|index| is_idle[index], &mut |index, weight| {
+            if let Some(rule) = self.membership[index].and_then(|group| self.groups[group].fused) {
+                self.states[index] = self.states[index].take().map(|state| {
+                    let (rank, Moments { time, tensors }) = (state.rank(), rule.open(state));
+                    rule.close(Moments { time, tensors: tensors.into_iter().map(separate).collect() }, rank)
+                });
+            }
+            let apart = |tensor| separate(Tensor::from_bridge(tensor)).into_bridge();
+            let copy = pass.working_copies.take(index).map(apart);
+            pass.working_copies.set(index, copy);
+            apart(weight)
+        });
     }
 
     fn group_of(&self, parameter: usize) -> &BuiltGroup {
