@@ -16,36 +16,29 @@ const FOLDER: &str = "fulmen-gpu";
 const MIB: f64 = (1 << 20) as f64;
 const MOST_MIB: f64 = 60.0;
 
-/// A cargo command, and the place in the folder of each program that it builds. The tests look for the examples where
-/// cargo would put them.
+/// A cargo command, and the place in the folder of each program that it builds. Each further program of a build adds
+/// about 7 MiB to the bundle.
 struct Build(&'static [&'static [&'static str]], &'static [(&'static str, &'static str)]);
 
-#[rustfmt::skip]
+const BUILD: &[&str] = &["cargo", "build", "--workspace", "--locked"];
+
 const CUDA: Build = Build(
-    &[&[WITH_LLVM, "cargo", "build", "--workspace", "--locked", "--features=cuda", "--profile=cuda"],
-      &["--test=cuda", "--example=classify", "--bin=step"]],
-    &[("cuda", "cuda/tests/all"), ("classify", "cuda/examples/classify"), ("step", "cuda/step")],
-);
-const WGPU: Build = Build(
-    &[BUILD_WGPU, &["--test=wgpu", "--bin=step"]],
-    &[("wgpu", "wgpu/tests/all"), ("step", "wgpu/step")],
+    &[&[WITH_LLVM], BUILD, &["--features=cuda", "--profile=cuda", "--test=cuda", "--bin=step"]],
+    &[("cuda", "cuda/tests/all"), ("step", "cuda/step")],
 );
 /// It is built apart, since `cuda` would turn on burn's fusion for it too.
 const XLA: Build =
-    Build(&[BUILD_LAZY, &["--test=lazy", "--bin=step"]], &[("lazy", "xla/tests/all"), ("step", "xla/step")]);
-/// It replaces the unoptimized program, with which the host would fall behind the GPU.
-const XLA_STEP: Build = Build(
-    &[&[
-        "cargo",
-        "build",
-        "--locked",
-        "--release",
-        "--package=fulmen-benches",
-        "--features=tpu",
-        "--bin=step",
-    ]],
-    &[("step", "xla/step")],
-);
+    Build(&[BUILD, &["--features=tpu,ipu", "--release", "--test=lazy", "--bin=step"]], XLA_PLACES);
+const XLA_PLACES: &[(&str, &str)] = &[("lazy", "xla/tests/all"), ("step", "xla/step")];
+
+/// It shares the unoptimized builds of `ci`.
+const REHEARSAL: [Build; 2] = [
+    Build(
+        &[BUILD_WGPU, &["--test=wgpu", "--bin=step"]],
+        &[("wgpu", "wgpu/tests/all"), ("step", "wgpu/step")],
+    ),
+    Build(&[BUILD_LAZY, &["--test=lazy", "--bin=step"]], XLA_PLACES),
+];
 
 const FILES: &[(&str, &str)] = &[
     ("scripts/gpu/run.py", "run"),
@@ -59,7 +52,7 @@ const FILES: &[(&str, &str)] = &[
 
 pub(crate) fn run(shell: &Shell) -> Result<()> {
     // It is to find the user's own PyTorch and plugin, which are for the GPU, and not those of `setup`.
-    let mut script = Command::new(fill(shell, &[CUDA, XLA, XLA_STEP])?.join("run"));
+    let mut script = Command::new(fill(shell, &[CUDA, XLA])?.join("run"));
     if !shell.succeeds(&["nvidia-smi"]) {
         setup::python(shell)?;
         script.env("PYTHONPATH", setup::wheels(shell, gpu_check::WHEELS)?);
@@ -69,13 +62,13 @@ pub(crate) fn run(shell: &Shell) -> Result<()> {
 
 pub(crate) fn rehearse(shell: &Shell) -> Result<()> {
     let lightning = setup::wheels(shell, "lightning")?;
-    let script = fill(shell, &[WGPU, XLA])?.join("run");
+    let script = fill(shell, &REHEARSAL)?.join("run");
     shell::run(shell.command(&[&script.to_string_lossy()]).env("PYTHONPATH", lightning))
 }
 
 pub(crate) fn bundle(shell: &Shell) -> Result<()> {
     ensure!(shell.succeeds(&["xz", "--version"]), "--bundle needs `xz`; install xz-utils");
-    let folder = fill(shell, &[CUDA, XLA, XLA_STEP])?;
+    let folder = fill(shell, &[CUDA, XLA])?;
     shell::run(shell.command(&["strip", "xla/tests/all", "xla/step"]).current_dir(folder))?;
     pack(shell, &shell.root.join("target"))
 }
@@ -102,7 +95,7 @@ fn fill(shell: &Shell, builds: &[Build]) -> Result<PathBuf> {
 fn pack(shell: &Shell, target: &Path) -> Result<()> {
     let archive = target.join(format!("{FOLDER}.tar.xz"));
     // A build's programs are mostly the same code, so one stream with a window longer than a program holds it once.
-    let xz = "--use-compress-program=xz --threads=1 --lzma2=preset=6,dict=256MiB";
+    let xz = "--use-compress-program=xz --threads=1 --lzma2=preset=6,dict=256MiB,nice=273,pb=0";
     shell::run(
         shell
             .command(&["tar", "--create", "--sort=name", xz, "--file"])

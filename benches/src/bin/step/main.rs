@@ -67,10 +67,11 @@ fn setup(arguments: &Arguments) -> Result<(Workload, Data<Batch>)> {
 fn main() -> ExitCode {
     Cli::new(setup)
         .defaults_for(|arguments: &Arguments, options| {
-            options.max_steps = Some((arguments.warmup + arguments.steps + arguments.profile).into());
+            let steps = arguments.warmup + arguments.steps + arguments.profile;
+            options.max_steps = Some(steps.into());
             (options.enable_checkpointing, options.enable_logging) = (false, false);
             // A log step has a graph of its own, which XLA would compile among the timed steps.
-            options.log_every_n_steps = u64::MAX;
+            options.log_every_n_steps = steps + 1;
             (options.enable_progress_bar, options.enable_model_summary) = (false, false);
         })
         .trainer(|&arguments, trainer| devices::choose(arguments, trainer).callback(Meter::new(arguments)))

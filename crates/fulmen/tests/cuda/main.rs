@@ -27,10 +27,9 @@ use std::collections::BTreeMap;
 use fulmen::TrainerBuilder;
 use fulmen::accelerators::Cuda;
 use fulmen::prelude::*;
-use process::Scratch;
 use recorded::cases;
 use support::process::{part, run_part_under};
-use support::{diagnostics, each_step, notes, numbers, quiet, steady};
+use support::{assert_fails, diagnostics, each_step, notes, numbers, quiet, steady};
 
 fn trainer() -> TrainerBuilder {
     quiet().accelerator("cuda").devices(1)
@@ -57,29 +56,18 @@ fn assert_sums_through_the_host(builder: TrainerBuilder, obstacle: &str) -> Resu
 }
 
 #[test]
-fn with_no_visible_gpu_cuda_is_not_available() -> Result<()> {
+fn with_no_visible_gpu_cuda_is_refused_and_auto_trains_on_the_cpu() -> Result<()> {
     if part().is_none() {
         run_part_under(&["env", "CUDA_VISIBLE_DEVICES="], "hidden", tempfile::tempdir()?.path())
             .assert_success();
         return Ok(());
     }
     assert!(!Cuda::is_available());
+    let refused = trainer().max_steps(1).build().and_then(|mut trainer| trainer.fit(steady(), numbers(1)));
+    assert_fails(refused.map(drop), &["install the GPU's driver"]);
+    let accelerator = each_step(|ctx, _| Ok(ctx.options().accelerator.clone()));
+    let mut trainer = quiet().accelerator("auto").max_steps(1).callback(accelerator).build()?;
+    trainer.fit(steady(), numbers(1))?;
+    assert_eq!(notes::<String>(&trainer), ["cpu"]);
     Ok(())
-}
-
-#[test]
-fn with_no_visible_gpu_cuda_is_refused_and_auto_trains_on_the_cpu() {
-    let scratch = Scratch::new();
-    let run = |line| {
-        let output = scratch.command(line).env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
-        (output.status.code(), String::from_utf8(output.stderr).unwrap())
-    };
-    let (code, said) = run("classify --accelerator cuda");
-    assert!(
-        code == Some(2) && said.contains("install the GPU's driver") && !said.contains("panicked"),
-        "{said}"
-    );
-    let (code, said) = run("classify --max-steps 2 --run-dir a");
-    assert!(code == Some(0) && said.contains("using 1 device of cpu") && !said.contains("cuda"), "{said}");
-    assert_eq!(scratch.summary("a")["global_step"], 2);
 }

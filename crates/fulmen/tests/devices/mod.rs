@@ -1,6 +1,7 @@
 //! Tests that every accelerator with fused operations must pass. The test crate gives its `trainer`.
 
 pub(crate) mod dropout;
+pub(crate) mod learning;
 pub(crate) mod models;
 pub(crate) mod ops;
 #[allow(dead_code, reason = "only the lazy device's tests use all of it")]
@@ -35,7 +36,7 @@ macro_rules! declare {
         use fulmen_models::{AutoCausalLm, Bert, Lora, ResNet};
         use $crate::devices::models::{assert_trains_as_on_the_cpu as trains, *};
         use $crate::devices::ops::{assert_match, *};
-        use $crate::devices::{dropout, updates, with_device};
+        use $crate::devices::{dropout, learning, updates, with_device};
 
         $crate::devices::declare! { @all ($(#[$attribute])*)
             operations_without_products_match: assert_match(without_products, F32);
@@ -50,6 +51,7 @@ macro_rules! declare {
             clipping_and_accumulation_match: updates::clipping_and_accumulation_match();
             working_copies_follow_the_weights: updates::working_copies_follow_the_weights($mixed);
             an_update_spares_a_snapshot: updates::an_update_leaves_earlier_weights_as_they_were();
+            it_learns_in_16_bits: learning::it_learns_and_the_cpu_goes_on($mixed).unwrap();
             gpt2_trains_as_on_the_cpu: trains::<AutoCausalLm>(gpt2(), None, True32).unwrap();
             llama_trains_as_on_the_cpu: trains::<AutoCausalLm>(llama(), None, True32).unwrap();
             llama_trains_as_on_the_cpu_in_16_bits: trains::<AutoCausalLm>(llama(), None, $mixed).unwrap();

@@ -9,10 +9,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fulmen::accelerators::{Cuda, MemoryProfile};
+use fulmen::options::Precision;
 use fulmen::prelude::*;
 use fulmen::{Accelerator, Inventory, Processor, Seat, TrainerBuilder};
 
-use crate::process::{Scratch, printed};
+use crate::devices::learning::it_learns_and_the_cpu_goes_on;
 use crate::support::{Pair, diagnostics, numbers, quiet, steady};
 use crate::{assert_sums_through_the_host, replay, stats_of, trainer};
 
@@ -30,23 +31,10 @@ fn trajectories_match_pytorch() -> Result<()> {
     replay::replay(TrainerBuilder::batch_size)
 }
 
-macro_rules! precisions {
-    ($($test:ident: $precision:literal;)*) => {$(
-        #[test]
-        #[ignore = "needs an NVIDIA GPU"]
-        fn $test() {
-            let scratch = Scratch::new();
-            scratch.run(concat!("classify --accelerator cuda --devices 1 --precision ", $precision));
-            let accuracy = printed(&scratch.run("classify validate --accelerator cpu"), "val_acc");
-            assert!(accuracy >= 0.95, "{accuracy}");
-        }
-    )*};
-}
-
-precisions! {
-    classify_learns_in_f32_and_the_cpu_reads_its_checkpoint: "32-true";
-    classify_learns_in_f16_and_the_cpu_reads_its_checkpoint: "16-mixed";
-    classify_learns_in_bf16_and_the_cpu_reads_its_checkpoint: "bf16-mixed";
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn it_learns_in_f32_and_in_f16() -> Result<()> {
+    [Precision::True32, Precision::Mixed16].into_iter().try_for_each(it_learns_and_the_cpu_goes_on)
 }
 
 #[test]
