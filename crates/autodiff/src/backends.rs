@@ -72,6 +72,19 @@ where
         let tensor = tensor.with_gradient_checkpointing_strategy(GradientCheckpointingStrategy::Balanced);
         tensor.try_into_primitive::<Balanced<B>>().expect("it is on this backend, with autodiff")
     }
+
+    #[cfg(feature = "flex")]
+    fn with_parents<const N: usize>(
+        Operation { inputs, strategy, backward }: Operation,
+        output: Erased,
+    ) -> Erased {
+        let mut nodes = inputs.into_iter().map(|input| Some(Self::with_node(input?).node()));
+        let parents =
+            std::array::from_fn::<_, N, _>(|_| nodes.next().flatten().unwrap_or_else(|| crate::clock::at(0)));
+        let step = OperationStep::<B>(backward, PhantomData).prepare::<BalancedCheckpointing>(parents);
+        Tensor::from_primitive::<Balanced<B>>(step.compute_bound().stateless(Self::values(output)))
+            .with_gradient_checkpointing_strategy(strategy)
+    }
 }
 
 #[cfg(feature = "flex")]
@@ -103,16 +116,13 @@ where
             .with_gradient_checkpointing_strategy(strategy)
     }
 
-    fn record_operation(
-        &self,
-        Operation { inputs, strategy, backward }: Operation,
-        output: Erased,
-    ) -> Erased {
-        let parents =
-            inputs.map(|input| input.map_or_else(|| crate::clock::at(0), |it| Self::with_node(it).node()));
-        let step = OperationStep::<B>(backward, PhantomData).prepare::<BalancedCheckpointing>(parents);
-        Tensor::from_primitive::<Balanced<B>>(step.compute_bound().stateless(Self::values(output)))
-            .with_gradient_checkpointing_strategy(strategy)
+    fn record_operation(&self, operation: Operation, output: Erased) -> Erased {
+        // burn's nodes have a fixed number of parents, each of which takes time.
+        if operation.inputs.len() <= 4 {
+            Self::with_parents::<4>(operation, output)
+        } else {
+            Self::with_parents::<MOST_INPUTS>(operation, output)
+        }
     }
 }
 
@@ -140,13 +150,13 @@ impl<B> fmt::Debug for Step<B> {
 
 struct OperationStep<B>(OperationBackwardFn, PhantomData<fn() -> B>);
 
-impl<B: Backend> Backward<B, MOST_INPUTS> for OperationStep<B>
+impl<B: Backend, const N: usize> Backward<B, N> for OperationStep<B>
 where
     DispatchTensor: DispatchKindConversion<B> + DispatchKindConversion<Balanced<B>>,
 {
     type State = ();
 
-    fn backward(self, ops: Ops<(), MOST_INPUTS>, gradients: &mut Gradients, _: &mut Checkpointer) {
+    fn backward(self, ops: Ops<(), N>, gradients: &mut Gradients, _: &mut Checkpointer) {
         let found = (self.0)(Tensor::from_primitive::<B>(gradients.consume::<B>(&ops.node)));
         for (input, gradient) in ops.parents.into_iter().zip(found) {
             if let (Some(input), Some(gradient)) = (input, gradient) {

@@ -27,6 +27,6 @@ pub mod internal {
     pub use crate::erased::{Erased, erase, flat, is_tracked, leaf, raise, reshape, typed};
     pub use crate::gather::{Exchange, gather, synchronize_batch_norm, synchronizes_batch_norm};
     pub use crate::intercept::{Intercept, Regather, Source, intercepts, regather};
-    pub use crate::node::{record_operation, record_unary};
-    pub use crate::scope::{Delivery, Host, Replay, Tape, in_scope};
+    pub use crate::node::{backward_from, record_function, record_operation, record_unary};
+    pub use crate::scope::{Delivery, Host, Replay, Tape, host, in_scope};
 }

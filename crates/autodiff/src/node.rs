@@ -1,8 +1,8 @@
 //! One node of the graph, described apart from any backend.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use burn::tensor::{GradientCheckpointingStrategy, Tensor};
+use burn::tensor::{GradientCheckpointingStrategy, Gradients, Tensor};
 
 use crate::backends::graph_of;
 use crate::erased::{Erased, erase, leaf, typed};
@@ -65,18 +65,19 @@ pub fn record_unary<const D: usize, const E: usize>(
     typed(Node::new(erase(x), |gradient| Some(erase(backward(typed(gradient()))))).record(erase(output)))
 }
 
-pub(crate) const MOST_INPUTS: usize = 4;
+/// A longer list of inputs takes a chain of nodes.
+pub(crate) const MOST_INPUTS: usize = 64;
 
 pub(crate) type OperationBackwardFn = Box<dyn FnOnce(Erased) -> Vec<Option<Erased>> + Send>;
 
 /// A node with several inputs, whose backward step keeps all that it needs.
 pub(crate) struct Operation {
-    pub(crate) inputs: [Option<Erased>; MOST_INPUTS],
+    pub(crate) inputs: Vec<Option<Erased>>,
     pub(crate) strategy: GradientCheckpointingStrategy,
     pub(crate) backward: OperationBackwardFn,
 }
 
-/// Records `output` as a function of up to four `inputs`, of which those that are present want a gradient and one at
+/// Records `output` as a function of a few `inputs`, of which those that are present want a gradient and one at
 /// least is. `backward` gives those gradients in the same places. Only the inputs and the result have autodiff.
 pub fn record_operation(
     inputs: Vec<Option<Erased>>,
@@ -85,11 +86,36 @@ pub fn record_operation(
 ) -> Erased {
     assert!(inputs.len() <= MOST_INPUTS, "a node has at most {MOST_INPUTS} inputs");
     let strategy = inputs.iter().flatten().find_map(Tensor::gradient_checkpointing_strategy);
-    let mut inputs = inputs.into_iter();
-    let operation = Operation {
-        inputs: std::array::from_fn(|_| inputs.next().flatten()),
-        strategy: strategy.expect("an input wants a gradient"),
-        backward: Box::new(backward),
-    };
+    let strategy = strategy.expect("an input wants a gradient");
+    let operation = Operation { inputs, strategy, backward: Box::new(backward) };
     graph_of(&output).expect("callers check the backend").record_operation(operation, output)
+}
+
+/// [`record_operation`] for any number of `inputs`, which all get a gradient.
+pub fn record_function(
+    inputs: Vec<Erased>,
+    output: Erased,
+    backward: impl FnOnce(Erased) -> Vec<Erased> + Send + 'static,
+) -> Erased {
+    // A chain of nodes, each of which passes the output's gradient on, and takes its own inputs' from the list's end.
+    let (found, mut chain) = (Arc::new(Mutex::new(Vec::new())), None);
+    let mut inputs = inputs.into_iter().peekable();
+    let mut backward = Some(backward);
+    while inputs.peek().is_some() {
+        let parents = Vec::from_iter(inputs.by_ref().take(MOST_INPUTS - 1).map(Some).chain([chain.take()]));
+        let (count, found, backward) =
+            (parents.len() - 1, found.clone(), backward.take_if(|_| inputs.peek().is_none()));
+        chain = Some(record_operation(parents, output.clone(), move |gradient| {
+            let mut found = found.lock().unwrap_or_else(PoisonError::into_inner);
+            found.extend(backward.into_iter().flat_map(|backward| backward(gradient.clone())));
+            let first = found.len() - count;
+            found.drain(first..).chain([gradient]).map(Some).collect()
+        }));
+    }
+    chain.expect("an input wants a gradient")
+}
+
+/// The backward pass from a tracked `output`, whose `gradient` has no autodiff.
+pub fn backward_from(output: Erased, gradient: Erased) -> Gradients {
+    link(None, output, || Some(gradient)).backward()
 }

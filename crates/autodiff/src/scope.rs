@@ -25,6 +25,14 @@ pub trait Host: Send + Sync {
     /// Gives the generator the micro-batch's next seed.
     fn reseed(&self) -> Replay;
 
+    /// The seeds of the next `count` calls of [`reseed`](Self::reseed), for work that applies them itself.
+    fn take_seeds(&self, count: usize) -> Vec<u64>;
+
+    /// Whether this pass is being recorded for `ops::jit`, and does not run.
+    fn is_tracing(&self) -> bool {
+        false
+    }
+
     /// Joins every device's `rows`, which have no autodiff, along the first axis.
     fn exchange(&self, rows: Erased, is_tracked: bool) -> anyhow::Result<Exchange>;
 
@@ -67,6 +75,11 @@ thread_local! {
 
 pub(crate) fn with<T>(work: impl FnOnce(&mut Scope) -> T) -> T {
     CURRENT.with_borrow_mut(work)
+}
+
+/// The trainer, during a step.
+pub fn host() -> Option<Arc<dyn Host>> {
+    with(|scope| scope.host.clone())
 }
 
 /// Whether a backward pass that runs now is the step's own, whose gradients are not for the update.

@@ -52,6 +52,12 @@ struct Position {
     reseeds: u64,
 }
 
+impl Position {
+    fn current_seed(self) -> u64 {
+        if self.reseeds == 0 { self.seed } else { seed::derive(self.seed, Purpose::Block, &[self.reseeds]) }
+    }
+}
+
 thread_local! {
     /// Innermost last.
     static HELD: RefCell<Vec<Held>> = const { RefCell::new(Vec::new()) };
@@ -110,6 +116,15 @@ pub(crate) fn reseed() -> Replay {
     })
 }
 
+/// The next seeds of this thread's step, which the generator is not given.
+pub(crate) fn take_seeds(count: usize) -> Vec<u64> {
+    let next = |held: &mut Held| {
+        held.position.reseeds += 1;
+        held.position.current_seed()
+    };
+    (0..count).map(|_| with_innermost(next).expect("a step holds the generator")).collect()
+}
+
 /// Lets other threads have the generator during `wait`. The caller must [`reseed`] afterwards.
 pub(crate) fn unlocked<T>(wait: impl FnOnce() -> T) -> T {
     let had_lock = with_innermost(|held| {
@@ -128,8 +143,7 @@ impl Held {
         self.position = position;
         if self.mode != RngMode::Shared {
             self.check_for_draws();
-            let Position { seed, reseeds } = position;
-            let seed = if reseeds == 0 { seed } else { seed::derive(seed, Purpose::Block, &[reseeds]) };
+            let seed = position.current_seed();
             self.device.seed(seed);
             self.unchecked = (self.mode == RngMode::ExclusiveChecked).then_some(seed);
         }

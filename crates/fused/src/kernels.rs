@@ -6,7 +6,7 @@ use std::time::Duration;
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Device, Shape, Tensor};
 
-use crate::{Layer, Op};
+use crate::{Layer, Op, Tracer};
 
 /// A call's inputs or outputs, each in the place that its [`Op`] gives it.
 pub type Operands<T> = Vec<Option<T>>;
@@ -54,6 +54,11 @@ pub trait Kernels: Send + Sync {
     /// Copies a float tensor from another device to this `device`.
     fn receive(&self, tensor: Tensor<1>, device: &Device) -> Tensor<1> {
         tensor.to_device(device)
+    }
+
+    /// If the device can replay a function.
+    fn tracer(&self) -> Option<&dyn Tracer> {
+        None
     }
 }
 

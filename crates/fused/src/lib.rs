@@ -11,11 +11,13 @@ pub mod dropout;
 mod flat;
 mod kernels;
 mod layer;
+mod tracer;
 mod update;
 
 pub use flat::{ALIGNMENT, as_flat, copy_all_to, copy_to, join, separate, split, starts};
 pub use kernels::{KernelTime, Kernels, Operands, Spec, kernels_of, register};
 pub use layer::{Activation, Attention, BatchNorm, CrossEntropy, Layer, Norm, rotary_frequencies};
+pub use tracer::{BackwardPass, Trace, Traced, Tracer};
 pub use update::{Coefficient, Rule, Update};
 
 /// What a call computes. A `?` marks an operand that may be absent.

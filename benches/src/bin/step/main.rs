@@ -47,6 +47,9 @@ struct Arguments {
     /// Runs on `wgpu` with burn's operations and optimizer alone
     #[arg(long)]
     unfused: bool,
+    /// Records a language model's every step on a lazy device, where `ops::jit` would replay it
+    #[arg(long)]
+    no_jit: bool,
     /// Runs on a lazy device that computes nothing, so that a step takes only the host's time
     #[arg(long)]
     idle_device: bool,
@@ -54,7 +57,7 @@ struct Arguments {
 
 impl Arguments {
     fn workload(&self) -> Workload {
-        Workload { model: self.model, is_tiny: self.tiny, layers: self.layers }
+        Workload { model: self.model, is_tiny: self.tiny, layers: self.layers, is_replayed: !self.no_jit }
     }
 }
 

@@ -3,6 +3,7 @@
 use burn::nn::loss::CrossEntropyLoss;
 use burn::tensor::FloatDType;
 use fulmen::kernels::linear_cross_entropy;
+use fulmen::ops;
 use fulmen::prelude::*;
 use fulmen::rand::RngExt;
 use fulmen_models::{Architecture, AutoCausalLm, CausalLm, ModelConfig, ResNet};
@@ -33,6 +34,7 @@ pub(crate) struct Workload {
     pub(crate) model: Model,
     pub(crate) is_tiny: bool,
     pub(crate) layers: Option<usize>,
+    pub(crate) is_replayed: bool,
 }
 
 #[derive(Module, Debug)]
@@ -41,6 +43,20 @@ pub(crate) enum Network {
     Bytes(LanguageModel),
     Tokens(AutoCausalLm),
     Images(ResNet),
+}
+
+impl Network {
+    fn text_loss(&self, (x, y): (Tensor<2, Int>, Tensor<2, Int>)) -> Tensor<1> {
+        match self {
+            Self::Bytes(model) => {
+                let encoded =
+                    (0..model.layers()).fold(model.place(model.embed(x)), |x, layer| model.encode(layer, x));
+                linear_cross_entropy(&model.output, encoded.flatten(0, 1), y.flatten(0, 1))
+            }
+            Self::Tokens(model) => model.loss(model.hidden_states(x), y).mean,
+            Self::Images(_) => unreachable!("its batches are images"),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -158,12 +174,8 @@ impl Task for Workload {
 
     fn training_step(&self, network: &Network, batch: Batch, step: &mut Step) -> Result<Loss> {
         let loss = match (network, batch) {
-            (Network::Bytes(model), Batch::Text(x, y)) => {
-                let encoded =
-                    (0..model.layers()).fold(model.place(model.embed(x)), |x, layer| model.encode(layer, x));
-                linear_cross_entropy(&model.output, encoded.flatten(0, 1), y.flatten(0, 1))
-            }
-            (Network::Tokens(model), Batch::Text(x, y)) => model.loss(model.hidden_states(x), y).mean,
+            (_, Batch::Text(x, y)) if self.is_replayed => ops::jit(network, (x, y), Network::text_loss)?,
+            (_, Batch::Text(x, y)) => network.text_loss((x, y)),
             (Network::Images(model), Batch::Images(x, y)) => {
                 let logits = model.forward(x.cast(step.dtype())).cast(FloatDType::F32);
                 CrossEntropyLoss::new(None, step.device()).forward(logits, y)

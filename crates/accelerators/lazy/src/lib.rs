@@ -12,13 +12,16 @@ mod flex;
 mod fused;
 mod graph;
 mod machine;
+mod pass;
 mod programs;
 mod recompiles;
 mod recorder;
 mod router;
+mod sender;
 mod server;
 mod store;
 mod tape;
+mod tracer;
 
 pub use burn_ir as ir;
 pub use executor::{Executor, OutOfMemory};

@@ -8,7 +8,7 @@ use burn::tensor::{Device, Tensor};
 use fulmen_core::internal::{MultiTensor, UpdateKernels};
 use fulmen_core::{Error, Interconnect, Peers, Processor, Work};
 
-use crate::fused::Sender;
+use crate::fused::LazyKernels;
 use crate::recorder::{DynRecorder, Recorder};
 use crate::router::lock;
 use crate::server::Server;
@@ -45,7 +45,7 @@ impl Machine {
     pub fn open(&self, index: usize) -> Result<LazyDevice> {
         let device = self.0.server.connect(index)?;
         // The device may have served another executor before.
-        let kernels = self.0.has_fused_operations.then(|| Arc::new(Sender::new(&device)) as _);
+        let kernels = self.0.has_fused_operations.then(|| Arc::new(LazyKernels::new(&device)) as _);
         fulmen_fused::register(&device, kernels);
         lock(&self.0.open).push(index);
         Ok(LazyDevice { machine: self.clone(), index, device })

@@ -10,6 +10,7 @@ use burn_ir::{AllReduceOpIr, DistributedOperationIr, OperationIr, TensorId, Tens
 use fulmen_fused::Op;
 
 use crate::graph::Call;
+use crate::pass::Item;
 use crate::programs::Programs;
 use crate::store::{Store, Value};
 use crate::tape::{Entry, Recorded, Tape};
@@ -22,10 +23,12 @@ const LONGEST_TAPE: usize = 100_000;
 pub(crate) trait DynRecorder: Send {
     fn has_dtype(&self, dtype: DType) -> bool;
     fn tape(&mut self, device: usize) -> &mut Tape;
-    fn create(&mut self, id: TensorId, data: TensorData);
+    fn create(&mut self, device: usize, id: TensorId, data: TensorData);
     fn record(&mut self, device: usize, operation: OperationIr);
     fn receive(&mut self, device: usize, source: TensorIr, copy: TensorId);
     fn read(&mut self, tensor: &TensorIr) -> Result<TensorData>;
+    /// Nothing has a handle to the tensor any more.
+    fn release(&mut self, id: TensorId);
     /// Waits for the previous step and starts this one, so that the host records the next meanwhile.
     fn end_step(&mut self) -> Result<()>;
     /// Runs everything, and waits for it.
@@ -58,7 +61,10 @@ impl<E: Executor> DynRecorder for Recorder<E> {
         &mut self.tapes[device]
     }
 
-    fn create(&mut self, id: TensorId, data: TensorData) {
+    fn create(&mut self, device: usize, id: TensorId, data: TensorData) {
+        if self.tapes[device].is_tracing() {
+            return self.set_aside(device, Item::Upload(id, data));
+        }
         self.store.create(id, Value::Host(data));
     }
 
@@ -69,6 +75,10 @@ impl<E: Executor> DynRecorder for Recorder<E> {
             _ => {}
         }
         operation.inputs().for_each(|input| self.store.add_reader(input));
+        if self.tapes[device].is_tracing() {
+            operation.inputs().for_each(|input| self.store.remove_reader(input.id));
+            return self.set_aside(device, Item::Operation(operation));
+        }
         operation.outputs().for_each(|output| self.store.create(output.id, Value::Pending));
         if let OperationIr::Distributed(DistributedOperationIr::AllReduce(sum)) = operation {
             return self.tapes[device].entries.push_back(Entry::AllReduce(sum));
@@ -105,6 +115,10 @@ impl<E: Executor> DynRecorder for Recorder<E> {
             self.store.drop_handle(tensor.id);
         }
         data
+    }
+
+    fn release(&mut self, id: TensorId) {
+        self.store.drop_handle(id);
     }
 
     fn end_step(&mut self) -> Result<()> {
@@ -152,6 +166,13 @@ impl<E: Executor> Recorder<E> {
             bytes_copied: 0,
             failure: None,
         }
+    }
+
+    fn set_aside(&mut self, device: usize, item: Item) {
+        const NO_VALUE: &str =
+            "a function in `jit` cannot read a tensor or keep one; return it, and use it outside";
+        item.outputs().into_iter().for_each(|id| self.store.create(id, Value::Failed(NO_VALUE.into())));
+        self.tapes[device].trace(item);
     }
 
     /// Runs the devices' tapes in turn, each as far as it can go without the others. So the graphs depend only on

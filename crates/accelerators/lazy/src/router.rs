@@ -14,6 +14,7 @@ use burn_ir::{GraphBindings, GraphId, OperationIr, TensorId, TensorIr};
 use burn_router::{MultiBackendBridge, RouterChannel, RouterClient, RouterTensor};
 
 use crate::recorder::DynRecorder;
+use crate::tape::Tape;
 
 /// burn makes a device from its id alone, so the recorders must be found by number.
 static RECORDERS: Mutex<Vec<SharedRecorder>> = Mutex::new(Vec::new());
@@ -121,8 +122,17 @@ pub(crate) struct Client {
 }
 
 impl Client {
-    fn index(&self) -> usize {
+    pub(crate) fn index(&self) -> usize {
         self.address.device.into()
+    }
+
+    pub(crate) fn with_tape<T>(&self, work: impl FnOnce(&mut Tape) -> T) -> T {
+        work(self.recorder.lock().tape(self.index()))
+    }
+
+    /// Dropping a tensor takes this lock too.
+    pub(crate) fn recorder(&self) -> MutexGuard<'_, Box<dyn DynRecorder>> {
+        self.recorder.lock()
     }
 }
 
@@ -158,7 +168,7 @@ impl RouterClient for Client {
 
     fn register_tensor_data(&self, data: TensorData) -> RouterTensor<Self> {
         let (id, shape, dtype) = (self.create_empty_handle(), data.shape().clone(), data.dtype());
-        self.recorder.lock().create(id, data);
+        self.recorder.lock().create(self.index(), id, data);
         RouterTensor::new(id, shape, dtype, self.clone())
     }
 
@@ -167,7 +177,7 @@ impl RouterClient for Client {
     }
 
     fn seed(&self, seed: u64) {
-        self.recorder.lock().tape(self.index()).seed(seed);
+        self.with_tape(|tape| tape.seed(seed));
     }
 
     fn dtype_usage(&self, dtype: DType) -> DTypeUsageSet {

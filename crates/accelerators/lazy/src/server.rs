@@ -13,9 +13,9 @@ use burn_router::BackendRouter;
 use burn_std::config::{BurnConfig, RuntimeConfig};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::fused;
 use crate::recorder::DynRecorder;
 use crate::router::{Address, Channel, SharedRecorder, lock};
+use crate::{fused, sender};
 
 /// With many more, the server would start on a step only when it has all been recorded.
 const OPERATIONS_IN_FRAME: usize = 256;
@@ -111,7 +111,7 @@ fn serve(devices: Vec<Address>) -> Result<RemoteHost> {
     let token = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
     let server = BackendServer::<BackendRouter<Channel>>::new(devices)
         .with_custom_op(fused::WHOLE, fused::receive)
-        .with_custom_op(fused::BY_TICKET, fused::receive_by_ticket)
+        .with_custom_op(sender::BY_TICKET, sender::receive)
         .with_authorizer(TokenAuthorizer::new(token.as_str())?);
     // `serve` would install signal handlers and a logger.
     runtime.spawn(server.serve_async(WebSocketTransport::from_listener(listener)));

@@ -1,13 +1,24 @@
 //! What one device has been asked to do and has not done yet.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use burn_ir::{AllReduceOpIr, FloatOperationIr, NumericOperationIr, OperationIr, TensorId, TensorIr};
+use burn_std::id::StreamId;
+
+use crate::pass::Item;
 
 #[derive(Default)]
 pub(crate) struct Tape {
     pub(crate) entries: VecDeque<Entry>,
     pub(crate) is_updating: bool,
+    pub(crate) generator: Generator,
+    /// What `ops::jit` is recording, which does not run. burn's server handles an operation on the stream of the
+    /// thread that issued it, which tells a step's operations from a loader's.
+    traces: BTreeMap<StreamId, Vec<Item>>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Generator {
     seed: u64,
     draws: u64,
 }
@@ -31,13 +42,29 @@ pub(crate) struct Recorded {
 
 impl Tape {
     pub(crate) fn seed(&mut self, seed: u64) {
-        (self.seed, self.draws) = (seed, 0);
+        self.generator = Generator { seed, draws: 0 };
     }
 
     pub(crate) fn record(&mut self, operation: OperationIr, draws: bool) {
-        self.draws += u64::from(draws);
-        let key = draws.then(|| mix(self.seed, self.draws));
+        self.generator.draws += u64::from(draws);
+        let key = draws.then(|| mix(self.generator.seed, self.generator.draws));
         self.entries.push_back(Entry::Compute(Recorded { operation, key, is_update: self.is_updating }));
+    }
+
+    pub(crate) fn begin_trace(&mut self) {
+        self.traces.insert(StreamId::current(), Vec::new());
+    }
+
+    pub(crate) fn is_tracing(&self) -> bool {
+        !self.traces.is_empty() && self.traces.contains_key(&StreamId::current())
+    }
+
+    pub(crate) fn trace(&mut self, item: Item) {
+        self.traces.entry(StreamId::current()).and_modify(|items| items.push(item));
+    }
+
+    pub(crate) fn end_trace(&mut self) -> Vec<Item> {
+        self.traces.remove(&StreamId::current()).unwrap_or_default()
     }
 
     /// The sums that are next in line.

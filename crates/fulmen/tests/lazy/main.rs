@@ -3,6 +3,7 @@
 
 mod examples;
 mod ipu;
+mod jit;
 mod nvidia;
 mod operations;
 mod plugins;

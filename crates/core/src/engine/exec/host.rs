@@ -35,6 +35,10 @@ impl Host for StepHost {
         rng::reseed()
     }
 
+    fn take_seeds(&self, count: usize) -> Vec<u64> {
+        rng::take_seeds(count)
+    }
+
     fn exchange(&self, rows: Erased, is_tracked: bool) -> Result<Exchange> {
         let Some(meeting) = &self.meeting else {
             refuse!(
