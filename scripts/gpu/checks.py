@@ -11,15 +11,19 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from xml.etree import ElementTree
 
-from host import Host, Outcome
+from host import NO_TIME, Host, Outcome
 
 # So that a test that hangs leaves time for the rest.
 LONGEST_TEST_SECONDS = 150
-# The others are about the CPU plugin and the simulator, or take long on a software driver.
+# A test that the deadline ends sooner has only lacked time.
+SHORTEST_HANG_SECONDS = 30
+# Time is short, so of xla's tests these are the ones that reach NVIDIA's libraries or a whole run. The other tests of
+# wgpu take long on a software driver.
 CHOSEN = {
     "cuda": "",
     "wgpu": "^fused::(operations|each_optimizer)|one_device_matches",
-    "xla": "^fused::|one_replica|^operations::(conv|dense|pool|index)|^recording::(a_run|a_step|it_learns)",
+    "xla": "^fused::|one_replica|^operations::(conv|dense|pool|index)|^recording::(a_run|a_step|it_learns)"
+    "|^jit::it_trains_as",
 }
 
 
@@ -73,9 +77,10 @@ def run(host: Host, tests: list[Test], deadline: float, done: dict[Test, Outcome
             "--include-ignored",
             "--nocapture",
         ]
-        return test, host.run(
-            test.name, words, test.backend, min(deadline, time.monotonic() + LONGEST_TEST_SECONDS)
-        )
+        end = min(deadline, time.monotonic() + LONGEST_TEST_SECONDS)
+        outcome = host.run(test.name, words, test.backend, end)
+        was_cut_short = outcome.verdict == "STOPPED" and outcome.seconds < SHORTEST_HANG_SECONDS
+        return test, Outcome("skipped", NO_TIME) if was_cut_short else outcome
 
     tests = [test for test in tests if test not in done or done[test].lacked_time]
     if tests:
@@ -83,13 +88,13 @@ def run(host: Host, tests: list[Test], deadline: float, done: dict[Test, Outcome
     stopped = {test for test in tests if test in done and done[test].is_bad}
     # Tests mostly compile on the host, so they share the GPU. Those that fill its memory run alone.
     sharing = max(2, len(os.sched_getaffinity(0)) * 3 // 4)
-    for stage in itertools.product([False, True], repeat=2):
-        with ThreadPoolExecutor(1 if stage[1] else sharing) as pool:
-            due = [test for test in tests if (test in stopped, "::memory::" in test.path) == stage]
+    for was_stopped, runs_alone in itertools.product([False, True], repeat=2):
+        due = [it for it in tests if (it in stopped, "::memory::" in it.path) == (was_stopped, runs_alone)]
+        with ThreadPoolExecutor(1 if runs_alone else sharing) as pool:
             for test, outcome in (
                 job.result() for job in as_completed(pool.submit(run_one, it) for it in due)
             ):
-                if test in stopped and outcome.verdict == "skipped":
+                if was_stopped and outcome.verdict == "skipped":
                     continue
                 host.say(f"{outcome.verdict:8} {test.name} ({outcome.detail})")
                 done[test] = outcome

@@ -25,8 +25,7 @@ pub fn join(tensors: Vec<Tensor<1>>) -> (Tensor<1>, Vec<Spec>) {
     let length = starts(lengths.clone()).zip(lengths).last().map_or(0, |(start, length)| start + length);
     let inputs = tensors.into_iter().map(|tensor| Some(tensor.into_dispatch())).collect();
     let kernels = kernels_of(device).expect("the device has kernels");
-    let joined = kernels.call(Op::Join, inputs, vec![Some(Spec::new([length], parts[0].dtype))]).pop();
-    (joined.flatten().expect("it was asked for"), parts)
+    (kernels.call_for_one(Op::Join, inputs, Spec::new([length], parts[0].dtype)), parts)
 }
 
 /// Undoes [`join`], on any device with kernels.
@@ -44,8 +43,7 @@ pub fn separate(tensor: Tensor<1>) -> Tensor<1> {
     else {
         return tensor;
     };
-    let copy = kernels.call(Op::Cast, vec![Some(tensor.into_dispatch())], vec![Some(spec)]).pop();
-    copy.flatten().expect("it was asked for")
+    kernels.call_for_one(Op::Cast, vec![Some(tensor.into_dispatch())], spec)
 }
 
 /// Maps the elements of `tensors`, which are on one device, in as few calls of `map` as that device allows. If the

@@ -46,6 +46,11 @@ pub trait Kernels: Send + Sync {
     /// clone may be overwritten.
     fn call(&self, op: Op, inputs: Operands<DispatchTensor>, outputs: Operands<Spec>) -> Operands<Tensor<1>>;
 
+    /// The same for an `op` with one output.
+    fn call_for_one(&self, op: Op, inputs: Operands<DispatchTensor>, output: Spec) -> Tensor<1> {
+        self.call(op, inputs, vec![Some(output)]).pop().flatten().expect("it was asked for")
+    }
+
     /// Whether the outputs of one call may be parts of one buffer, which each of them then keeps alive.
     fn gives_views(&self) -> bool {
         false

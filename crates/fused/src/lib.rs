@@ -7,6 +7,7 @@
 //! The crate serves Fulmen's own crates. It is no part of the API, and may change in any release.
 #![doc(hidden)]
 
+mod buckets;
 pub mod dropout;
 mod flat;
 mod kernels;
@@ -14,10 +15,11 @@ mod layer;
 mod tracer;
 mod update;
 
+pub use buckets::buckets;
 pub use flat::{ALIGNMENT, as_flat, copy_all_to, copy_to, join, separate, split, starts};
 pub use kernels::{KernelTime, Kernels, Operands, Spec, kernels_of, register};
 pub use layer::{Activation, Attention, BatchNorm, CrossEntropy, Layer, Norm, rotary_frequencies};
-pub use tracer::{BackwardPass, Trace, Traced, Tracer};
+pub use tracer::{BackwardPass, Outline, Trace, Traced, Tracer};
 pub use update::{Coefficient, Rule, Update};
 
 /// What a call computes. A `?` marks an operand that may be absent.

@@ -56,6 +56,7 @@ impl<'a> Problem<'a> {
 
     fn blocks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let (rows, classes) = (self.x.meta.shape()[0], self.weight.meta.shape()[1]);
+        // The quarter is headroom, for a device that has small buffers and little memory.
         let most = (MOST_LOGITS.min(self.gpu.longest_buffer() / 4) / classes).max(1);
         let step = if most > ROWS_ALIGNMENT { most - most % ROWS_ALIGNMENT } else { most };
         (0..rows).step_by(step).map(move |first| first..rows.min(first + step))

@@ -7,7 +7,6 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Shape};
-use burn_cubecl::ops::numeric::zeros_client;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use fulmen_fused::{Operands, Spec, operands};
@@ -35,23 +34,14 @@ pub(crate) fn buckets(gpu: &Gpu, lengths: impl IntoIterator<Item = usize>) -> Ve
 
 /// A tensor of more than `most` blocks has a bucket to itself.
 fn buckets_of_at_most(most: usize, lengths: impl IntoIterator<Item = usize>) -> Vec<Bucket> {
-    let mut buckets = Vec::<Bucket>::new();
-    for (index, length) in lengths.into_iter().enumerate() {
-        let blocks = length.div_ceil(BLOCK);
-        if buckets.last().is_none_or(|bucket| bucket.blocks + blocks > most) {
-            buckets.push(Bucket {
-                members: index..index,
-                lengths: Vec::new(),
-                first_blocks: Vec::new(),
-                blocks: 0,
-            });
-        }
-        let bucket = buckets.last_mut().expect("there is one");
-        bucket.lengths.push(length);
-        bucket.first_blocks.push(bucket.blocks);
-        (bucket.members.end, bucket.blocks) = (index + 1, bucket.blocks + blocks);
-    }
-    buckets
+    let lengths = Vec::from_iter(lengths);
+    let blocks = Vec::from_iter(lengths.iter().map(|length| length.div_ceil(BLOCK)));
+    let bucket = |members: Range<usize>| {
+        let lengths = lengths[members.clone()].to_vec();
+        let first_blocks = fulmen_fused::starts(lengths.iter().copied()).map(|start| start / BLOCK).collect();
+        Bucket { blocks: blocks[members.clone()].iter().sum(), members, lengths, first_blocks }
+    };
+    fulmen_fused::buckets(blocks.iter().copied(), most).into_iter().map(bucket).collect()
 }
 
 /// Tells a cube which tensor its block belongs to.
@@ -162,12 +152,8 @@ impl Bucket {
     }
 
     fn gather(&self, gpu: &Gpu, members: Operands<CubeTensor>, dtype: DType) -> CubeTensor {
-        let joined = match members.iter().all(Option::is_some) {
-            true => self.empty(gpu, dtype),
-            false => {
-                zeros_client(gpu.client.clone(), gpu.device.clone(), [self.blocks * BLOCK].into(), dtype)
-            }
-        };
+        let is_whole = members.iter().all(Option::is_some);
+        let joined = if is_whole { self.empty(gpu, dtype) } else { gpu.zeros([self.blocks * BLOCK], dtype) };
         copy_into(gpu, &joined, self.placed(members), false);
         joined
     }

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Shape};
 use burn_backend::cubecl::dtype_to_storage_type;
 use burn_cubecl::CubeDevice;
-use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
+use burn_cubecl::ops::numeric::{empty_device_contiguous_dtype, zeros_client};
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::client::Client;
 use cubecl::prelude::*;
@@ -29,6 +29,10 @@ impl Gpu {
     /// Row-major, with no gaps.
     pub(crate) fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
         empty_device_contiguous_dtype(self.client.clone(), self.device.clone(), shape.into(), dtype)
+    }
+
+    pub(crate) fn zeros(&self, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
+        zeros_client(self.client.clone(), self.device.clone(), shape.into(), dtype)
     }
 
     pub(crate) fn empty_like(&self, tensor: &CubeTensor) -> CubeTensor {

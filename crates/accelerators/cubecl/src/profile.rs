@@ -27,11 +27,8 @@ impl Profile {
 
     /// Each kernel's launches so far.
     pub fn finish(self) -> Vec<KernelTime> {
-        let kernel = |(name, &(launches, time)): (&&str, _)| {
-            // The rest is generic arguments.
-            let name = name.split('<').next().unwrap_or(name).to_owned();
-            KernelTime { name, launches, time }
-        };
+        let kernel =
+            |(&name, &(launches, time)): (&&str, _)| KernelTime { name: name.to_owned(), launches, time };
         self.observer.kernels().iter().map(kernel).collect()
     }
 }
@@ -42,9 +39,13 @@ impl Observer {
     }
 }
 
+fn without_generics(kernel: &str) -> &str {
+    kernel.split_once('<').map_or(kernel, |(name, _)| name)
+}
+
 impl LaunchObserver for Observer {
     fn launched(&self, kernel: &'static str) {
-        self.kernels().entry(kernel).or_default().0 += 1;
+        self.kernels().entry(without_generics(kernel)).or_default().0 += 1;
     }
 
     fn timing(&self) -> TimingRequest {
@@ -52,6 +53,6 @@ impl LaunchObserver for Observer {
     }
 
     fn timed(&self, kernel: &'static str, time: Duration, _: TimingMethod) {
-        self.kernels().entry(kernel).or_default().1 += time;
+        self.kernels().entry(without_generics(kernel)).or_default().1 += time;
     }
 }

@@ -1,7 +1,6 @@
 //! A sum for each of many tensors: first of each block, and then of each tensor's blocks.
 
 use burn::tensor::DType;
-use burn_cubecl::ops::numeric::zeros_client;
 use burn_cubecl::tensor::CubeTensor;
 use cubecl::prelude::*;
 use fulmen_fused::Operands;
@@ -12,7 +11,7 @@ use crate::launch::{BLOCK, Gpu, PER_UNIT, UNITS, buffer, cube_sum, cubes, in_blo
 pub(crate) fn sums(gpu: &Gpu, inputs: Operands<CubeTensor>, of_squares: bool) -> CubeTensor {
     let sums = match inputs.iter().all(Option::is_some) {
         true => gpu.empty([inputs.len()], DType::F32),
-        false => zeros_client(gpu.client.clone(), gpu.device.clone(), [inputs.len()].into(), DType::F32),
+        false => gpu.zeros([inputs.len()], DType::F32),
     };
     let (places, tensors): (Vec<_>, Vec<_>) =
         inputs.into_iter().enumerate().filter(|(_, it)| it.is_some()).unzip();

@@ -15,6 +15,8 @@ pub(crate) enum Item {
     Upload(TensorId, TensorData),
     /// The index of a seed, among those of a replay.
     Seed(usize),
+    /// One that the function itself sets.
+    OwnSeed(u64),
 }
 
 impl Item {
@@ -22,7 +24,7 @@ impl Item {
         match self {
             Self::Operation(operation) => operation.outputs().map(|output| output.id).collect(),
             Self::Upload(id, _) => vec![*id],
-            Self::Seed(_) => Vec::new(),
+            Self::Seed(_) | Self::OwnSeed(_) => Vec::new(),
         }
     }
 
@@ -60,7 +62,7 @@ impl Pass {
             match item {
                 Item::Operation(operation) => operation.visit_mut(&mut rename),
                 Item::Upload(id, _) => *id = numbers[id],
-                Item::Seed(_) => {}
+                Item::Seed(_) | Item::OwnSeed(_) => {}
             }
         }
         outputs.iter_mut().for_each(|output| rename.visit_tensor_mut(output));
@@ -78,7 +80,7 @@ impl Pass {
         match self.items.iter().zip(&other.items).find(|(own, other)| !own.is_same(other)) {
             Some((_, Item::Operation(operation))) => Some(format!("at `{}`", name_of(operation))),
             Some((_, Item::Upload(_, data))) => Some(format!("at host data of shape {}", data.shape())),
-            Some((_, Item::Seed(_))) => Some("at a recomputable block".to_owned()),
+            Some((_, Item::Seed(_) | Item::OwnSeed(_))) => Some("at a seed".to_owned()),
             None => (self.items.len() != other.items.len() || self.outputs != other.outputs)
                 .then(|| "at its end".to_owned()),
         }
@@ -113,12 +115,14 @@ impl Pass {
                 }
                 Item::Upload(id, data) => recorder.create(device, ids[number(id)], data),
                 Item::Seed(index) => recorder.tape(device).seed(seeds[index]),
+                Item::OwnSeed(seed) => recorder.tape(device).seed(seed),
             }
         }
         ids.iter()
             .zip(&handles)
             .filter(|(_, handle)| handle.is_none())
             .for_each(|(&id, _)| recorder.release(id));
+        recorder.flush_if_long(device);
         drop(recorder);
         outputs
     }

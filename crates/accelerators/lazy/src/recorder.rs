@@ -25,6 +25,7 @@ pub(crate) trait DynRecorder: Send {
     fn tape(&mut self, device: usize) -> &mut Tape;
     fn create(&mut self, device: usize, id: TensorId, data: TensorData);
     fn record(&mut self, device: usize, operation: OperationIr);
+    fn flush_if_long(&mut self, device: usize);
     fn receive(&mut self, device: usize, source: TensorIr, copy: TensorId);
     fn read(&mut self, tensor: &TensorIr) -> Result<TensorData>;
     /// Nothing has a handle to the tensor any more.
@@ -94,7 +95,13 @@ impl<E: Executor> DynRecorder for Recorder<E> {
         };
         let draws = self.executor.draws(&operation);
         self.tapes[device].record(operation, draws);
-        if sets_up || self.tapes[device].entries.len() >= LONGEST_TAPE {
+        if sets_up {
+            self.flush();
+        }
+    }
+
+    fn flush_if_long(&mut self, device: usize) {
+        if self.tapes[device].entries.len() >= LONGEST_TAPE {
             self.flush();
         }
     }

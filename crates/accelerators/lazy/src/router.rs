@@ -144,7 +144,9 @@ impl RouterClient for Client {
     type Device = Address;
 
     fn register_op(&self, operation: OperationIr) {
-        self.recorder.lock().record(self.index(), operation);
+        let mut recorder = self.recorder();
+        recorder.record(self.index(), operation);
+        recorder.flush_if_long(self.index());
     }
 
     fn read_tensor_async(
@@ -177,7 +179,7 @@ impl RouterClient for Client {
     }
 
     fn seed(&self, seed: u64) {
-        self.with_tape(|tape| tape.seed(seed));
+        self.with_tape(|tape| tape.seed_or_trace(seed));
     }
 
     fn dtype_usage(&self, dtype: DType) -> DTypeUsageSet {

@@ -51,6 +51,14 @@ impl Tape {
         self.entries.push_back(Entry::Compute(Recorded { operation, key, is_update: self.is_updating }));
     }
 
+    /// burn sends a seed on no stream. It is the traced function's, since a step holds the generator.
+    pub(crate) fn seed_or_trace(&mut self, seed: u64) {
+        match self.traces.values_mut().next() {
+            Some(items) => items.push(Item::OwnSeed(seed)),
+            None => self.seed(seed),
+        }
+    }
+
     pub(crate) fn begin_trace(&mut self) {
         self.traces.insert(StreamId::current(), Vec::new());
     }

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Mutex, mpsc};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use burn::backend::DispatchTensor;
 use burn::tensor::Tensor;
 use burn_ir::{OperationIr, TensorIr};
 use burn_router::RouterTensor;
-use fulmen_fused::{BackwardPass, Trace, Traced, Tracer};
+use fulmen_fused::{BackwardPass, Outline, Trace, Traced, Tracer};
 
 use crate::pass::{Item, Pass};
 use crate::router::{Client, lock};
@@ -17,6 +17,9 @@ use crate::{HashMap, HashSet};
 
 /// Enough for each layer of a deep model, in training and in evaluation. Shapes that vary without end empty the cache.
 const CAPACITY: usize = 512;
+
+/// A check takes about as long as two plain calls.
+const CALLS_BETWEEN_CHECKS: u64 = 64;
 
 pub(crate) struct Traces {
     sender: Arc<Sender>,
@@ -30,12 +33,11 @@ struct Passes {
     forward: Pass,
     /// Its inputs are those of the forward pass, that pass's outputs, and the gradient of the function's output.
     backward: Pass,
-    has_gradient: Vec<bool>,
-    seeds: usize,
+    outline: Outline,
 }
 
 impl Tracer for Traces {
-    fn trace(&self, key: u64, record: &mut dyn FnMut() -> Result<Traced>) -> Result<Arc<dyn Trace>> {
+    fn trace(&self, key: u64, record: &mut dyn FnMut() -> Traced) -> Result<Arc<dyn Trace>> {
         let known = lock(&self.kept).get_mut(&key).map(|(passes, calls)| {
             *calls += 1;
             (passes.clone(), *calls)
@@ -48,7 +50,7 @@ impl Tracer for Traces {
             kept.insert(key, (passes.clone(), 1));
             return Ok(passes);
         };
-        if calls.is_power_of_two() {
+        if calls.is_power_of_two() || calls.is_multiple_of(CALLS_BETWEEN_CHECKS) {
             let again = self.record(record)?;
             let (forward, backward) = (&passes.forward, &passes.backward);
             if let Some(place) = forward.difference(&again.forward).or(backward.difference(&again.backward)) {
@@ -71,7 +73,7 @@ impl Traces {
         Self { sender, kept: Mutex::default() }
     }
 
-    fn record(&self, run: &mut dyn FnMut() -> Result<Traced>) -> Result<Passes> {
+    fn record(&self, run: &mut dyn FnMut() -> Traced) -> Result<Passes> {
         /// Ends the recording after an error or a panic too.
         struct End<'a>(&'a Sender);
 
@@ -83,16 +85,11 @@ impl Traces {
 
         self.sender.send(|_, client| client.with_tape(Tape::begin_trace));
         let _end = End(&self.sender);
-        let Traced { inputs, output, output_gradient, gradients, seeds } = run()?;
-        let has_gradient = gradients.iter().map(Option::is_some).collect();
-        let lists = [
-            inputs,
-            vec![output],
-            Vec::from_iter(output_gradient),
-            gradients.into_iter().flatten().collect(),
-        ];
-        let (lists, (reply, replies)) =
-            (lists.map(|list| Vec::from_iter(list.into_iter().map(input))), mpsc::channel());
+        let Traced { inputs, output, output_gradient, gradients, module_after, outline } = run();
+        // These outlive the message, so that no other thread's drop of a clone can overtake it.
+        let tensors = [inputs, vec![output], Vec::from_iter(output_gradient), gradients, module_after];
+        let lists = tensors.each_ref().map(|list| Vec::from_iter(list.iter().cloned().map(input)));
+        let (reply, replies) = mpsc::channel();
         self.sender.send(move |handles, client| {
             // The recorder has other ids than burn's client.
             let lists =
@@ -100,9 +97,14 @@ impl Traces {
             let _ = reply.send((lists, client.with_tape(Tape::end_trace)));
         });
         self.sender.wait();
-        let (lists, items) = replies.try_recv().context("burn's server has stopped")?;
-        let (forward, backward) = split(items, lists)?;
-        Ok(Passes { sender: self.sender.clone(), forward, backward, has_gradient, seeds })
+        let ([inputs, output, gradient, gradients, module_after], items) =
+            replies.try_recv().context("burn's server has stopped")?;
+        ensure!(
+            inputs.iter().zip(module_after).all(|(before, after)| before.id == after.id),
+            "it changes the module, as batch norm does in training; call that part outside `jit`"
+        );
+        let (forward, backward) = split(items, [inputs, output, gradient, gradients])?;
+        Ok(Passes { sender: self.sender.clone(), forward, backward, outline })
     }
 }
 
@@ -132,12 +134,8 @@ fn take(handles: &mut Handles, tensors: &[TensorIr]) -> Vec<RouterTensor<Client>
 }
 
 impl Trace for Passes {
-    fn seeds(&self) -> usize {
-        self.seeds
-    }
-
-    fn has_gradient(&self, index: usize) -> bool {
-        self.has_gradient[index]
+    fn outline(&self) -> &Outline {
+        &self.outline
     }
 
     fn replay(self: Arc<Self>, inputs: Vec<DispatchTensor>, seeds: Vec<u64>) -> (Tensor<1>, BackwardPass) {

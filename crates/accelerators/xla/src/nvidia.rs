@@ -8,6 +8,7 @@ use fulmen_cuda::internal::{Driver, Version, load_library, python_paths};
 
 use crate::hlo::Target;
 use crate::pjrt::{Setting, Settings};
+use crate::plugins::refuse;
 
 /// `off` gives the plain lowering.
 const ATTENTION_VARIABLE: &str = "FULMEN_CUDNN_ATTENTION";
@@ -45,8 +46,8 @@ impl FirstClient {
         let wanted = gpus.client_settings(index)?;
         let (opened, settings) = self.0.get_or_init(|| (index, wanted));
         if let Some(only) = opened.filter(|_| *opened != index) {
-            return Err(Error::Config(format!(
-                "accelerator = `xla` has opened GPU {only} alone in this process, and XLA cannot open another later; \
+            return Err(refuse(format!(
+                "has opened GPU {only} alone in this process, and XLA cannot open another later; \
                  give each run the same `devices`, or begin with a run on several"
             )));
         }
@@ -109,7 +110,6 @@ pub(crate) fn installed_plugin() -> Option<PathBuf> {
 
 /// Checks the driver, and loads the libraries of the `plugin`, which was built for this version of CUDA.
 pub(crate) fn prepare(plugin: &Path, cuda: Version) -> Result<&'static Driver, Error> {
-    let refuse = |reason: String| Error::Config(format!("accelerator = `xla` {reason}"));
     let driver = Driver::here()
         .map_err(|cause| refuse(format!("has the CUDA plugin {}, but {cause}", plugin.display())))?;
     let (major, supported) = (cuda.major, driver.version);
@@ -137,8 +137,8 @@ pub(crate) fn prepare(plugin: &Path, cuda: Version) -> Result<&'static Driver, E
 /// The plugin sums over several GPUs through NCCL.
 pub(crate) fn load_nccl(plugin: &Path) -> Result<(), Error> {
     load_library("libnccl.so.2", &package_folders(plugin)).map_err(|cause| {
-        Error::Config(format!(
-            "accelerator = `xla` cannot load libnccl.so.2, which several GPUs need: {cause}; install NCCL, or set devices = 1"
+        refuse(format!(
+            "cannot load libnccl.so.2, which several GPUs need: {cause}; install NCCL, or set devices = 1"
         ))
     })
 }

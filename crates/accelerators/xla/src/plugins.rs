@@ -6,9 +6,12 @@ use fulmen_core::Error;
 
 use crate::{PLUGIN_VARIABLE, nvidia};
 
+pub(crate) fn refuse(reason: String) -> Error {
+    Error::Config(format!("accelerator = `xla` {reason}"))
+}
+
 /// The one that `FULMEN_PJRT_PLUGIN` names, or else the CUDA plugin of Python's packages.
 pub(crate) fn plugin_path() -> Result<PathBuf, Error> {
-    let refuse = |reason: String| Error::Config(format!("accelerator = `xla` {reason}"));
     let Some(path) = std::env::var_os(PLUGIN_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from)
     else {
         return nvidia::installed_plugin().ok_or_else(|| {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use burn::tensor::{DType, Shape, Tensor, TensorData};
-use fulmen_autodiff::internal::{Erased, Exchange, reshape};
+use fulmen_autodiff::internal::{Erased, Exchange, flat, reshape};
 use serde::{Deserialize, Serialize};
 
 use super::Coordinator;
@@ -243,9 +243,4 @@ impl Rows {
         );
         Ok(())
     }
-}
-
-fn flat(tensor: Erased) -> Tensor<1> {
-    let elements = tensor.shape().num_elements();
-    reshape(tensor, [elements].into())
 }

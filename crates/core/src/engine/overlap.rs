@@ -47,16 +47,9 @@ pub(super) fn buckets_of(
     wanted: impl Fn(usize) -> bool,
     most_bytes: usize,
 ) -> Vec<Vec<usize>> {
-    let (mut buckets, mut room) = (Vec::<Vec<_>>::new(), 0);
-    for index in (0..parameters.len()).rev().filter(|&index| wanted(index)) {
-        let bytes = parameters[index].elements() * size_of::<f32>();
-        match buckets.last_mut().filter(|_| bytes <= room) {
-            Some(bucket) => bucket.push(index),
-            None => (_, room) = (buckets.push_mut(vec![index]), most_bytes),
-        }
-        room = room.saturating_sub(bytes);
-    }
-    buckets
+    let indices = Vec::from_iter((0..parameters.len()).rev().filter(|&index| wanted(index)));
+    let bytes = indices.iter().map(|&index| parameters[index].elements() * size_of::<f32>());
+    fulmen_fused::buckets(bytes, most_bytes).into_iter().map(|bucket| indices[bucket].to_vec()).collect()
 }
 
 impl Overlap {

@@ -1,7 +1,8 @@
-//! Flattens tensors whose rank is known only at run time, and gives them their shape again.
+//! Makes tensors whose rank is known only at run time.
 
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{DType, Device, Tensor};
+use fulmen_autodiff::internal::reshape;
 
 /// Evaluates `$body` with the constant `$d` equal to `$rank`.
 macro_rules! with_rank {
@@ -18,23 +19,8 @@ macro_rules! with_rank {
 }
 pub(crate) use with_rank;
 
-pub(super) fn flatten<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
-    if D == 1 {
-        return Tensor::from_bridge(tensor.into_bridge());
-    }
-    let elements = tensor.shape().num_elements();
-    tensor.reshape([elements])
-}
-
-pub(crate) fn flatten_any(tensor: BridgeTensor, rank: usize) -> Tensor<1> {
-    with_rank!(rank, D => flatten(Tensor::<D>::from_bridge(tensor)))
-}
-
 pub(crate) fn unflatten(flat: Tensor<1>, shape: &[usize]) -> BridgeTensor {
-    if shape.len() == 1 {
-        return flat.into_bridge();
-    }
-    with_rank!(shape.len(), D => flat.reshape(std::array::from_fn::<_, D, _>(|axis| shape[axis])).into_bridge())
+    if shape.len() == 1 { flat } else { reshape(flat, shape.into()) }.into_bridge()
 }
 
 /// NaN in this shape, in the storage of one element.

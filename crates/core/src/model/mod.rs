@@ -27,8 +27,8 @@ use burn::tensor::{Device, FloatDType, Gradients, Tensor};
 use erased::NewValues;
 pub(crate) use erased::{AnyModule, Freezable, evaluation_copy_in};
 use flat::placeholder;
-pub(crate) use flat::{flatten_any, unflatten, with_rank};
-use fulmen_autodiff::internal::{Erased, leaf};
+pub(crate) use flat::{unflatten, with_rank};
+use fulmen_autodiff::internal::{Erased, flat, leaf};
 pub(crate) use layout::Layout;
 pub use layout::Parameter;
 use norms::{Calls, Norm};
@@ -59,6 +59,7 @@ pub(crate) struct Model {
     norms: Arc<OnceLock<Vec<Norm>>>,
     /// The layers that [`count_norm_calls`](Self::count_norm_calls) watches.
     counted: Vec<(Norm, Arc<Calls>)>,
+    /// There are none in f32.
     working_copies: WorkingCopies,
     /// For each further device of the process, the weights that its replica has there.
     resident: Vec<Resident>,
@@ -275,7 +276,7 @@ impl Model {
         self.module().evaluation_copy().read_stored(&mut |slot, read| {
             let index = self.layout.slots[slot];
             if wanted(index) && !self.is_sharded(index) {
-                take(index, widen(flatten_any(read(), self.layout.parameters[index].shape.len())));
+                take(index, widen(flat(Tensor::from_bridge(read()))));
             }
         });
     }

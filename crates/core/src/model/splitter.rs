@@ -6,8 +6,9 @@ use std::sync::Arc;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::store::{bridge, burn_pack};
 use burn::tensor::{Bool, DType, Device, FloatDType, Int, Tensor};
+use fulmen_autodiff::internal::{erase, flat};
 
-use super::flat::{flatten, placeholder};
+use super::flat::placeholder;
 use super::{Layout, Part};
 use crate::error::{Error, Result};
 use crate::precision::recast;
@@ -104,7 +105,7 @@ impl Splitter {
         if let Some(all) = &mut self.fingerprints {
             all.insert(path.to_owned(), fingerprint(&bridge::from_tensor(&whole, String::new(), None))?);
         }
-        Ok(self.part.of(flatten(whole)).map(|shard| shard.to_device(&self.device)))
+        Ok(self.part.of(flat(erase(whole))).map(|shard| shard.to_device(&self.device)))
     }
 
     fn keep(&mut self, path: String, id: ParamId, shard: Option<Tensor<1>>) -> Result<(), String> {

@@ -10,8 +10,7 @@ use burn::tensor::{DType, FloatDType, Tensor};
 use super::Model;
 use crate::update_kernels::UpdateKernels;
 
-/// For each parameter, a copy for each of its slots, since frozen weights may share an id and not their values. It
-/// is empty under other precisions.
+/// For each parameter, a copy for each of its slots, since frozen weights may share an id and not their values.
 #[derive(Default)]
 pub(crate) struct WorkingCopies(Vec<Vec<(usize, Option<BridgeTensor>)>>);
 
@@ -28,7 +27,9 @@ impl WorkingCopies {
 
     /// Removes a parameter's copies, and gives the first.
     pub(crate) fn take(&mut self, index: usize) -> Option<BridgeTensor> {
-        self.0.get_mut(index)?.iter_mut().map(|(_, copy)| copy.take()).reduce(|first, _| first)?
+        let first = self.0.get_mut(index)?.first_mut()?.1.take();
+        self.set(index, None);
+        first
     }
 
     pub(crate) fn set(&mut self, index: usize, copy: Option<BridgeTensor>) {

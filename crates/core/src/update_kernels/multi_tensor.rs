@@ -74,9 +74,8 @@ impl UpdateKernels for MultiTensor {
 }
 
 fn sums(device: Device, tensors: Vec<Option<Tensor<1>>>, of_squares: bool) -> Tensor<1> {
-    let output = Some(Spec::new([tensors.len()], DType::F32));
-    let mut outputs = kernels(device).call(Op::Sums { of_squares }, operands(tensors), vec![output]);
-    outputs.pop().flatten().expect("it was asked for")
+    let output = Spec::new([tensors.len()], DType::F32);
+    kernels(device).call_for_one(Op::Sums { of_squares }, operands(tensors), output)
 }
 
 fn update(

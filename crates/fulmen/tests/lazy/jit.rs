@@ -134,6 +134,25 @@ fn gradients_reach_its_inputs_and_not_the_weights_that_it_leaves_out() -> Result
 }
 
 #[test]
+fn a_seed_and_a_lack_of_autodiff_are_replayed() -> Result<()> {
+    let train = |pair: &Pair, _, step: &mut Step| {
+        let noise = ops::jit(pair, pair.b.val(), |_, b| {
+            b.device().seed(7);
+            b.without_autodiff().random_like(Default::default())
+        })?;
+        assert!(!noise.is_autodiff());
+        step.log("noise", noise);
+        Ok(pair.slope(1.0).into())
+    };
+    let noted = each_step(|ctx, _| Ok(ctx.metrics()["noise"]));
+    let mut trainer = trainer().max_steps(4).log_every_n_steps(1).callback(noted).build()?;
+    trainer.fit(script(train), numbers(4))?;
+    let noise = notes::<f64>(&trainer);
+    assert!(noise[0] > 0.0 && noise == [noise[0]; 4], "{noise:?}");
+    Ok(())
+}
+
+#[test]
 fn validation_replays_too() -> Result<()> {
     let task = steady().validated(|pair, batch, step| {
         let loss = ops::jit(pair, items(&batch, step), |pair, x| (x + pair.a.val()).mean())?;
@@ -159,7 +178,14 @@ fn what_a_replay_would_get_wrong_is_refused() -> Result<()> {
     static COUNT: AtomicU32 = AtomicU32::new(0);
     static KEPT: Mutex<Option<Tensor<1>>> = Mutex::new(None);
     type Forward = fn(&Stateful, Tensor<1>) -> Tensor<1>;
-    let cases: [(Forward, &[&str]); 6] = [
+    let cases: [(Forward, &[&str]); 7] = [
+        (
+            |model, x| {
+                model.norm.running_mean.update(x.sum().without_autodiff());
+                model.norm.running_mean.value_sync()
+            },
+            &["changes the module"],
+        ),
         (|_, x| x * COUNT.fetch_add(1, Relaxed), &["call 2 differs", "`MulScalar`", "pass what changes"]),
         (|_, x| Tensor::from_floats([COUNT.fetch_add(1, Relaxed) as f32], &x.device()) * x, &["host data"]),
         (|model, x| x * model.table.clone().sum(), &["shape [3]", "neither a parameter nor an input"]),

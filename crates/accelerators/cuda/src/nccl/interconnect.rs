@@ -9,9 +9,9 @@ use burn::tensor::{DType, Device, Tensor};
 use cudarc::driver::sys::{CUresult, cuStreamQuery};
 use cudarc::driver::{CudaContext, CudaStream};
 use fulmen_core::{Interconnect, Peers};
+use fulmen_fused::{ALIGNMENT, buckets};
 
 use super::api::{Api, Handle};
-use super::buckets::bucket_sizes;
 use super::communicators::{Collective, Communicators, GpuStream};
 use super::preflight;
 use super::watchdog::Watchdog;
@@ -20,6 +20,9 @@ use crate::driver::Driver;
 use crate::wheels::{load_library, python_paths};
 
 const LIBRARY: &str = "libnccl.so.2";
+
+/// 64 MiB of f32. Beside its tensors, a collective needs two flat copies of one bucket.
+const BUCKET_ELEMENTS: usize = 1 << 24;
 const VARIABLE: &str = "FULMEN_NCCL";
 
 /// Joins the job's GPUs. If any rank cannot use NCCL, none does, and rank 0 says why.
@@ -98,8 +101,11 @@ impl Nccl {
             ensure!(list.iter().all(is_there), "a tensor for {device:?} is on another device; move it there");
         }
         let mut waiting: Vec<_> = lists.iter_mut().map(|list| std::mem::take(list).into_iter()).collect();
-        for tensors in bucket_sizes(parts.iter().map(|(length, _)| *length)) {
-            let mut bucket: Vec<_> = waiting.iter_mut().map(|rest| rest.take(tensors).collect()).collect();
+        for tensors in
+            buckets(parts.iter().map(|(length, _)| length.next_multiple_of(ALIGNMENT)), BUCKET_ELEMENTS)
+        {
+            let mut bucket: Vec<_> =
+                waiting.iter_mut().map(|rest| rest.take(tensors.len()).collect()).collect();
             self.run_bucket(collective, &mut bucket)?;
             lists.iter_mut().zip(bucket).for_each(|(list, done)| list.extend(done));
         }

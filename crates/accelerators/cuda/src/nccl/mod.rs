@@ -2,7 +2,6 @@
 //! tested on any machine.
 
 mod api;
-mod buckets;
 mod communicators;
 #[cfg(feature = "backend")]
 mod interconnect;

@@ -30,10 +30,7 @@ impl<'f> Scope<'f> {
             Op::LogSigmoidBackward(op) => wide(&op.rhs) * (-wide(&op.lhs)).unary("logistic"),
             Op::Softmax(op) => softmax(wide(&op.input), op.axis),
             Op::Softmin(op) => softmax(-wide(&op.input), op.axis),
-            Op::LogSoftmax(op) => {
-                let shifted = below_max(wide(&op.input), op.axis);
-                shifted - shifted.exp().fold(Fold::Sum, [op.axis]).unary("log")
-            }
+            Op::LogSoftmax(op) => log_softmax(wide(&op.input), op.axis),
         }])
     }
 }
@@ -46,11 +43,16 @@ pub(super) fn normal_cdf(x: Value) -> Value {
     ((x * FRAC_1_SQRT_2).chlo("erf") + 1.0) * 0.5
 }
 
-pub(super) fn below_max(x: Value, axis: usize) -> Value {
+fn below_max(x: Value, axis: usize) -> Value {
     x - x.fold(Fold::Max, [axis])
 }
 
 pub(super) fn softmax(x: Value, axis: usize) -> Value {
     let weights = below_max(x, axis).exp();
     weights / weights.fold(Fold::Sum, [axis])
+}
+
+pub(super) fn log_softmax(x: Value, axis: usize) -> Value {
+    let shifted = below_max(x, axis);
+    shifted - shifted.exp().fold(Fold::Sum, [axis]).unary("log")
 }

@@ -5,7 +5,7 @@ use fulmen_lazy::ir::{AttentionOpIr, ModuleOperationIr as Op, TensorIr};
 
 use super::products::{matmul, matmul_by};
 use super::{Lowered, Scope, indexing};
-use crate::hlo::{Fold, Value};
+use crate::hlo::{Fold, Function, Value};
 
 impl<'f> Scope<'f> {
     pub(super) fn layer(&self, op: &Op) -> Lowered<'f> {
@@ -19,9 +19,7 @@ impl<'f> Scope<'f> {
             Op::LinearBiasBackward(op) => rows(&op.output_grad).widen().fold(Fold::Sum, [0]),
             Op::Embedding(op) => indexing::select(get(&op.weights), 0, get(&op.indices)),
             Op::EmbeddingBackward(op) => {
-                let gradient = wide(&op.out_grad);
-                let zeros = gradient.scalar(0.0).expand(&op.out.shape);
-                indexing::select_assign(zeros, 0, get(&op.indices), gradient, IndexingUpdateOp::Add)
+                embedding_gradient(get(&op.indices), get(&op.out_grad), &op.out.shape)
             }
             Op::LayerNorm(op) => {
                 let (x, last) = (wide(&op.input), op.input.shape.len() - 1);
@@ -55,10 +53,8 @@ impl<'f> Scope<'f> {
             scores = scores.replace(self.get(mask), f64::NEG_INFINITY);
         }
         if op.options.is_causal {
-            // The last query lines up with the last key.
-            let pairs = [op.query.shape[2], op.key.shape[2]];
-            let latest = self.function.iota(&pairs, 0) + (pairs[1] as f64 - pairs[0] as f64);
-            scores = scores.replace(self.function.iota(&pairs, 1).compare("GT", latest), f64::NEG_INFINITY);
+            let future = causal_mask(self.function, op.query.shape[2], op.key.shape[2]);
+            scores = scores.replace(future, f64::NEG_INFINITY);
         }
         if let Some(bias) = &op.attn_bias {
             scores = scores + self.get(bias);
@@ -67,4 +63,16 @@ impl<'f> Scope<'f> {
         let weights = weights / weights.fold(Fold::Sum, [3]).max(f64::from(f32::MIN_POSITIVE));
         matmul(weights.cast(op.value.dtype), self.get(&op.value))
     }
+}
+
+/// `[queries, keys]`, true where the key comes after the query. The last query lines up with the last key.
+pub(super) fn causal_mask(function: &Function, queries: usize, keys: usize) -> Value<'_> {
+    let latest = function.iota(&[queries, keys], 0) + (keys as f64 - queries as f64);
+    function.iota(&[queries, keys], 1).compare("GT", latest)
+}
+
+/// That of a table of this `shape`, in f32.
+pub(super) fn embedding_gradient<'f>(tokens: Value<'f>, gradient: Value<'f>, shape: &[usize]) -> Value<'f> {
+    let gradient = gradient.widen();
+    indexing::select_assign(gradient.scalar(0.0).expand(shape), 0, tokens, gradient, IndexingUpdateOp::Add)
 }

@@ -1,6 +1,8 @@
 //! What a client takes, and what a compile takes: the program, and XLA's `CompileOptionsProto`, of which a few fields
 //! suffice.
 
+use prost::Message;
+
 use super::sys;
 
 /// The value of an option of a client or a topology.
@@ -54,49 +56,56 @@ pub(super) fn program(module: &str) -> sys::Program {
 
 /// For a program that any one device can run.
 pub(super) fn portable() -> Vec<u8> {
-    const COMPILE_PORTABLE_EXECUTABLE: u64 = 4;
-    [build_options(1, &[]), number(COMPILE_PORTABLE_EXECUTABLE, 1)].concat()
+    compile_options(1, None)
 }
 
 /// For a program with a replica on each of the devices that have these ids.
 pub(super) fn replicated(ids: &[u64]) -> Vec<u8> {
-    const DEVICE_ASSIGNMENT: u64 = 9;
-    const REPLICA_COUNT: u64 = 1;
-    const COMPUTATION_COUNT: u64 = 2;
-    const COMPUTATION_DEVICES: u64 = 3;
-    const REPLICA_DEVICE_IDS: u64 = 1;
-    let replicas = ids.len() as u64;
-    let ids: Vec<_> = ids.iter().flat_map(|&id| number(REPLICA_DEVICE_IDS, id)).collect();
+    let (replica_count, devices) =
+        (ids.len() as u64, ComputationDevices { replica_device_ids: ids.to_vec() });
     let assignment =
-        [number(REPLICA_COUNT, replicas), number(COMPUTATION_COUNT, 1), message(COMPUTATION_DEVICES, &ids)];
-    build_options(replicas, &message(DEVICE_ASSIGNMENT, &assignment.concat()))
+        DeviceAssignment { replica_count, computation_count: 1, computation_devices: vec![devices] };
+    compile_options(replica_count, Some(assignment))
 }
 
-fn build_options(replicas: u64, more: &[u8]) -> Vec<u8> {
-    const EXECUTABLE_BUILD_OPTIONS: u64 = 3;
-    const DEVICE_ORDINAL: u64 = 1;
-    const NUM_REPLICAS: u64 = 4;
-    const NUM_PARTITIONS: u64 = 5;
-    let no_device = (-1_i64).cast_unsigned();
-    let fields =
-        [number(DEVICE_ORDINAL, no_device), number(NUM_REPLICAS, replicas), number(NUM_PARTITIONS, 1)];
-    message(EXECUTABLE_BUILD_OPTIONS, &[&fields.concat(), more].concat())
+fn compile_options(num_replicas: u64, device_assignment: Option<DeviceAssignment>) -> Vec<u8> {
+    let compile_portable_executable = device_assignment.is_none();
+    let build = BuildOptions { device_ordinal: -1, num_replicas, num_partitions: 1, device_assignment };
+    CompileOptions { executable_build_options: Some(build), compile_portable_executable }.encode_to_vec()
 }
 
-fn number(field: u64, value: u64) -> Vec<u8> {
-    [varint(field << 3), varint(value)].concat()
+#[derive(Message)]
+struct CompileOptions {
+    #[prost(message, optional, tag = "3")]
+    executable_build_options: Option<BuildOptions>,
+    #[prost(bool, tag = "4")]
+    compile_portable_executable: bool,
 }
 
-fn message(field: u64, body: &[u8]) -> Vec<u8> {
-    [&varint(field << 3 | 2), &varint(body.len() as u64), body].concat()
+#[derive(Message)]
+struct BuildOptions {
+    #[prost(int64, tag = "1")]
+    device_ordinal: i64,
+    #[prost(uint64, tag = "4")]
+    num_replicas: u64,
+    #[prost(uint64, tag = "5")]
+    num_partitions: u64,
+    #[prost(message, optional, tag = "9")]
+    device_assignment: Option<DeviceAssignment>,
 }
 
-fn varint(mut value: u64) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    while value >= 0x80 {
-        bytes.push(value as u8 | 0x80);
-        value >>= 7;
-    }
-    bytes.push(value as u8);
-    bytes
+#[derive(Message)]
+struct DeviceAssignment {
+    #[prost(uint64, tag = "1")]
+    replica_count: u64,
+    #[prost(uint64, tag = "2")]
+    computation_count: u64,
+    #[prost(message, repeated, tag = "3")]
+    computation_devices: Vec<ComputationDevices>,
+}
+
+#[derive(Message)]
+struct ComputationDevices {
+    #[prost(uint64, repeated, tag = "1")]
+    replica_device_ids: Vec<u64>,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Result, bail};
-use fulmen_autodiff::internal::{Delivery, Erased, Exchange, Host, Replay};
+use fulmen_autodiff::internal::{self as autodiff, Delivery, Erased, Exchange, Host, Replay};
 use fulmen_fused::Kernels;
 
 pub(super) struct TracingHost {
@@ -58,6 +58,10 @@ impl Host for TracingHost {
             seeds.use_next();
             work();
             seeds.next.store(next, Relaxed);
+            // A function that differentiates within itself goes on with a new seed, as a step does.
+            if autodiff::host().is_some() {
+                seeds.use_next();
+            }
         })
     }
 

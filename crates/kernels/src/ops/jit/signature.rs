@@ -32,20 +32,24 @@ pub(super) struct Signature {
 impl Signature {
     /// There is none if a tensor is quantized or on another device.
     pub(super) fn of(module: &impl Module, input: &impl JitInput) -> Option<Self> {
-        let mut signature = Self {
-            hasher: DefaultHasher::new(),
-            device: input.device()?.without_autodiff(),
-            can_replay: true,
-            values: Vec::new(),
-            strategies: Vec::new(),
-            tracked: Vec::new(),
-            flags: Vec::new(),
-        };
+        let mut signature = Self::on(input.device()?.without_autodiff());
         // burn prints a parameter as its id, and a plain field as its value.
         format!("{module:?}").hash(&mut signature.hasher);
         module.visit(&mut signature);
         input.clone().map_inputs(&mut signature);
         signature.can_replay.then_some(signature)
+    }
+
+    /// Of another module on the same device.
+    pub(super) fn of_module(&self, module: &impl Module) -> Self {
+        let mut signature = Self::on(self.device.clone());
+        module.visit(&mut signature);
+        signature
+    }
+
+    fn on(device: Device) -> Self {
+        let (values, strategies, tracked, flags) = Default::default();
+        Self { hasher: DefaultHasher::new(), device, can_replay: true, values, strategies, tracked, flags }
     }
 
     pub(super) fn key(&self, more: impl Hash) -> u64 {
@@ -54,11 +58,9 @@ impl Signature {
         hasher.finish()
     }
 
-    /// The autodiff that a result has, the values, and the tracked tensors.
-    pub(super) fn into_parts(
-        self,
-    ) -> (Option<GradientCheckpointingStrategy>, Vec<DispatchTensor>, Vec<(usize, Erased)>) {
-        (self.strategies.into_iter().flatten().next(), self.values, self.tracked)
+    /// The values, and the tracked tensors.
+    pub(super) fn into_tensors(self) -> (Vec<DispatchTensor>, Vec<(usize, Erased)>) {
+        (self.values, self.tracked)
     }
 
     fn add<const D: usize, K: Basic + Autodiff>(&mut self, tensor: Tensor<D, K>) {
@@ -96,6 +98,8 @@ impl InputMapper for Signature {
 
 impl ModuleVisitor for Signature {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        // A module does not print its adapters.
+        param.id.hash(&mut self.hasher);
         self.add_float(param.base());
     }
 

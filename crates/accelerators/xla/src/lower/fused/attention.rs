@@ -6,6 +6,7 @@ use fulmen_fused::{Attention, Operands, operands};
 use super::{cudnn, dropout};
 use crate::hlo::{Fold, Value};
 use crate::lower::activations::softmax;
+use crate::lower::layers::causal_mask;
 
 #[derive(Clone, Copy)]
 pub(super) struct Problem<'f> {
@@ -81,10 +82,7 @@ impl<'f> Problem<'f> {
     /// `[batch, 1, length, keys]`, unless every query sees every key.
     pub(super) fn hidden(&self) -> Option<Value<'f>> {
         let ([batch, _, length, keys], function) = (self.scores_shape(), self.query.function);
-        let future = self.settings.is_causal.then(|| {
-            let latest = function.iota(&[length, keys], 0) + (keys as f64 - length as f64);
-            function.iota(&[length, keys], 1).compare("GT", latest)
-        });
+        let future = self.settings.is_causal.then(|| causal_mask(function, length, keys));
         let padding = self.padding.map(|padding| padding.reshape(&[batch, 1, 1, keys]));
         let hidden = future.into_iter().chain(padding).reduce(|future, padding| future | padding);
         hidden.map(|hidden| hidden.expand(&[batch, 1, length, keys]))

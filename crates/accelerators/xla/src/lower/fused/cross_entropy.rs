@@ -5,7 +5,7 @@ use fulmen_fused::{CrossEntropy, Operands, operands};
 
 use super::layers::{affine, affine_backward};
 use crate::hlo::{Fold, Value};
-use crate::lower::activations::below_max;
+use crate::lower::activations::log_softmax;
 
 /// What both passes start from. Each has a row for each target.
 struct Rows<'f> {
@@ -18,12 +18,12 @@ struct Rows<'f> {
 impl<'f> Rows<'f> {
     fn new(settings: CrossEntropy, [x, weight, targets]: [Value<'f>; 3], bias: Option<Value<'f>>) -> Self {
         // Rounded first, so that XLA keeps them in 16 bits between the passes.
-        let shifted = below_max(affine(x, weight, bias, settings.is_transposed).cast(x.dtype()).widen(), 1);
+        let logs = log_softmax(affine(x, weight, bias, settings.is_transposed).cast(x.dtype()).widen(), 1);
         let targets = targets.regroup(1..1, &[1]);
         let targets = if targets.dtype().size() < 4 { targets.cast(DType::I32) } else { targets };
         Self {
-            logs: shifted - shifted.exp().fold(Fold::Sum, [1]).unary("log"),
-            is_target: targets.compare("EQ", x.function.iota(&shifted.shape(), 1)),
+            logs,
+            is_target: targets.compare("EQ", x.function.iota(&logs.shape(), 1)),
             is_ignored: settings.ignore_index.map(|index| targets.compare("EQ", index as f64)),
         }
     }

@@ -2,13 +2,14 @@
 
 use std::f64::consts::FRAC_2_PI;
 
-use burn::tensor::{DType, IndexingUpdateOp};
+use burn::tensor::DType;
 use fulmen_fused::{Activation, Operands, operands, rotary_frequencies};
 use fulmen_lazy::ir::TensorIr;
 
 use crate::hlo::{Fold, Value, list};
 use crate::lower::activations::{normal_cdf, slope_of_gelu};
 use crate::lower::indexing;
+use crate::lower::layers::embedding_gradient;
 
 /// The factor of the cube in GELU's approximation.
 const CUBIC: f64 = 0.044_715;
@@ -74,8 +75,7 @@ pub(super) fn embedding_backward<'f>(
 ) -> Operands<Value<'f>> {
     operands!([Some(gradient), _, Some(tokens), _] = inputs);
     operands!([Some(table)] = outputs);
-    let zeros = gradient.widen().scalar(0.0).expand(&table.shape);
-    let sums = indexing::select_assign(zeros, 0, tokens, gradient.widen(), IndexingUpdateOp::Add);
+    let sums = embedding_gradient(tokens, gradient, &table.shape);
     vec![Some(sums.replace(sums.function.iota(&table.shape, 0).compare("EQ", padding as f64), 0.0))]
 }
 
