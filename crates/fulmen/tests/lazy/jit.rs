@@ -96,7 +96,7 @@ fn items(batch: &Batch, step: &Step) -> Tensor<1> {
 }
 
 #[test]
-fn the_function_runs_only_at_powers_of_two_and_for_new_arguments() -> Result<()> {
+fn the_function_runs_only_for_checks_and_for_new_arguments() -> Result<()> {
     static CALLS: AtomicU32 = AtomicU32::new(0);
     let train = |model: &Scaled, batch: Batch, step: &mut Step| {
         let model = Scaled { scale: if batch[0] < 20 { 1.0 } else { 100.0 }, ..model.clone() };
