@@ -22,10 +22,13 @@ struct Build(&'static [&'static [&'static str]], &'static [(&'static str, &'stat
 
 const BUILD: &[&str] = &["cargo", "build", "--workspace", "--locked"];
 
-const CUDA: Build = Build(
-    &[&[WITH_LLVM], BUILD, &["--features=cuda", "--profile=cuda", "--test=cuda", "--bin=step"]],
-    &[("cuda", "cuda/tests/all"), ("step", "cuda/step")],
-);
+const CUDA: Build = Build(&[&[WITH_LLVM], BUILD, CUDA_PROGRAMS], CUDA_PLACES);
+const CUDA_PROGRAMS: &[&str] = &["--features=cuda", "--profile=cuda", "--test=cuda", "--bin=step"];
+const CUDA_PLACES: &[(&str, &str)] = &[("cuda", "cuda/tests/all"), ("step", "cuda/step")];
+/// Folding identical functions saves 2 MiB of the bundle. It needs LLD, which rustup uses on this target.
+const FOLD_FUNCTIONS: &str =
+    r#"--config=target.x86_64-unknown-linux-gnu.rustflags=["-Clink-arg=-Wl,--icf=all"]"#;
+const SMALLER_CUDA: Build = Build(&[&[WITH_LLVM], BUILD, CUDA_PROGRAMS, &[FOLD_FUNCTIONS]], CUDA_PLACES);
 /// It is built apart, since `cuda` would turn on burn's fusion for it too.
 const XLA: Build =
     Build(&[BUILD, &["--features=tpu,ipu", "--release", "--test=lazy", "--bin=step"]], XLA_PLACES);
@@ -68,7 +71,7 @@ pub(crate) fn rehearse(shell: &Shell) -> Result<()> {
 
 pub(crate) fn bundle(shell: &Shell) -> Result<()> {
     ensure!(shell.succeeds(&["xz", "--version"]), "--bundle needs `xz`; install xz-utils");
-    let folder = fill(shell, &[CUDA, XLA])?;
+    let folder = fill(shell, &[SMALLER_CUDA, XLA])?;
     shell::run(shell.command(&["strip", "xla/tests/all", "xla/step"]).current_dir(folder))?;
     pack(shell, &shell.root.join("target"))
 }
