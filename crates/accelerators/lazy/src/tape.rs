@@ -12,8 +12,8 @@ pub(crate) struct Tape {
     pub(crate) entries: VecDeque<Entry>,
     pub(crate) is_updating: bool,
     pub(crate) generator: Generator,
-    /// What `ops::jit` is recording, which does not run. burn's server handles an operation on the stream of the
-    /// thread that issued it, which tells a step's operations from a loader's.
+    /// What `ops::jit` is recording, which does not run. burn's server handles an operation on the stream that
+    /// issued it, which tells the function's operations from other threads'.
     traces: BTreeMap<StreamId, Vec<Item>>,
 }
 

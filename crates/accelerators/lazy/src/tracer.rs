@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use anyhow::{Context, Result, bail, ensure};
 use burn::backend::DispatchTensor;
-use burn::tensor::Tensor;
+use burn::tensor::{StreamId, Tensor};
 use burn_ir::{OperationIr, TensorIr};
 use burn_router::RouterTensor;
 use fulmen_fused::{BackwardPass, Outline, Trace, Traced, Tracer};
@@ -74,6 +74,11 @@ impl Traces {
     }
 
     fn record(&self, run: &mut dyn FnMut() -> Traced) -> Result<Passes> {
+        // The trainer's threads share a stream, and those of a pipeline use each other's devices.
+        StreamId::allocate().executes(|| self.record_this_stream(run))
+    }
+
+    fn record_this_stream(&self, run: &mut dyn FnMut() -> Traced) -> Result<Passes> {
         /// Ends the recording after an error or a panic too.
         struct End<'a>(&'a Sender);
 

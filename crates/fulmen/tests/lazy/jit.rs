@@ -1,15 +1,19 @@
 //! `ops::jit` against the plain call of the same function.
 
-use std::sync::Mutex;
+use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+use std::thread;
 
 use burn::module::Param;
 use burn::nn::{BatchNorm, BatchNormConfig};
+use burn::tensor::StreamId;
 use fulmen::options::Precision;
 use fulmen::prelude::*;
 use fulmen::{TrainerBuilder, ops};
 use fulmen_models::{Architecture, AutoCausalLm, CausalLm, Lora, ModelConfig};
 use serde_json::json;
+use tempfile::tempdir;
 
 use crate::devices::models;
 use crate::support::noisy::{assert_close, values};
@@ -78,6 +82,50 @@ fn it_trains_adapters_with_a_scaled_loss_and_accumulation() -> Result<()> {
     assert_replay_changes_nothing(Some(Lora::new(2)), || {
         trainer().precision(Precision::Mixed16).accumulate_grad_batches(2)
     })
+}
+
+#[test]
+fn it_obeys_a_hook_that_freezes_and_resumes() -> Result<()> {
+    let fit = |is_replayed, folder: &Path, steps: u64| {
+        let freeze = each_step(|ctx, _| match ctx.progress().global_step() {
+            3 => Ok(ctx.freeze("*.0.*")?),
+            _ => Ok(()),
+        });
+        let builder = silent().accelerator("xla").devices(1).run_dir(folder).resume("auto").callback(freeze);
+        let fitted = builder
+            .max_steps(steps)
+            .build()?
+            .fit(language_task(None, is_replayed), numbers(64).batch_size(2));
+        anyhow::Ok(values(&fitted?.model))
+    };
+    let (cut, unbroken) = (tempdir()?, tempdir()?);
+    fit(true, cut.path(), 5)?;
+    assert_close(&fit(true, cut.path(), 8)?, &fit(false, unbroken.path(), 8)?);
+    Ok(())
+}
+
+#[test]
+fn it_runs_in_a_recomputed_block_and_in_a_pipeline() -> Result<()> {
+    fn noisy(weight: &Param<Tensor<1>>, x: Tensor<1>) -> Tensor<1> {
+        x.random_like(Default::default()) * weight.val() + x.sin()
+    }
+    let fit = |builder: TrainerBuilder, call: fn(&Param<Tensor<1>>, Tensor<1>) -> Tensor<1>| {
+        let task = script(|_, _, step| Ok(step.run_stages::<Tensor<1>>()?.square().mean().into())).staged(
+            move || {
+                Stages::with_input(|batch: &Batch, _| Tensor::<1>::ones([batch.len()], &Device::flex()))
+                    .stage("a", move |pair: &Pair, x| Ok(ops::recompute(&pair.a, x, call)))
+                    .stage("b", move |pair, x| Ok(call(&pair.b, x)))
+                    .build()
+            },
+        );
+        anyhow::Ok(builder.max_steps(4).build()?.fit(task, numbers(16).batch_size(4))?.model.values())
+    };
+    for builder in [trainer, || trainer().strategy("pipeline").devices(2)] {
+        let plain = fit(builder(), noisy)?;
+        assert!(plain.iter().all(|weight| weight.abs() > 0.01), "not training would pass: {plain:?}");
+        assert_close(&fit(builder(), |weight, x| ops::jit(weight, x, noisy).unwrap())?, &plain);
+    }
+    Ok(())
 }
 
 #[derive(Module, Debug)]
@@ -149,6 +197,22 @@ fn a_seed_and_a_lack_of_autodiff_are_replayed() -> Result<()> {
     trainer.fit(script(train), numbers(4))?;
     let noise = notes::<f64>(&trainer);
     assert!(noise[0] > 0.0 && noise == [noise[0]; 4], "{noise:?}");
+    Ok(())
+}
+
+#[test]
+fn another_thread_of_the_trainer_goes_on_during_a_recording() -> Result<()> {
+    static STREAM: OnceLock<StreamId> = OnceLock::new();
+    let train = |pair: &Pair, _, _: &mut Step| {
+        STREAM.get_or_init(StreamId::current);
+        let loss = ops::jit(pair, pair.a.val(), |_, a| {
+            let device = a.device();
+            let count = move || Tensor::<1>::ones([3], &device).sum().into_scalar::<f32>();
+            a * thread::spawn(|| STREAM.wait().executes(count)).join().unwrap()
+        });
+        Ok(loss?.into())
+    };
+    assert_eq!(trainer().max_steps(3).build()?.fit(script(train), numbers(3))?.model.values(), [-9.0, 0.0]);
     Ok(())
 }
 
