@@ -17,8 +17,8 @@ from host import NO_TIME, Host, Outcome
 LONGEST_TEST_SECONDS = 150
 # A test that the deadline ends sooner has only lacked time.
 SHORTEST_HANG_SECONDS = 30
-# Time is short, so of xla's tests these are the ones that reach NVIDIA's libraries or a whole run. The other tests of
-# wgpu take long on a software driver.
+# Time is short, so xla runs only the tests that reach NVIDIA's libraries or train. The other tests of wgpu
+# take long on a software driver.
 CHOSEN = {
     "cuda": "",
     "wgpu": "^fused::(operations|each_optimizer)|one_device_matches",
