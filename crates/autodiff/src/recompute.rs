@@ -89,7 +89,7 @@ pub fn recomputable<M: Module + 'static, I: Activations, O: Activations>(
     input: I,
     forward: impl Fn(&M, I) -> O + Send + 'static,
 ) -> O {
-    match scope::with(|it| it.host.clone()) {
+    match scope::host() {
         Some(host) if host.recomputes_blocks() => return recompute(block, input, forward),
         Some(host) => drop(host.reseed()),
         None => {}

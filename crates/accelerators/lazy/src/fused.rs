@@ -5,11 +5,11 @@ use std::sync::{Arc, PoisonError, RwLock};
 use burn::backend::{DispatchTensor, Remote};
 use burn::tensor::{Device, Tensor};
 use burn_ir::{CustomOpIr, OperationIr, ScalarIr, TensorIr};
-use burn_router::RouterClient;
+use burn_router::{RouterClient, RouterTensor};
 use fulmen_fused::{Kernels, Layer, Op, Operands, Spec, Tracer};
 
 use crate::router::{Address, Channel, Client};
-use crate::sender::{Handles, Sender, input};
+use crate::sender::{Handles, Sender, input, take};
 use crate::tracer::Traces;
 
 /// The name of the message that holds a whole call.
@@ -119,8 +119,7 @@ pub(crate) fn receive(handles: &mut Handles, call: &CustomOpIr, address: &Addres
 }
 
 fn record(handles: &mut Handles, call: &CustomOpIr, client: &Client) {
-    let inputs =
-        call.inputs.iter().map(|input| handles.get_handle(&input.id, &input.status).into_ir()).collect();
+    let inputs = take(handles, &call.inputs).into_iter().map(RouterTensor::into_ir).collect();
     let output = |it: &TensorIr| TensorIr::uninit(client.create_empty_handle(), it.shape.clone(), it.dtype);
     let outputs = call.outputs.iter().map(output).collect();
     let recorded = CustomOpIr { id: String::new(), inputs, outputs, scalars: call.scalars.clone() };

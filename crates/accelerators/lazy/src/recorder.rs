@@ -77,6 +77,7 @@ impl<E: Executor> DynRecorder for Recorder<E> {
         }
         operation.inputs().for_each(|input| self.store.add_reader(input));
         if self.tapes[device].is_tracing() {
+            // It reads nothing now, though it may have taken an input's last handle.
             operation.inputs().for_each(|input| self.store.remove_reader(input.id));
             return self.set_aside(device, Item::Operation(operation));
         }

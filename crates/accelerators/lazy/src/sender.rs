@@ -59,8 +59,7 @@ impl Sender {
 
     /// Returns once the server has done all that was sent.
     pub(crate) fn wait(&self) {
-        // A round trip: the server handles requests in order, and this is the only one that runs no graph.
-        self.device.supports_dtype(DType::F32);
+        round_trip(&self.device);
     }
 
     /// Names a tensor that is still to be computed.
@@ -77,6 +76,16 @@ impl Sender {
             handle.and_then(Option::take).expect("work is not sent under fusion"),
         )
     }
+}
+
+/// The server handles requests in order, and this is the only one that runs no graph.
+pub(crate) fn round_trip(device: &Device) {
+    device.supports_dtype(DType::F32);
+}
+
+/// The server's tensors for those that [`input`] has named.
+pub(crate) fn take(handles: &mut Handles, tensors: &[TensorIr]) -> Vec<RouterTensor<Client>> {
+    tensors.iter().map(|tensor| handles.get_handle(&tensor.id, &tensor.status)).collect()
 }
 
 /// How the server knows a tensor without autodiff. That takes over this handle.

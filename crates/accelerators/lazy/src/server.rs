@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use anyhow::{Context, Result, anyhow, bail};
 use burn::remote::RemoteHost;
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 use burn_remote::server::{BackendServer, TokenAuthorizer, WebSocketTransport};
 use burn_router::BackendRouter;
 use burn_std::config::{BurnConfig, RuntimeConfig};
@@ -73,8 +73,7 @@ impl Server {
             for device in indices.into_iter().filter_map(|index| self.connections[index].get()) {
                 // In a build with a GPU feature, burn holds operations back to fuse them.
                 device.flush()?;
-                // A round trip: the server handles requests in order, and this is the only one that runs no graph.
-                device.supports_dtype(DType::F32);
+                sender::round_trip(device);
             }
             Ok(())
         };

@@ -6,19 +6,18 @@ use anyhow::{Context, Result, bail, ensure};
 use burn::backend::DispatchTensor;
 use burn::tensor::{StreamId, Tensor};
 use burn_ir::{OperationIr, TensorIr};
-use burn_router::RouterTensor;
 use fulmen_fused::{BackwardPass, Outline, Trace, Traced, Tracer};
 
 use crate::pass::{Item, Pass};
-use crate::router::{Client, lock};
-use crate::sender::{Handles, Sender, input};
+use crate::router::lock;
+use crate::sender::{Sender, input, take};
 use crate::tape::Tape;
 use crate::{HashMap, HashSet};
 
 /// Enough for each layer of a deep model, in training and in evaluation. Shapes that vary without end empty the cache.
 const CAPACITY: usize = 512;
 
-/// A check takes about as long as two plain calls.
+/// A check records both passes, so it costs more than a plain call.
 const CALLS_BETWEEN_CHECKS: u64 = 64;
 
 pub(crate) struct Traces {
@@ -132,10 +131,6 @@ fn split(
     outputs.extend(reads.filter(|tensor| activations.remove(&tensor.id)).cloned());
     let kept = [inputs.clone(), ids(&outputs), gradient].concat();
     Ok((Pass::new(&inputs, items, outputs)?, Pass::new(&kept, backward, gradients)?))
-}
-
-fn take(handles: &mut Handles, tensors: &[TensorIr]) -> Vec<RouterTensor<Client>> {
-    tensors.iter().map(|tensor| handles.get_handle(&tensor.id, &tensor.status)).collect()
 }
 
 impl Trace for Passes {

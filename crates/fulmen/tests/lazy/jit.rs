@@ -182,6 +182,22 @@ fn gradients_reach_its_inputs_and_not_the_weights_that_it_leaves_out() -> Result
 }
 
 #[test]
+fn each_of_more_weights_than_one_node_takes_gets_its_own_gradient() -> Result<()> {
+    type Weights = Vec<Param<Tensor<1>>>;
+    let model = |device: &Device| Weights::from_iter((0..130).map(|_| Param::from_data([0.0], device)));
+    let train = |weights: &Weights, _, step: &mut Step| {
+        let slopes = Tensor::arange(0..130, step.device()).float();
+        let loss = ops::jit(weights, slopes, |weights, slopes| {
+            (Tensor::cat(weights.iter().map(Param::val).collect(), 0) * slopes).sum()
+        });
+        Ok(loss?.into())
+    };
+    let model = trainer().max_steps(3).build()?.fit(Script::new(model, train), numbers(3))?.model;
+    assert_eq!(values(&model), Vec::from_iter((0..130).map(|slope| -3.0 * slope as f32)));
+    Ok(())
+}
+
+#[test]
 fn a_seed_and_a_lack_of_autodiff_are_replayed() -> Result<()> {
     let train = |pair: &Pair, _, step: &mut Step| {
         let noise = ops::jit(pair, pair.b.val(), |_, b| {

@@ -20,10 +20,10 @@ use crate::driver::Driver;
 use crate::wheels::{load_library, python_paths};
 
 const LIBRARY: &str = "libnccl.so.2";
+const VARIABLE: &str = "FULMEN_NCCL";
 
 /// 64 MiB of f32. Beside its tensors, a collective needs two flat copies of one bucket.
 const BUCKET_ELEMENTS: usize = 1 << 24;
-const VARIABLE: &str = "FULMEN_NCCL";
 
 /// Joins the job's GPUs. If any rank cannot use NCCL, none does, and rank 0 says why.
 pub(crate) fn connect(peers: Peers) -> Result<Option<Box<dyn Interconnect>>> {
