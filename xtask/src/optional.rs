@@ -138,6 +138,11 @@ pub(crate) const OPTIONAL: &[Optional] = &[
         action: Action::Tests(&["with_mlflow"]),
     },
     Optional {
+        name: "wandb",
+        probe: &["python3", "-c", VERSIONS, "wandb"],
+        action: Action::Tests(&["with_wandb"]),
+    },
+    Optional {
         name: "pytorch",
         probe: &["python3", "-c", VERSIONS, "torch", "safetensors", "numpy"],
         action: Action::Tests(&["with_pytorch", "torchrun"]),

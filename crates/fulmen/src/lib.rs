@@ -12,7 +12,7 @@
 //! | `tpu`, `ipu` | the [`accelerators`] `tpu` and `xla`, and `ipu-sim` |
 //! | `mpi` | ranks on several machines |
 //! | `models` | pretrained models from Hugging Face, with their tokenizers |
-//! | `mlflow` | the MLflow logger |
+//! | `mlflow`, `wandb` | the loggers for MLflow and for Weights & Biases |
 
 pub mod cli;
 mod defaults;

@@ -7,6 +7,7 @@
 //! | [`TensorBoardLogger`] | `tensorboard/` |
 //! | [`CurvesLogger`] | `curves.svg` |
 //! | `MlflowLogger`, with the feature `mlflow` | to a tracking server |
+//! | `WandbLogger`, with the feature `wandb` | `wandb/`, for `wandb sync` |
 //!
 //! A trainer calls its loggers, but they work alone too:
 //!
@@ -26,17 +27,23 @@
 mod appender;
 mod curves;
 mod encode;
+#[cfg(any(feature = "mlflow", feature = "wandb"))]
+mod environment;
 mod files;
 #[cfg(feature = "mlflow")]
 mod mlflow;
 mod rows;
 mod tensorboard;
+#[cfg(feature = "wandb")]
+mod wandb;
 
 pub use curves::CurvesLogger;
 #[cfg(feature = "mlflow")]
 pub use mlflow::MlflowLogger;
 pub use rows::{CsvLogger, JsonLinesLogger};
 pub use tensorboard::TensorBoardLogger;
+#[cfg(feature = "wandb")]
+pub use wandb::WandbLogger;
 
 /// A logger's state between `open` and `close`.
 fn opened<T>(state: &mut Option<T>) -> anyhow::Result<&mut T> {

@@ -1,7 +1,6 @@
 //! The environment variables of MLflow's own client, less those for credentials and TLS.
 
 use std::collections::BTreeMap;
-use std::env;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -19,10 +18,6 @@ const UNSUPPORTED: [&str; 4] = [
     "MLFLOW_TRACKING_AUTH",
     "MLFLOW_TRACKING_AWS_SIGV4",
 ];
-
-pub(super) fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
 
 pub(super) struct Environment {
     pub(super) settings: RunSettings,

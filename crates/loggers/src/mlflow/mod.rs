@@ -11,7 +11,7 @@ mod run_id_file;
 mod worker;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
@@ -21,12 +21,16 @@ use fulmen_core::Error;
 use fulmen_core::logger::{Image, Logger, RunInfo, Stamp, Status};
 
 use self::client::Client;
-use self::environment::{Environment, variable};
+use self::environment::Environment;
 use self::queue::{Content, Message, Queue, Scalars};
 use self::run::{Experiment, RunSettings};
 use self::run_id_file::RunIdFile;
 use crate::encode::{plain_text, unix_time};
+use crate::environment::{is_first_folder, variable};
 use crate::opened;
+
+/// MLflow's own client, too, uses `MLFLOW_RUN_ID` once in a process.
+static FIRST_FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
 /// Sends hyper-parameters, metrics, text and images to an MLflow tracking server.
 ///
@@ -121,7 +125,7 @@ impl Logger for MlflowLogger {
         }
         let (client, mut settings, run_id_file) =
             (self.client.clone(), self.settings.clone(), RunIdFile::open(&run.dir)?);
-        settings.run_id = settings.run_id.filter(|_| is_first_folder(&run.dir));
+        settings.run_id = settings.run_id.filter(|_| is_first_folder(&FIRST_FOLDER, &run.dir));
         let shared = Arc::clone(&queue);
         let work = move || worker::send_all(&shared, &client, &settings, &run_id_file);
         thread::Builder::new().name("fulmen-mlflow".into()).spawn(work)?;
@@ -172,13 +176,6 @@ impl Drop for MlflowLogger {
     fn drop(&mut self) {
         self.abandon();
     }
-}
-
-/// MLflow's own client uses `MLFLOW_RUN_ID` once in a process, so that the runs of a sweep stay apart.
-fn is_first_folder(dir: &Path) -> bool {
-    static FIRST: OnceLock<PathBuf> = OnceLock::new();
-    let dir = dir.canonicalize().unwrap_or_else(|_| dir.to_owned());
-    *FIRST.get_or_init(|| dir.clone()) == dir
 }
 
 /// MLflow's timestamps are in milliseconds.

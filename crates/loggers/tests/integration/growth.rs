@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use fulmen_core::logger::{Logger, Status};
-use fulmen_loggers::{CsvLogger, CurvesLogger, JsonLinesLogger, TensorBoardLogger};
+use fulmen_loggers::{CsvLogger, CurvesLogger, JsonLinesLogger, TensorBoardLogger, WandbLogger};
 use tempfile::tempdir;
 
 use crate::harness::{at, open, read, resume, train};
@@ -64,6 +64,7 @@ linear! {
     a_checkpoint_adds_only_its_own_steps_to_the_csv: checkpoint_at_every_step::<CsvLogger>,
     a_checkpoint_adds_only_its_own_steps_to_the_json_lines: checkpoint_at_every_step::<JsonLinesLogger>,
     a_checkpoint_adds_only_its_own_steps_to_the_events: checkpoint_at_every_step::<TensorBoardLogger>,
+    a_checkpoint_adds_only_its_own_steps_to_the_wandb_log: checkpoint_at_every_step::<WandbLogger>,
     a_repeated_step_does_not_copy_the_csv: repeat_every_step::<CsvLogger>,
     a_repeated_step_does_not_copy_the_json_lines: repeat_every_step::<JsonLinesLogger>,
 }

@@ -5,8 +5,12 @@ mod curves;
 #[cfg(target_os = "linux")]
 mod growth;
 mod harness;
+mod job;
 mod mlflow;
 mod mlflow_settings;
+mod mock;
 mod other_files;
 mod rows;
 mod tensorboard;
+mod wandb;
+mod with_wandb;

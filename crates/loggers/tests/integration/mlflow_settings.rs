@@ -1,35 +1,26 @@
 //! MLflow's environment variables and redirects. Each test runs itself as the job, to give it variables.
 
-use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
-use std::{env, fmt, fs, thread};
+use std::{fs, thread};
 
 use fulmen_core::logger::{Logger, Status};
 use fulmen_loggers::MlflowLogger;
 use serde_json::{Value, json};
 use tempfile::tempdir;
-use tracing::field::Field;
-use tracing::{Event, Level, Metadata, Subscriber, span};
 
-use crate::harness::{Server, at, listener, read, resume, train};
+use crate::harness::{Server, at, read, resume, train};
+use crate::job;
+use crate::mock::{Mock, Request, response};
 
-const DIRS: &str = "FULMEN_TEST_MLFLOW_DIRS";
 const TOKEN: (&str, &str) = ("MLFLOW_TRACKING_TOKEN", "secret");
 
 /// Logs a run into each of `dirs`, in a process with `variables`. Returns its warnings.
 fn job(uri: &str, variables: &[(&str, &str)], dirs: &[&Path]) -> String {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args([thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
-    command.env_clear().env(DIRS, env::join_paths(dirs).unwrap()).env("MLFLOW_TRACKING_URI", uri);
-    let output = command.envs(variables.iter().copied()).output().unwrap();
-    let warnings = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.success(), "{warnings}");
-    warnings
+    job::run(&[], &[&[("MLFLOW_TRACKING_URI", uri)], variables].concat(), dirs)
 }
 
 fn one_run(uri: &str, variables: &[(&str, &str)]) -> String {
@@ -38,9 +29,8 @@ fn one_run(uri: &str, variables: &[(&str, &str)]) -> String {
 
 /// Plays the job, if this process is one.
 fn is_job() -> bool {
-    let Some(dirs) = env::var_os(DIRS) else { return false };
-    tracing::subscriber::set_global_default(PrintWarnings).unwrap();
-    for dir in env::split_paths(&dirs) {
+    let Some(dirs) = job::dirs() else { return false };
+    for dir in dirs {
         let logger = MlflowLogger::from_env().unwrap().close_timeout(Duration::from_secs(60));
         let mut logger = resume(logger, &dir, 0);
         train(&mut logger, 1..=1, 0.5);
@@ -48,80 +38,6 @@ fn is_job() -> bool {
         logger.close(Status::Completed).unwrap();
     }
     true
-}
-
-struct PrintWarnings;
-
-impl Subscriber for PrintWarnings {
-    fn enabled(&self, metadata: &Metadata) -> bool {
-        *metadata.level() == Level::WARN
-    }
-    fn event(&self, event: &Event) {
-        event.record(&mut |_: &Field, message: &dyn fmt::Debug| eprintln!("{message:?}"));
-    }
-    fn new_span(&self, _: &span::Attributes) -> span::Id {
-        span::Id::from_u64(1)
-    }
-    fn record(&self, _: &span::Id, _: &span::Record) {}
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-    fn enter(&self, _: &span::Id) {}
-    fn exit(&self, _: &span::Id) {}
-}
-
-#[derive(Clone, Debug)]
-struct Request {
-    method: String,
-    path: String,
-    headers: BTreeMap<String, String>,
-    body: String,
-}
-
-impl Request {
-    fn read(stream: &TcpStream) -> Self {
-        let mut stream = BufReader::new(stream);
-        let mut head = stream.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty());
-        let first = head.next().unwrap();
-        let headers: BTreeMap<String, String> =
-            head.filter_map(|line| line.split_once(": ").map(|(a, b)| (a.into(), b.into()))).collect();
-        let mut body = String::new();
-        let length = headers.get("content-length").map_or(0, |length| length.parse().unwrap());
-        stream.take(length).read_to_string(&mut body).unwrap();
-        let mut words = first.split(' ').map(str::to_owned);
-        Self { method: words.next().unwrap(), path: words.next().unwrap(), headers, body }
-    }
-
-    fn has_credentials(&self) -> bool {
-        self.headers.contains_key("authorization")
-    }
-}
-
-/// A server on loopback that keeps the requests.
-struct Mock {
-    uri: String,
-    requests: Arc<Mutex<Vec<Request>>>,
-}
-
-impl Mock {
-    fn start(answer: impl Fn(&Request) -> String + Send + Sync + 'static) -> Self {
-        let ((listener, uri), requests) = (listener(), Arc::new(Mutex::new(Vec::new())));
-        let (kept, answer) = (Arc::clone(&requests), Arc::new(answer));
-        thread::spawn(move || {
-            for mut stream in listener.incoming().map(Result::unwrap) {
-                let (request, answer) = (Request::read(&stream), Arc::clone(&answer));
-                kept.lock().unwrap().push(request.clone());
-                thread::spawn(move || stream.write_all(answer(&request).as_bytes()));
-            }
-        });
-        Self { uri, requests }
-    }
-
-    fn take(&self) -> Vec<Request> {
-        std::mem::take(&mut self.requests.lock().unwrap())
-    }
-}
-
-fn response(status: u16, body: impl fmt::Display) -> String {
-    format!("HTTP/1.1 {status} -\r\nconnection: close\r\n\r\n{body}")
 }
 
 fn redirect(status: u16, location: &str) -> String {
@@ -145,7 +61,7 @@ fn as_mlflow(request: &Request) -> String {
 
 /// The run that got the loss, for each time that it was sent.
 fn runs_with_the_loss(requests: &[Request]) -> Vec<String> {
-    let bodies = requests.iter().filter_map(|request| serde_json::from_str::<Value>(&request.body).ok());
+    let bodies = requests.iter().map(Request::json);
     let with_loss = bodies.filter(|body| body["metrics"][0]["value"] == 1.5);
     with_loss.map(|body| body["run_id"].as_str().unwrap().to_owned()).collect()
 }
@@ -206,7 +122,7 @@ fn a_redirect_to_another_server_carries_the_run_and_no_credentials() {
         assert_eq!(one_run(&server.uri, &[TOKEN]), "");
         let (asked, taken) = (server.take(), other.take());
         assert_eq!(runs_with_the_loss(&taken), ["new"]);
-        assert!(taken.iter().any(|request| request.method == "PUT" && request.body == "hello"));
+        assert!(taken.iter().any(|request| request.method == "PUT" && request.body == b"hello"));
         assert!(asked.iter().all(Request::has_credentials) && !taken.iter().any(Request::has_credentials));
     }
 }
@@ -333,7 +249,7 @@ fn a_server_that_takes_no_artifacts_still_gets_the_rest() {
         _ => as_mlflow(request),
     });
     let warnings = one_run(&server.uri, &[]);
-    assert!(server.take().last().unwrap().body.contains("FINISHED"), "{warnings}");
+    assert!(server.take().last().unwrap().json()["status"] == "FINISHED", "{warnings}");
     assert!(warnings.contains("refused text") && warnings.contains("--no-serve-artifacts"), "{warnings}");
 }
 

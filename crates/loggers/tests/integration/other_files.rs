@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use fulmen_core::logger::{Logger, RunInfo, Status};
-use fulmen_loggers::{CsvLogger, CurvesLogger, JsonLinesLogger, TensorBoardLogger};
+use fulmen_loggers::{CsvLogger, CurvesLogger, JsonLinesLogger, TensorBoardLogger, WandbLogger};
 use tempfile::tempdir;
 
 use crate::harness::{open, read, resume, train};
@@ -33,6 +33,7 @@ fn a_resume_of_a_linked_copy_leaves_the_original_alone() {
     resume_a_linked_copy::<JsonLinesLogger>();
     resume_a_linked_copy::<CurvesLogger>();
     resume_a_linked_copy::<TensorBoardLogger>();
+    resume_a_linked_copy::<WandbLogger>();
 }
 
 /// `cp -al` and `cp -as` make such copies.
