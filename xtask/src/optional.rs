@@ -139,7 +139,7 @@ pub(crate) const OPTIONAL: &[Optional] = &[
     },
     Optional {
         name: "wandb",
-        probe: &["python3", "-c", VERSIONS, "wandb"],
+        probe: &["python3", "-c", VERSIONS, "wandb", "pillow"],
         action: Action::Tests(&["with_wandb"]),
     },
     Optional {
