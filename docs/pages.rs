@@ -30,11 +30,14 @@ pages! {
     command_line: "command-line.md",
     data: "data.md",
     examples: "examples.md",
+    #[cfg(all(feature = "images", feature = "parquet"))]
+    files: "files.md",
     glossary: "glossary.md",
     kernels: "kernels.md",
     large_models: "large-models.md",
     loggers: "loggers.md",
     lost_ranks: "lost-ranks.md",
+    manual_optimization: "manual-optimization.md",
     nvidia: "nvidia.md",
     object_stores: "object-stores.md",
     performance: "performance.md",
@@ -42,6 +45,7 @@ pages! {
     #[cfg(feature = "models")]
     pretrained: "pretrained.md",
     strategies: "strategies.md",
+    sweeps: "sweeps.md",
     tasks: "tasks.md",
     tpu_and_ipu: "tpu-and-ipu.md",
     trainer: "trainer.md",

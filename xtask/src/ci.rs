@@ -116,10 +116,10 @@ impl<'a> Ci<'a> {
 
     pub(crate) fn features(&self) -> &'static str {
         match (self.has(GLOO), self.has(MPI)) {
-            (true, true) => "--features=mlflow,models,object-store,wandb,gloo,mpi",
-            (true, false) => "--features=mlflow,models,object-store,wandb,gloo",
-            (false, true) => "--features=mlflow,models,object-store,wandb,mpi",
-            (false, false) => "--features=mlflow,models,object-store,wandb",
+            (true, true) => "--features=images,mlflow,models,object-store,parquet,wandb,gloo,mpi",
+            (true, false) => "--features=images,mlflow,models,object-store,parquet,wandb,gloo",
+            (false, true) => "--features=images,mlflow,models,object-store,parquet,wandb,mpi",
+            (false, false) => "--features=images,mlflow,models,object-store,parquet,wandb",
         }
     }
 

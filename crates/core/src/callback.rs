@@ -16,7 +16,7 @@ use crate::{Context, Error, Planner, Predictions, Progress, Span, Stage, State, 
 /// for each global batch:
 ///     [on_train_epoch_start]                        once an epoch, even across a resume
 ///     on_train_batch_start
-///     for each phase:
+///     for each update, by default one for each phase:
 ///         for each round:  forward, on_before_backward, backward, on_after_backward
 ///         reduce, on_before_optimizer_step, clip, update, on_after_optimizer_step
 ///     on_train_batch_end
@@ -197,7 +197,8 @@ impl StepReport {
         &self.before
     }
 
-    /// Whether any weights were updated, that is, not every micro-batch was skipped and f16 did not overflow.
+    /// Whether any weights were updated. They are not if every micro-batch was skipped, f16 overflowed, or a hook
+    /// [skipped](Context::skip_update) the update.
     pub fn updated(&self) -> bool {
         self.updated
     }
@@ -230,7 +231,7 @@ impl StepReport {
         if self.updated { ctx.progress.require_unit(span) } else { Ok(()) }
     }
 
-    /// The weighted mean loss of this process's micro-batches in the first phase. It waits for the device.
+    /// The weighted mean loss of this process's micro-batches in the first update. It waits for the device.
     pub fn read_loss(&self) -> Option<f64> {
         let weighted = self.losses.iter().map(|(loss, weight)| loss.clone().into_scalar::<f64>() * weight);
         let weight: f64 = self.losses.iter().map(|(_, weight)| weight).sum();

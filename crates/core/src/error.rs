@@ -83,7 +83,7 @@ impl Error {
 
 /// Runs code that may panic. burn reports shape mismatches that way, and the other ranks, the
 /// exception hooks and the run folder must all be told.
-pub(crate) fn guard<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+pub fn guard<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     let was_guarded = IS_GUARDED.replace(true);
     let outcome = catch_unwind(AssertUnwindSafe(work));
     IS_GUARDED.set(was_guarded);

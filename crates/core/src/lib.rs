@@ -70,7 +70,7 @@ pub use span::{Bound, Span};
 pub use state::State;
 pub use step::{Gathered, Logged, Loss, Step, Value};
 pub use strategy::{Single, Strategy};
-pub use task::{Predict, Task};
+pub use task::{Predict, Task, Updates};
 pub use timeline::{Activity, Timing};
 pub use topology::{Division, Place, Seat, Topology};
 pub use trainer::{Catalog, Trainer, TrainerBuilder, Weights};

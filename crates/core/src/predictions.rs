@@ -39,3 +39,9 @@ impl<T: Serialize + Send + 'static> Row for T {
 }
 
 pub(crate) type Rows = Vec<Box<dyn Row>>;
+
+pub(crate) fn into_typed<R: 'static>(rows: Rows) -> Vec<R> {
+    rows.into_iter()
+        .map(|row| *(row as Box<dyn Any>).downcast().expect("rows keep the task's type"))
+        .collect()
+}

@@ -24,6 +24,8 @@ pub(crate) enum Purpose {
     Rounding = 9,
     Stage = 10,
     Block = 11,
+    Subset = 12,
+    Updates = 13,
 }
 
 pub(crate) fn derive(seed: u64, purpose: Purpose, position: &[u64]) -> u64 {
@@ -48,7 +50,7 @@ pub(crate) fn host_rng(seed: u64) -> HostRng {
 }
 
 /// Fisher–Yates on the generator's raw output, because `rand` may change its own shuffle.
-pub(crate) fn shuffle<T>(items: &mut [T], rng: &mut HostRng) {
+pub fn shuffle<T>(items: &mut [T], rng: &mut HostRng) {
     for last in (1..items.len()).rev() {
         let other = (u128::from(rng.next_u64()) * (last as u128 + 1)) >> 64;
         items.swap(last, other as usize);

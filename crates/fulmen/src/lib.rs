@@ -10,8 +10,10 @@
 //! | `allocator` (on by default) | `ReusingAllocator` |
 //! | `cuda`, `wgpu` | the GPU [`accelerators`] |
 //! | `tpu`, `ipu` | the [`accelerators`] `tpu` and `xla`, and `ipu-sim` |
-//! | `mpi` | ranks on several machines |
+//! | `gloo`, `mpi` | ranks on several machines |
+//! | `object-store` | runs in S3, GCS or Azure |
 //! | `models` | pretrained models from Hugging Face, with their tokenizers |
+//! | `parquet`, `images` | [`files`] in Parquet, and folders of images |
 //! | `mlflow`, `wandb` | the loggers for MLflow and for Weights & Biases |
 
 pub mod cli;

@@ -6,6 +6,7 @@
 use std::cell::RefCell;
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 use std::{fs, process};
 
 use anyhow::Result;
@@ -14,6 +15,9 @@ use fulmen_collectives::internal::share_failure;
 use fulmen_collectives::{Group, Job, JobSpec};
 use fulmen_core::internal::refuse;
 use fulmen_core::{Error, Place};
+
+/// How much longer than their longest time between two collectives a failing rank waits for the others.
+const GRACE: Duration = Duration::from_secs(3);
 
 thread_local! {
     static CURRENT: RefCell<Option<Membership>> = const { RefCell::new(None) };
@@ -26,7 +30,11 @@ struct State {
     /// `None` once the job has failed and its workers have ended.
     job: Option<Job>,
     spec: JobSpec,
+    /// The run that is ending has failed.
     has_failed: bool,
+    last_collective: Instant,
+    /// The longest time between two collectives of this run.
+    longest_pause: Duration,
     /// The previous run left the spawned ranks waiting for the next.
     has_parked_workers: bool,
 }
@@ -52,8 +60,14 @@ impl Membership {
 
     fn start(spec: &JobSpec) -> Result<Self> {
         let job = Job::start(spec.clone()).map_err(classify)?;
-        let state =
-            State { job: Some(job), spec: spec.clone(), has_failed: false, has_parked_workers: false };
+        let state = State {
+            job: Some(job),
+            spec: spec.clone(),
+            has_failed: false,
+            last_collective: Instant::now(),
+            longest_pause: Duration::ZERO,
+            has_parked_workers: false,
+        };
         let membership = Self(Arc::new(Mutex::new(state)));
         CURRENT.set(Some(membership.clone()));
         Ok(membership)
@@ -73,6 +87,8 @@ impl Membership {
         if min_ranks != later.min_ranks {
             refuse!("this program's trainers share one job, but differ in min_ranks; give all the same");
         }
+        state.spec.timeout = later.timeout;
+        (state.last_collective, state.longest_pause) = (Instant::now(), Duration::ZERO);
         if std::mem::take(&mut state.has_parked_workers) {
             despite_losses(state.group()?, |group| group.broadcast(0, &mut Vec::new()))?;
         }
@@ -81,16 +97,24 @@ impl Membership {
 
     pub(crate) fn with_group<T>(&self, call: impl FnOnce(&mut Group) -> Result<T>) -> Result<T> {
         let mut state = self.lock();
+        state.longest_pause = state.longest_pause.max(state.last_collective.elapsed());
         let group = state.group()?;
-        call(group)
-            .inspect_err(|error| error.downcast_ref().into_iter().for_each(|it| warn_of_loss(group, it)))
+        let outcome = call(group)
+            .inspect_err(|error| error.downcast_ref().into_iter().for_each(|it| warn_of_loss(group, it)));
+        state.last_collective = Instant::now();
+        outcome
     }
 
+    /// Fails the run on all ranks. The job outlives it, unless some rank is stuck or gone.
     pub(crate) fn abort(&self, cause: &str) {
         let mut state = self.lock();
         state.has_failed = true;
-        if let Ok(group) = state.group() {
-            group.abort(cause);
+        let (patience, is_elastic) = (state.patience(), state.spec.min_ranks.is_some());
+        match state.group() {
+            // The ranks of such a job may differ from round to round.
+            Ok(group) if is_elastic => group.abort(cause),
+            Ok(group) => group.cancel(cause, patience),
+            Err(_) => {}
         }
     }
 
@@ -98,6 +122,11 @@ impl Membership {
     /// run, and exits here if it never does.
     pub(crate) fn leave(self, parks_workers: bool) {
         let mut state = self.lock();
+        let (patience, timeout) = (state.patience(), state.spec.timeout);
+        // Rank 0 may be saving a checkpoint of the failure.
+        let recover =
+            |group: &mut Group| group.recover(if group.rank() == 0 { patience } else { timeout }).is_ok();
+        let is_broken = std::mem::take(&mut state.has_failed) && !state.group().is_ok_and(recover);
         // A new process starts at the top of the program, so it could not be in a later run.
         state.group().into_iter().for_each(Group::admit_no_more);
         let is_parking = parks_workers && state.job.as_ref().is_some_and(Job::is_spawned);
@@ -114,7 +143,7 @@ impl Membership {
                 Some(1)
             }
         };
-        if state.has_failed || exit_status.is_some() {
+        if is_broken || exit_status.is_some() {
             // Dropping the job ends and reaps the ranks that this process spawned.
             state.job = None;
         }
@@ -130,11 +159,15 @@ impl Membership {
 }
 
 impl State {
+    fn patience(&self) -> Duration {
+        self.spec.timeout.min(2 * self.longest_pause + GRACE)
+    }
+
     fn group(&mut self) -> Result<&mut Group> {
-        let gone = || {
-            anyhow::anyhow!("an earlier run of this program failed and its ranks have ended; run it again")
+        let Some(job) = &mut self.job else {
+            refuse!("an earlier run of this program failed and its ranks have ended; run it again");
         };
-        self.job.as_mut().map(Job::group).ok_or_else(gone)
+        Ok(job.group())
     }
 }
 

@@ -18,10 +18,11 @@ pub(super) enum Collective {
     AllGatherBytes,
     Agreement,
     Admit,
+    Cancel,
 }
 
 impl Collective {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Start,
         Self::Barrier,
         Self::AllReduce,
@@ -31,6 +32,7 @@ impl Collective {
         Self::AllGatherBytes,
         Self::Agreement,
         Self::Admit,
+        Self::Cancel,
     ];
 
     pub(super) fn call(self, len: usize) -> Call {
@@ -50,7 +52,7 @@ impl Collective {
 
 #[derive(Clone, Copy)]
 pub(super) struct Call {
-    collective: Collective,
+    pub(super) collective: Collective,
     /// The root of a broadcast, or a checksum of how the parts are cut.
     detail: usize,
     /// The length of the caller's whole buffer, in its elements.
@@ -97,6 +99,7 @@ impl fmt::Display for Call {
             Collective::AllGatherBytes => write!(f, "all_gather_bytes"),
             Collective::Agreement => write!(f, "require_agreement"),
             Collective::Admit => write!(f, "the admission of new ranks"),
+            Collective::Cancel => write!(f, "the end of a failed run"),
         }
     }
 }

@@ -3,6 +3,7 @@
 mod agreement;
 mod bytes;
 mod call;
+mod cancel;
 mod elastic;
 mod floats;
 mod parts;
@@ -39,6 +40,8 @@ pub struct Group {
     timeout: Duration,
     transport: Box<dyn Transport>,
     broken: Option<Error>,
+    /// Like `broken`, but the ranks are still in step, and can [go on](Self::recover).
+    cancelled: Option<Error>,
 }
 
 impl Group {
@@ -46,8 +49,16 @@ impl Group {
         RankConfig { rank, shape, timeout, .. }: RankConfig,
         transport: Box<dyn Transport>,
     ) -> Self {
-        let mut group =
-            Self { rank, size: shape.size(), slot: rank, shape, timeout, transport, broken: None };
+        let mut group = Self {
+            rank,
+            size: shape.size(),
+            slot: rank,
+            shape,
+            timeout,
+            transport,
+            broken: None,
+            cancelled: None,
+        };
         if let Some(view) = group.transport.elastic().map(|elastic| elastic.view().clone()) {
             group.adopt(&view);
         }
@@ -108,7 +119,7 @@ impl Group {
     }
 
     fn usable(&self) -> Result<()> {
-        self.broken.clone().map_or(Ok(()), Err)
+        self.broken.as_ref().or(self.cancelled.as_ref()).cloned().map_or(Ok(()), Err)
     }
 
     fn peers(&self) -> impl Iterator<Item = usize> + use<> {
@@ -141,6 +152,9 @@ impl Group {
 
     fn check_outcome(&mut self, call: Call, outcome: Result<(), Stall>) -> Result<()> {
         outcome.map_err(|stall| self.explain(call, stall))?;
+        if (0..self.size).any(|rank| self.call_of(rank, call).collective == Collective::Cancel) {
+            return Err(self.learn_cause(None));
+        }
         self.require_same_call(call)
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use burn::store::burn_pack::Scalar;
 use serde::{Deserialize, Serialize};
 
-use crate::data::DataSize;
+use crate::data::{Bookmarks, DataSize};
 use crate::media::Media;
 use crate::metrics::{Metrics, Parts};
 use crate::optim::SavedPhase;
@@ -85,6 +85,10 @@ pub(crate) struct RunState {
     pub(crate) halvings: Option<u32>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) has_given_up_overlap: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) data_fingerprint: Option<String>,
+    #[serde(default, skip_serializing_if = "Bookmarks::is_empty")]
+    pub(crate) bookmarks: Bookmarks,
 }
 
 /// The settings that affect a run's result but that a resume may change, as text.

@@ -43,6 +43,8 @@ pub struct Context {
     pub(crate) overrides: Overrides,
     pub(crate) claims: BTreeMap<String, usize>,
     pub(crate) is_admitting: bool,
+    /// While an update's gradients are computed, whether a hook has asked to skip it.
+    pub(crate) skips_update: Option<bool>,
 }
 
 /// Where a run's folder is. The two differ for one in a bucket.
@@ -78,6 +80,7 @@ impl Context {
             overrides: Overrides::default(),
             claims: BTreeMap::new(),
             is_admitting: false,
+            skips_update: None,
         }
     }
 
@@ -201,6 +204,21 @@ impl Context {
     /// The running phase's loss scale, when the model computes in f16.
     pub fn loss_scale(&self) -> Option<f64> {
         self.engine.phases.get(self.engine.phase)?.loss_scale.map(LossScale::factor)
+    }
+
+    /// Drops the update that is under way, as for a spike or a gradient that is not finite. The weights, the
+    /// buffers, the optimizer's state and the schedules stay as they were, on all ranks, whichever rank asked.
+    ///
+    /// Call it in `on_before_backward`, `on_after_backward` or `on_before_optimizer_step`.
+    #[doc(alias = "drop_update")]
+    pub fn skip_update(&mut self) -> Result<()> {
+        let Some(skips_update) = &mut self.skips_update else {
+            refuse!(
+                "`skip_update` was called with no update under way; call it in `on_before_optimizer_step`"
+            );
+        };
+        *skips_update = true;
+        Ok(())
     }
 
     /// Fixes every optimizer's main rate, in place of warm-up and schedules; groups keep their ratio

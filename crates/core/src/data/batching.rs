@@ -53,6 +53,16 @@ impl Batching {
         Ok(Self { batch: run_as, ..limited })
     }
 
+    /// One batch of all the loader's items. Its `batch_size` only limits how many a process takes at once.
+    pub(super) fn all_at_once(loader: &Loader, least_rounds: usize, processes: usize) -> Result<Self> {
+        check(loader, Stage::Fit)?;
+        let Some(items) = loader.epoch_length() else {
+            refuse!("an update cannot take all items of a stream; give it a source of known length");
+        };
+        let rounds = loader.batch_size.map_or(1, |size| items.div_ceil(size * processes)).max(least_rounds);
+        Ok(Self { batch: items as u64, rounds, end: Some(items as u64), is_stream: false, drop_last: false })
+    }
+
     /// Batches in an epoch; for a stream with a limit, the most that there can be.
     pub(crate) fn batches(&self) -> Option<u64> {
         self.end.map(|end| end.div_ceil(self.batch))

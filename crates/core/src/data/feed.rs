@@ -1,6 +1,5 @@
 //! Gives a run its micro-batches in order. They are loaded when needed, or ahead of time by worker threads.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{Receiver, sync_channel};
@@ -8,80 +7,16 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use anyhow::anyhow;
 use burn::tensor::Device;
 
-use super::loader::{Extent, ItemRef, Load};
-use super::sampler::{Sampler, SamplerConfig, StepItems};
+use super::batch::Prefetched;
+use super::corrupt::Warnings;
+use super::loader::{Extent, ItemRef, Key, Load, Loaded};
+use super::sampler::{Sampler, SamplerConfig};
 use super::workers::Workers;
-use super::{AnyBatch, Batching, Loader};
+use super::{AnyBatch, Batching, Bookmarks, Loader, LocalBatch, MicroBatch};
 use crate::error::{Error, Result};
 use crate::options::{MOST_ITEMS, Options};
 use crate::seed::{self, Purpose};
 use crate::{Stage, Topology};
-
-/// This process's part of one global batch.
-pub(crate) struct LocalBatch {
-    /// The rounds run one after another, and the micro-batches of a round at once.
-    pub(crate) rounds: Vec<Vec<MicroBatch>>,
-    /// The positions that the step covers, over all processes.
-    pub(crate) positions: Range<u64>,
-    /// Whether this process has, or may have, items after this step.
-    pub(crate) has_more: bool,
-    halvings: u32,
-}
-
-/// The items for one call of the task's step. There is at least one.
-pub(crate) struct MicroBatch {
-    items: Vec<ItemRef>,
-    prefetched: Option<Receiver<anyhow::Result<AnyBatch>>>,
-}
-
-impl MicroBatch {
-    pub(crate) fn items(&self) -> usize {
-        self.items.len()
-    }
-
-    pub(crate) fn positions(&self) -> impl Iterator<Item = u64> {
-        self.items.iter().map(|item| item.position)
-    }
-
-    pub(crate) fn first_position(&self) -> u64 {
-        self.items[0].position
-    }
-
-    /// The same items, to be loaded once more.
-    pub(crate) fn reloaded(&self) -> Self {
-        Self { items: self.items.clone(), prefetched: None }
-    }
-}
-
-impl LocalBatch {
-    pub(crate) fn can_be_halved(&self) -> bool {
-        self.rounds.iter().flatten().any(|micro_batch| micro_batch.items() > 1)
-    }
-
-    /// Turns each round into two, until that has been done so many times.
-    fn halve(&mut self, halvings: u32) {
-        for _ in self.halvings..halvings {
-            let halves = |round: Vec<MicroBatch>| {
-                let half = |items: &[ItemRef]| MicroBatch { items: items.to_vec(), prefetched: None };
-                let pairs = round.iter().map(|it| it.items.split_at(it.items().div_ceil(2)));
-                let (first, mut second): (Vec<_>, Vec<_>) = pairs.map(|(a, b)| (half(a), half(b))).unzip();
-                second.retain(|micro_batch| micro_batch.items() > 0);
-                [first, second]
-            };
-            self.rounds = self.rounds.drain(..).flat_map(halves).filter(|round| !round.is_empty()).collect();
-        }
-        self.halvings = halvings;
-    }
-
-    /// The size of the global batch. A stream that has ended leaves some of those positions empty.
-    pub(crate) fn global_items(&self) -> f64 {
-        (self.positions.end - self.positions.start) as f64
-    }
-
-    pub(crate) fn items(&self) -> u64 {
-        self.rounds.iter().flatten().map(|micro_batch| micro_batch.items() as u64).sum()
-    }
-}
 
 /// Which part of each batch is this process's.
 #[derive(Clone, Copy)]
@@ -108,6 +43,9 @@ pub(crate) struct Feed {
     epoch: Option<Epoch>,
     /// How often a lack of memory has halved the micro-batches. The reader thread shares it.
     halvings: Arc<AtomicU32>,
+    /// They follow the batches that have been given out, and not the reader, which may be ahead of a checkpoint.
+    pub(crate) bookmarks: Bookmarks,
+    warnings: Warnings,
 }
 
 struct Threads {
@@ -160,7 +98,42 @@ impl Feed {
             threads: None,
             epoch: None,
             halvings: Arc::default(),
+            bookmarks: Bookmarks::default(),
+            warnings: Warnings::default(),
         })
+    }
+
+    /// An open feed whose one batch is all of `loader`, in at least so many `rounds`.
+    pub(crate) fn of_one_batch(
+        &self,
+        loader: Loader,
+        rounds: usize,
+        seed: u64,
+        share: Share,
+    ) -> Result<Self> {
+        let batching = Batching::all_at_once(&loader, rounds, self.launched_processes)?;
+        let mut feed = Self { seed, config: SamplerConfig { batching, ..self.config }, ..self.fork(loader) };
+        feed.reassign(share);
+        feed.open(self.config.epoch, 0, 1, None).map(|()| feed)
+    }
+
+    /// A feed that only collates, and does so on other devices.
+    pub(crate) fn on_devices(&self, devices: Vec<Device>) -> Self {
+        Self { devices: devices.into(), ..self.fork(self.loader.clone()) }
+    }
+
+    fn fork(&self, loader: Loader) -> Self {
+        Self {
+            loader,
+            devices: self.devices.clone(),
+            at_most: None,
+            threads: None,
+            epoch: None,
+            halvings: self.halvings.clone(),
+            bookmarks: Bookmarks::default(),
+            warnings: Warnings::default(),
+            ..*self
+        }
     }
 
     pub(crate) fn batching(&self) -> Batching {
@@ -197,7 +170,8 @@ impl Feed {
         let mut batching = batching.starting_at(position);
         // Fewer ranks take more rounds, since larger micro-batches might not fit.
         batching.rounds = (batching.rounds * self.launched_processes).div_ceil(self.config.processes);
-        let sampler = Sampler::new(&self.loader, SamplerConfig { batching, ..self.config });
+        self.bookmarks = std::mem::take(&mut self.bookmarks).of_epoch(epoch);
+        let sampler = Sampler::new(&self.loader, SamplerConfig { batching, ..self.config }, &self.bookmarks);
         let sampler = sampler.map_err(|cause| self.failed(cause))?;
         self.epoch = Some(match self.loader.workers {
             0 => Epoch::Inline(Box::new(sampler)),
@@ -208,14 +182,48 @@ impl Feed {
 
     pub(crate) fn next(&mut self) -> Result<LocalBatch> {
         let batch = match self.epoch.as_mut().expect("an epoch is open") {
-            Epoch::Inline(sampler) => sampler.next().map(local_batch),
+            Epoch::Inline(sampler) => sampler.next().map(LocalBatch::new),
             Epoch::Prefetched(batches) => {
                 batches.recv().unwrap_or_else(|_| Err(anyhow!("the reader thread has ended")))
             }
         };
         let mut batch = batch.map_err(|cause| self.failed(cause))?;
         batch.halve(self.halvings());
+        self.note_bookmarks(&batch);
+        if self.loader.skips_corrupt {
+            self.leave_out_corrupt(&mut batch)?;
+        }
         Ok(batch)
+    }
+
+    fn note_bookmarks(&mut self, batch: &LocalBatch) {
+        let Extent::Stream { partitions, .. } = self.loader.extent else { return };
+        for item in batch.rounds.iter().flatten().flat_map(|micro_batch| &micro_batch.items) {
+            if let Key::Read(_, Some(bookmark)) = item.key {
+                self.bookmarks.note((item.position % partitions as u64) as usize, bookmark);
+            }
+        }
+    }
+
+    /// Loads all of the batch now, so that the engine sees only the items and micro-batches that remain.
+    fn leave_out_corrupt(&mut self, batch: &mut LocalBatch) -> Result<()> {
+        for round in &mut batch.rounds {
+            for (device, micro_batch) in round.iter_mut().enumerate() {
+                let mut loaded = self.load(micro_batch, device).map_err(|cause| self.failed(cause))?;
+                for (position, cause) in loaded.skipped.drain(..) {
+                    self.warnings.warn(&cause);
+                    micro_batch.items.retain(|item| item.position != position);
+                    batch.skipped += 1;
+                }
+                micro_batch.prefetched = Some(Prefetched::Ready(loaded));
+            }
+            // The micro-batches after an empty one move to other devices.
+            if round.iter().any(|micro_batch| micro_batch.items() == 0) {
+                *round = round.iter().filter(|it| it.items() > 0).map(MicroBatch::reloaded).collect();
+            }
+        }
+        batch.rounds.retain(|round| !round.is_empty());
+        Ok(())
     }
 
     /// If the ranks have changed, replaces `batch`, which was the last one, by this process's new share of it.
@@ -236,12 +244,22 @@ impl Feed {
 
     /// The batches of one round. Batches need not be `Clone`, so a second call loads them again.
     pub(crate) fn collate(&self, round: &mut [MicroBatch]) -> Result<Vec<AnyBatch>> {
-        let load = |(micro_batch, device): (&mut MicroBatch, &Device)| match micro_batch.prefetched.take() {
-            Some(batch) => batch.recv().unwrap_or_else(|_| Err(anyhow!("the worker threads have ended"))),
-            None => (self.loader.load)(&micro_batch.items, self.config.epoch_seed, device),
+        let load = |(device, micro_batch): (usize, &mut MicroBatch)| {
+            let Loaded { batch, mut skipped } = self.load(micro_batch, device)?;
+            match skipped.pop() {
+                Some((_, cause)) => Err(cause.context("an item could be loaded once, but not again")),
+                None => Ok(batch.expect("a micro-batch has an item")),
+            }
         };
-        let batches = round.iter_mut().zip(self.devices.iter()).map(load);
+        let batches = round.iter_mut().enumerate().map(load);
         batches.collect::<anyhow::Result<_>>().map_err(|cause| self.failed(cause))
+    }
+
+    fn load(&self, micro_batch: &mut MicroBatch, device: usize) -> anyhow::Result<Loaded> {
+        match micro_batch.prefetched.take() {
+            Some(prefetched) => prefetched.wait(),
+            None => (self.loader.load)(&micro_batch.items, self.config.epoch_seed, &self.devices[device]),
+        }
     }
 
     fn prefetch(&mut self, mut sampler: Sampler) -> anyhow::Result<Receiver<anyhow::Result<LocalBatch>>> {
@@ -273,7 +291,7 @@ impl Feed {
                 batch
             };
             loop {
-                let next = sampler.next().map(local_batch).map(start);
+                let next = sampler.next().map(LocalBatch::new).map(start);
                 let has_failed = next.is_err();
                 if sender.send(next).is_err() || has_failed {
                     return;
@@ -292,22 +310,14 @@ impl Feed {
     }
 }
 
-type Pending = Receiver<anyhow::Result<AnyBatch>>;
-
 fn start_loading(
     workers: &Workers,
     load: Load,
     items: Vec<ItemRef>,
     epoch_seed: u64,
     device: Device,
-) -> Pending {
+) -> Prefetched {
     let (sender, pending) = sync_channel(1);
     workers.submit(move || drop(sender.send(load(&items, epoch_seed, &device))));
-    pending
-}
-
-fn local_batch(step: StepItems) -> LocalBatch {
-    let micro_batch = |items| MicroBatch { items, prefetched: None };
-    let rounds = step.rounds.into_iter().map(|round| round.into_iter().map(micro_batch).collect());
-    LocalBatch { rounds: rounds.collect(), positions: step.positions, has_more: step.has_more, halvings: 0 }
+    Prefetched::Pending(pending)
 }

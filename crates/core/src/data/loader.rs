@@ -10,7 +10,7 @@ use burn::tensor::Device;
 use serde::{Deserialize, Serialize};
 
 use super::order::Shuffled;
-use super::{Cursor, Items, Order};
+use super::{Bookmark, Cursor, Items, Order};
 use crate::Stage;
 use crate::options::Options;
 
@@ -72,7 +72,14 @@ impl<B> Clone for DataLoader<B> {
 pub(crate) type AnyBatch = Box<dyn Any + Send>;
 pub(super) type Opener = Arc<dyn Fn(Cursor) -> Result<Items<Key>> + Send + Sync>;
 /// Loads and collates some items, given the epoch's seed.
-pub(super) type Load = Arc<dyn Fn(&[ItemRef], u64, &Device) -> Result<AnyBatch> + Send + Sync>;
+pub(super) type Load = Arc<dyn Fn(&[ItemRef], u64, &Device) -> Result<Loaded> + Send + Sync>;
+
+pub(super) struct Loaded {
+    /// There is none if every item was skipped.
+    pub(super) batch: Option<AnyBatch>,
+    /// The position of each corrupt item that was left out, and what is wrong with it.
+    pub(super) skipped: Vec<(u64, anyhow::Error)>,
+}
 
 /// A [`DataLoader`] without its types.
 #[derive(Clone)]
@@ -84,6 +91,8 @@ pub(crate) struct Loader {
     pub(super) batch_size: Option<usize>,
     pub(super) drop_last: bool,
     pub(super) workers: usize,
+    pub(crate) fingerprint: Option<String>,
+    pub(crate) skips_corrupt: bool,
 }
 
 #[derive(Clone)]
@@ -102,6 +111,8 @@ impl Loader {
             batch_size: None,
             drop_last: false,
             workers: 0,
+            fingerprint: None,
+            skips_corrupt: false,
         }
     }
 
@@ -117,6 +128,12 @@ impl Loader {
             Extent::Indexed { len } => Some(self.order.as_ref().map_or(len, |order| order.epoch_length(len))),
             Extent::Stream { .. } => None,
         }
+    }
+
+    /// What tells these items from others.
+    pub(crate) fn describe(&self) -> String {
+        let fingerprint = self.fingerprint.iter().map(|fingerprint| format!(" ({fingerprint})"));
+        self.size().to_string() + &String::from_iter(fingerprint)
     }
 
     pub(crate) fn size(&self) -> DataSize {
@@ -166,14 +183,14 @@ pub(super) struct ItemRef {
 pub(super) enum Key {
     Index(usize),
     /// A stream's item, which cannot be read a second time.
-    Read(Arc<dyn Any + Send + Sync>),
+    Read(Arc<dyn Any + Send + Sync>, Option<Bookmark>),
 }
 
 impl fmt::Display for ItemRef {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.key {
             Key::Index(index) => write!(f, "item {index} (position {} of the epoch)", self.position),
-            Key::Read(_) => write!(f, "the item at position {} of the epoch", self.position),
+            Key::Read(..) => write!(f, "the item at position {} of the epoch", self.position),
         }
     }
 }

@@ -20,7 +20,9 @@
 //! let data = Data::new().train(train).val(numbers(100..120).collate(collate));
 //! ```
 
+mod batch;
 mod batching;
+mod corrupt;
 mod feed;
 mod loader;
 mod module;
@@ -29,14 +31,18 @@ mod sampler;
 mod source;
 mod stream;
 mod stream_reader;
+mod subsets;
 mod workers;
 
+pub(crate) use batch::{LocalBatch, MicroBatch};
 pub(crate) use batching::Batching;
-pub(crate) use feed::{Feed, LocalBatch, MicroBatch, Share};
+pub(crate) use corrupt::SKIPPED_ITEMS;
+pub(crate) use feed::{Feed, Share};
 pub use loader::DataLoader;
 pub(crate) use loader::{AnyBatch, DataSize, Loader};
 pub(crate) use module::AnyData;
 pub use module::{Data, DataModule};
 pub use order::{Bucketed, Order, Weighted};
 pub use source::Source;
-pub use stream::{Cursor, Items, Stream};
+pub(crate) use stream::Bookmarks;
+pub use stream::{Bookmark, Cursor, Items, Stream};

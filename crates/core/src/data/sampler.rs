@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::loader::{Extent, ItemRef, Key, Loader};
 use super::stream_reader::StreamReader;
-use super::{Batching, Cursor};
+use super::{Batching, Bookmarks, Cursor};
 use crate::error::guard;
 use crate::seed::{self, Purpose};
 
@@ -47,7 +47,7 @@ pub(super) struct Sampler {
 }
 
 impl Sampler {
-    pub(super) fn new(loader: &Loader, config: SamplerConfig) -> Result<Self> {
+    pub(super) fn new(loader: &Loader, config: SamplerConfig, bookmarks: &Bookmarks) -> Result<Self> {
         let SamplerConfig { epoch, epoch_seed, .. } = config;
         let source = match (&loader.extent, &loader.order) {
             (Extent::Indexed { .. }, None) => ItemSource::InOrder,
@@ -66,7 +66,7 @@ impl Sampler {
             (Extent::Stream { partitions, open }, _) => {
                 let start = |partition| {
                     let seed = seed::derive(epoch_seed, Purpose::Order, &[partition as u64]);
-                    Cursor { partition, offset: 0, epoch, seed }
+                    Cursor { partition, offset: 0, epoch, seed, bookmark: bookmarks.get(partition) }
                 };
                 let own = (config.rank..*partitions).step_by(config.processes).map(start).collect();
                 ItemSource::Stream(StreamReader::new(

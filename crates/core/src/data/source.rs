@@ -7,22 +7,40 @@ use burn::data::dataloader::batcher::Batcher;
 use burn::data::dataset::Dataset;
 use burn::tensor::Device;
 
-use super::loader::{Extent, ItemRef, Key, Loader, Opener};
+use super::corrupt::Corrupt;
+use super::loader::{Extent, ItemRef, Key, Loaded, Loader, Opener};
 use super::{DataLoader, Stream};
 use crate::error::guard;
 use crate::seed::{self, HostRng, Purpose};
 
 /// Loads one item. The second argument seeds its transforms.
-type Fetch<I> = Box<dyn Fn(&Key, u64) -> Result<I> + Send + Sync>;
+type Fetch<I> = Arc<dyn Fn(&Key, u64) -> Result<I> + Send + Sync>;
 
-/// Items of type `I`, on their way to a [`DataLoader`].
+/// Items of type `I`, on their way to a [`DataLoader`]. Cloning is cheap and shares the items.
 #[doc(alias = "Dataset")]
 pub struct Source<I> {
-    extent: Extent,
-    fetch: Fetch<I>,
+    pub(super) extent: Extent,
+    pub(super) fetch: Fetch<I>,
+    pub(super) fingerprint: Option<String>,
+    skips_corrupt: bool,
+}
+
+impl<I> Clone for Source<I> {
+    fn clone(&self) -> Self {
+        Self {
+            extent: self.extent.clone(),
+            fetch: self.fetch.clone(),
+            fingerprint: self.fingerprint.clone(),
+            skips_corrupt: self.skips_corrupt,
+        }
+    }
 }
 
 impl<I: 'static> Source<I> {
+    fn new(extent: Extent, fetch: Fetch<I>) -> Self {
+        Self { extent, fetch, fingerprint: None, skips_corrupt: false }
+    }
+
     /// The items of a burn dataset.
     pub fn dataset<E>(dataset: impl Dataset<I, E> + 'static) -> Self
     where
@@ -43,9 +61,9 @@ impl<I: 'static> Source<I> {
     pub fn from_fn(len: usize, load: impl Fn(usize) -> Result<I> + Send + Sync + 'static) -> Self {
         let fetch = move |key: &Key, _| match key {
             Key::Index(index) => load(*index),
-            Key::Read(_) => unreachable!("a dataset's keys are indices"),
+            Key::Read(..) => unreachable!("a dataset's keys are indices"),
         };
-        Self { extent: Extent::Indexed { len }, fetch: Box::new(fetch) }
+        Self::new(Extent::Indexed { len }, Arc::new(fetch))
     }
 
     /// The items of a stream.
@@ -53,15 +71,38 @@ impl<I: 'static> Source<I> {
     where
         I: Clone + Send + Sync,
     {
-        let partitions = stream.partitions();
+        let (partitions, stream) = (stream.partitions(), Arc::new(stream));
         let open: Opener = Arc::new(move |cursor| {
-            Ok(Box::new(stream.open(cursor)?.map(|item| Ok(Key::Read(Arc::new(item?))))))
+            let (items, stream) = (stream.open(cursor)?, stream.clone());
+            let key = move |item: I| {
+                let bookmark = stream.bookmark(&item);
+                Key::Read(Arc::new(item), bookmark)
+            };
+            Ok(Box::new(items.map(move |item| item.map(&key))))
         });
         let fetch = |key: &Key, _| match key {
-            Key::Read(item) => Ok(item.downcast_ref::<I>().expect("a stream has one type of item").clone()),
+            Key::Read(item, _) => {
+                Ok(item.downcast_ref::<I>().expect("a stream has one type of item").clone())
+            }
             Key::Index(_) => unreachable!("a stream's keys are items"),
         };
-        Self { extent: Extent::Stream { partitions, open }, fetch: Box::new(fetch) }
+        Self::new(Extent::Stream { partitions, open }, Arc::new(fetch))
+    }
+
+    /// Names the content, as by a hash or a version. A run refuses to resume on training data with another
+    /// fingerprint, and so do ranks that differ in it.
+    pub fn fingerprint(self, fingerprint: impl Into<String>) -> Self {
+        Self { fingerprint: Some(fingerprint.into()), ..self }
+    }
+
+    /// Leaves an item out of its batch if it cannot be loaded, or a transform before this call fails on it. Such
+    /// items are counted as `skipped_items`, and the first few get a warning.
+    ///
+    /// A panic or an [`io::Error`](std::io::Error) still ends the run, since neither is the item's fault.
+    pub fn skip_corrupt(self) -> Self {
+        let fetch = self.fetch;
+        let fetch = move |key: &Key, seed| fetch(key, seed).map_err(Corrupt::mark);
+        Self { fetch: Arc::new(fetch), skips_corrupt: true, ..self }
     }
 
     /// Applies `transform` to each item as it is loaded. Its generator is derived from the seed, the
@@ -70,12 +111,12 @@ impl<I: 'static> Source<I> {
         self,
         transform: impl Fn(I, &mut HostRng) -> Result<J> + Send + Sync + 'static,
     ) -> Source<J> {
-        let Self { extent, fetch } = self;
+        let Self { extent, fetch, fingerprint, skips_corrupt } = self;
         let fetch = move |key: &Key, seed: u64| {
             let item = fetch(key, seed::derive(seed, Purpose::Item, &[]))?;
             transform(item, &mut seed::host_rng(seed))
         };
-        Source { extent, fetch: Box::new(fetch) }
+        Source { extent, fetch: Arc::new(fetch), fingerprint, skips_corrupt }
     }
 
     /// Makes a loader that collates each micro-batch's items with a burn batcher.
@@ -89,19 +130,22 @@ impl<I: 'static> Source<I> {
         self,
         collate: impl Fn(Vec<I>, &Device) -> B + Send + Sync + 'static,
     ) -> DataLoader<B> {
-        let Self { extent, fetch } = self;
+        let Self { extent, fetch, fingerprint, skips_corrupt } = self;
         let load = move |items: &[ItemRef], epoch_seed: u64, device: &Device| {
-            let mut loaded = Vec::with_capacity(items.len());
+            let (mut loaded, mut skipped) = (Vec::with_capacity(items.len()), Vec::new());
             for item in items {
                 let seed = seed::derive(epoch_seed, Purpose::Item, &[item.position]);
-                loaded.push(guard(|| fetch(&item.key, seed)).with_context(|| item.to_string())?);
+                match guard(|| fetch(&item.key, seed)).with_context(|| item.to_string()) {
+                    Ok(fetched) => loaded.push(fetched),
+                    Err(cause) if cause.is::<Corrupt>() => skipped.push((item.position, cause)),
+                    Err(cause) => return Err(cause),
+                }
             }
-            let batch = guard(|| Ok(collate(loaded, device)));
-            Ok(Box::new(
-                batch.with_context(|| format!("collating the micro-batch that starts with {}", items[0]))?,
-            ) as _)
+            let batch = guard(|| Ok((!loaded.is_empty()).then(|| Box::new(collate(loaded, device)) as _)))
+                .with_context(|| format!("collating the micro-batch that starts with {}", items[0]))?;
+            Ok(Loaded { batch, skipped })
         };
-        DataLoader::from_erased(Loader::new(extent, Arc::new(load)))
+        DataLoader::from_erased(Loader { fingerprint, skips_corrupt, ..Loader::new(extent, Arc::new(load)) })
     }
 }
 

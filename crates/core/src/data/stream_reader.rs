@@ -33,10 +33,9 @@ impl StreamReader {
     ) -> Result<Self> {
         let (partitions, mut live) = (partitions as u64, Vec::new());
         for start in cursors {
-            let cursor = Cursor {
-                offset: position.saturating_sub(start.partition as u64).div_ceil(partitions),
-                ..start
-            };
+            let offset = position.saturating_sub(start.partition as u64).div_ceil(partitions);
+            let cursor =
+                Cursor { offset, bookmark: start.bookmark.filter(|it| it.offset <= offset), ..start };
             let items =
                 guard(|| open(cursor)).with_context(|| format!("opening partition {}", cursor.partition))?;
             let mut partition = Partition { cursor, items, next: None };

@@ -64,6 +64,7 @@ impl EngineBuilder<'_> {
             stages,
             phases: Vec::new(),
             phase: 0,
+            repeat: 0,
             executor,
             sync,
             sharded,

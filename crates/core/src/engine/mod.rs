@@ -69,6 +69,8 @@ pub(crate) struct Engine {
     pub(crate) phases: Vec<Phase>,
     /// The index of the running phase.
     pub(crate) phase: usize,
+    /// How often the running pass has already run in this step. It keeps their seeds apart.
+    pub(crate) repeat: u64,
     executor: Box<dyn Executor>,
     sync: Box<dyn GradientSync>,
     sharded: Option<Arc<ShardedWeights>>,
@@ -159,8 +161,14 @@ impl Engine {
         Ok(squares.pop().map(|squares| sum(squares).sqrt()))
     }
 
+    /// The part of a seed that tells the passes of one step apart.
+    fn pass(&self, is_training: bool) -> u64 {
+        self.repeat << 32 | if is_training { self.phase as u64 } else { 0 }
+    }
+
     fn executor_and_env<'a>(&'a mut self, inputs: Inputs<'a>) -> (&'a mut dyn Executor, StepEnv<'a>) {
         let is_training = inputs.stage == Stage::Fit;
+        let pass = self.pass(is_training);
         let env = StepEnv {
             inputs,
             options: &self.options,
@@ -170,7 +178,8 @@ impl Engine {
             meeting: self.meeting.as_ref(),
             overlap: None,
             has_conflict: Arc::default(),
-            phase: is_training.then(|| (self.phase, &self.phases[self.phase])),
+            phase: is_training.then(|| &self.phases[self.phase]),
+            pass,
             rng_use: if is_training { &mut self.training_rng_use } else { &mut self.evaluation_rng_use },
             timeline: &mut self.timeline,
         };

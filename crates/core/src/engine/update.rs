@@ -16,9 +16,8 @@ impl Engine {
         let updated: Vec<_> = gradients.indices().collect();
         let (options, first) = (&self.options, &self.devices[0]);
         // Every rank has the same seed, or the replicas would drift apart.
-        let rounding_seed = (options.stochastic_rounding && !first.rounds_stochastically).then(|| {
-            seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, self.phase as u64])
-        });
+        let rounding_seed = (options.stochastic_rounding && !first.rounds_stochastically)
+            .then(|| seed::derive(options.seed, Purpose::Rounding, &[progress.global_step, self.pass(true)]));
         self.change_weights(|Self { phases, phase, model, devices, .. }| {
             devices[0].run_update(|| phases[*phase].update(model, gradients, clip, progress, rounding_seed));
         })?;

@@ -16,9 +16,11 @@ pub use crate::comm::{Elastic, Group, ReduceBucket, Roster, TensorCollectives, w
 pub use crate::engine::{
     GradientSums, GradientSync, Prefetcher, RankState, Sharding, SyncContext, WeightedSum,
 };
+pub use crate::error::guard;
 pub use crate::fs::{WholeFile, is_address, require_local};
 pub use crate::model::Part;
 pub use crate::requests::Label;
+pub use crate::seed::shuffle;
 pub use crate::suggest::suggest;
 pub use crate::update_kernels::{Clip, FusedRule, MultiTensor, SgdSettings, Update, UpdateKernels, Updated};
 pub use crate::weights::gathered_values;

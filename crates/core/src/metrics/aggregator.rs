@@ -119,6 +119,16 @@ impl Aggregator {
         self.unread.push(entry);
     }
 
+    /// A tracked metric cannot be copied, and is left out.
+    pub(crate) fn push_copy(&mut self, entry: &Entry) {
+        let reading = match &entry.reading {
+            Reading::Host(value) => Reading::Host(*value),
+            Reading::Device(tensor) => Reading::Device(tensor.clone()),
+            Reading::Tracked(_) => return,
+        };
+        self.push(Entry { name: entry.name.clone(), reading, ..*entry });
+    }
+
     pub(crate) fn clear(&mut self) {
         self.unread.clear();
         self.totals.clear();

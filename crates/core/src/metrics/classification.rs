@@ -26,6 +26,29 @@ impl Classes {
         Self::new(logits.without_autodiff().argmax(1).squeeze_dim(1), actual)
     }
 
+    /// The same, but predicts the actual class wherever it is among the `k` highest, so that [`Accuracy`] is the
+    /// top-k accuracy. Of equal scores the earlier class comes first.
+    #[doc(alias("top_k", "TopKAccuracy"))]
+    pub fn from_top_k(logits: Tensor<2>, actual: Tensor<1, Int>, k: usize) -> Result<Self> {
+        let (logits, [items, classes]) = (logits.clone().without_autodiff(), logits.dims());
+        ensure!((1..=classes).contains(&k), "there is no top {k} of {classes} classes; give 1 to {classes}");
+        ensure!(actual.dims() == [items], "{items} predictions for {} labels", actual.dims()[0]);
+        let labels = actual.clone().without_autodiff().unsqueeze_dim::<2>(1).expand([items, classes]);
+        let columns = Tensor::<1, Int>::arange(0..classes as i64, (&labels.device(), labels.dtype()));
+        let columns = columns.unsqueeze_dim::<2>(0).expand([items, classes]);
+        // A mask, since a gather would fail on a label that is no class. That label then has no hit.
+        let is_actual = columns.clone().equal(labels.clone());
+        let own =
+            logits.clone().mask_fill(is_actual.clone().bool_not(), 0.0).sum_dim(1).expand([items, classes]);
+        // Counting the classes behind it, and not those ahead, makes a NaN a miss.
+        let is_tied_behind = logits.clone().equal(own.clone()).bool_and(columns.greater_equal(labels));
+        let is_behind = logits.clone().lower(own).bool_or(is_tied_behind);
+        let is_hit =
+            is_behind.int().sum_dim(1).greater_scalar((classes - k) as i64).bool_and(is_actual.any_dim(1));
+        let Self { predicted, actual } = Self::from_logits(logits, actual);
+        Ok(Self::new(predicted.mask_where(is_hit.squeeze_dim(1), actual.clone()), actual))
+    }
+
     fn read(self) -> Result<impl Iterator<Item = (i64, i64)>> {
         let (predicted, actual) =
             (self.predicted.try_into_vec_as::<i64>()?, self.actual.try_into_vec_as::<i64>()?);

@@ -1,6 +1,6 @@
 //! Metrics that are a function of one mean.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
@@ -42,38 +42,6 @@ impl Metric for Mean {
 
     fn compute(&self) -> f64 {
         self.sum / self.weight
-    }
-}
-
-/// The root of the mean squared error, from `(predictions, targets)`.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Rmse(Mean);
-
-impl Metric for Rmse {
-    type Input = (Tensor<1>, Tensor<1>);
-
-    fn update(&mut self, (predictions, targets): Self::Input) -> Result<()> {
-        let (predictions, targets) =
-            (predictions.try_into_vec_as::<f64>()?, targets.try_into_vec_as::<f64>()?);
-        ensure!(
-            predictions.len() == targets.len(),
-            "{} predictions for {} targets",
-            predictions.len(),
-            targets.len()
-        );
-        predictions
-            .iter()
-            .zip(targets)
-            .for_each(|(prediction, target)| self.0.add((prediction - target).powi(2), 1.0));
-        Ok(())
-    }
-
-    fn merge(&mut self, other: Self) {
-        self.0.merge(other.0);
-    }
-
-    fn compute(&self) -> f64 {
-        self.0.compute().sqrt()
     }
 }
 

@@ -20,13 +20,15 @@ mod auroc;
 mod classification;
 mod latest;
 mod means;
+mod regression;
 
 pub(crate) use aggregator::{Aggregator, Entry, Parts, Reading};
 use anyhow::Result;
 pub use auroc::Auroc;
 pub use classification::{Accuracy, Classes, F1, Precision, Recall};
 pub use latest::{Metrics, Mode, Monitor};
-pub use means::{Mean, Perplexity, Rmse};
+pub use means::{Mean, Perplexity};
+pub use regression::{Mae, R2, Rmse};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -22,6 +22,8 @@ pub(crate) struct Components {
     pub(crate) callbacks: Vec<Box<dyn Callback>>,
     pub(crate) loggers: Vec<Box<dyn Logger>>,
     pub(crate) latest_fit: LatestFit,
+    /// As this process entered its latest run.
+    pub(crate) rank: Option<usize>,
 }
 
 /// The options, resolved against the hardware. No run changes it.

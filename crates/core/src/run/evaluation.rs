@@ -4,7 +4,7 @@ use super::hooks::{Hooks, hook};
 use super::signals::Signals;
 use super::{Components, Config, Run};
 use crate::checkpoint::Checkpoint;
-use crate::data::{AnyData, Batching, Feed, LocalBatch};
+use crate::data::{AnyData, Batching, Feed, LocalBatch, SKIPPED_ITEMS};
 use crate::engine::{self, Inputs, Origin};
 use crate::error::{Result, guard_hook, guard_own, refuse};
 use crate::metrics::{Aggregator, Metrics};
@@ -110,7 +110,7 @@ impl<'a, 't> Evaluator<'a, 't> {
             let mut values = Aggregator::default();
             feed.reassign(self.ctx.engine.share());
             feed.open(0, 0, 1, at_most)?;
-            let mut has_more = true;
+            let (mut has_more, mut skipped) = (true, 0);
             while has_more {
                 let mut batch = feed.next()?;
                 // The ranks exchange flags at every batch, so that they call the same hooks and notice a dead rank at
@@ -124,6 +124,11 @@ impl<'a, 't> Evaluator<'a, 't> {
                         it.ctx.engine.mesh.merge(own, |a, b| std::array::from_fn(|flag| a[flag] || b[flag]))
                     })?;
                 has_more = more;
+                if feed.loader.skips_corrupt {
+                    skipped += self.with_batch(feed, &mut batch, |it, _, batch| {
+                        it.ctx.engine.mesh.merge(batch.skipped, |a, b| a + b)
+                    })?;
+                }
                 let is_near_end = pass.batches.is_some_and(|all| all <= pass.batches_done + GRACE_BATCHES);
                 if is_signalled && has_items && !is_changed && !is_near_end {
                     self.ctx.stage = outer_stage;
@@ -144,9 +149,16 @@ impl<'a, 't> Evaluator<'a, 't> {
                 hook!(self, on_evaluation_batch_end, &pass)?;
             }
             let suffix = if has_many { format!("/{}", pass.loader) } else { String::new() };
-            for (name, value) in
-                values.compute(&self.ctx.engine.mesh)?.into_iter().filter(|_| stage != Stage::SanityCheck)
-            {
+            let prefix = match stage {
+                Stage::Test => "test",
+                Stage::Predict => "predict",
+                _ => "val",
+            };
+            let mut values = values.compute(&self.ctx.engine.mesh)?;
+            values.extend(
+                feed.loader.skips_corrupt.then(|| (format!("{prefix}_{SKIPPED_ITEMS}"), skipped as f64)),
+            );
+            for (name, value) in values.into_iter().filter(|_| stage != Stage::SanityCheck) {
                 self.ctx.metrics.set(&format!("{name}{suffix}"), value);
             }
             self.ctx.lap(Activity::Logging);
@@ -155,6 +167,25 @@ impl<'a, 't> Evaluator<'a, 't> {
         hook!(self, on_evaluation_end, &pass)?;
         self.ctx.stage = outer_stage;
         Ok(Some(Evaluated { rows: kept_rows, model, revision }))
+    }
+
+    /// Predicts a training batch with the training weights, as a part of its step. It calls no hook.
+    pub(super) fn predict_training_batch(
+        &mut self,
+        feed: &mut Feed,
+        batch: &mut LocalBatch,
+        values: &mut Aggregator,
+    ) -> Result<Rows> {
+        let engine = &self.ctx.engine;
+        let mut models = engine.evaluation_models(&engine.model.for_evaluation());
+        let outer_stage = std::mem::replace(&mut self.ctx.stage, Stage::Predict);
+        let rows = self.with_batch(feed, batch, |it, feed, batch| {
+            batch.unload();
+            let feed = feed.on_devices(it.ctx.engine.batch_devices(Stage::Predict));
+            it.evaluate_and_share(&feed, batch, &mut models, values)
+        })?;
+        self.ctx.stage = outer_stage;
+        Ok(rows.expect("the stage predicts").0)
     }
 
     fn with_batch<T>(

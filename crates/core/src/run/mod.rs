@@ -58,6 +58,7 @@ impl<'t> Run<'t> {
         origin: Origin,
         plan: impl FnOnce(&Config) -> Result<Option<Plan>>,
     ) -> Result<(Self, Option<Checkpoint>)> {
+        components.rank = Some(mesh.rank());
         abort_on_error(mesh, move || {
             let mut mesh = mesh.clone();
             let Start { plan, folder, paths, checkpoint } = if mesh.is_joining() {
@@ -65,7 +66,7 @@ impl<'t> Run<'t> {
             } else {
                 Start::together(components, &mesh, stage, data, &origin, plan)
             }?;
-            let Components { config, callbacks, loggers, latest_fit } = components;
+            let Components { config, callbacks, loggers, latest_fit, .. } = components;
             let parallelism = strategy::parallelism(&config.strategy, &mesh.topology, &config.options);
             let mut checkpoint = Checkpoint::share(checkpoint, &mesh, parallelism.shards_weights())?;
 
@@ -101,7 +102,7 @@ impl<'t> Run<'t> {
         let feed = self.feed(data.loaders(Stage::Fit)?.remove(0), Stage::Fit)?;
         self.mesh().require_agreement(|| {
             let plan = self.ctx.plan.as_ref().map(Plan::fingerprint).unwrap_or_default();
-            [("the training data".to_owned(), format!("{} ({plan})", feed.loader.size()))].into()
+            [("the training data".to_owned(), format!("{} ({plan})", feed.loader.describe()))].into()
         })?;
         Ok(feed)
     }
@@ -111,7 +112,8 @@ impl<'t> Run<'t> {
         let feeds = data.loaders(stage)?.into_iter().map(|loader| self.feed(loader, stage));
         let mut feeds = feeds.collect::<Result<Vec<_>>>()?;
         feeds.retain(|feed| feed.batching().end != Some(0));
-        let sizes: Vec<_> = feeds.iter().map(|feed| (feed.loader.size(), feed.batching().batch)).collect();
+        let sizes: Vec<_> =
+            feeds.iter().map(|feed| (feed.loader.describe(), feed.batching().batch)).collect();
         self.mesh().require_agreement(|| {
             [(format!("the {stage} data and its batch size"), format!("{sizes:?}"))].into()
         })?;

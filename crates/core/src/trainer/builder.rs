@@ -206,7 +206,7 @@ impl TrainerBuilder {
         let options = Arc::new(options);
         let config =
             Config { options, option_table, task_table, accelerator, strategy, topology, devices, clock };
-        Ok(Trainer { components: Components { config, callbacks, loggers, latest_fit: None } })
+        Ok(Trainer { components: Components { config, callbacks, loggers, latest_fit: None, rank: None } })
     }
 }
 

@@ -16,6 +16,7 @@ use crate::engine::Origin;
 use crate::error::Result;
 use crate::metrics::Metrics;
 use crate::options::Options;
+use crate::predictions::into_typed;
 use crate::run::{Components, evaluate_alone, plan_accumulation, resume_header};
 use crate::task::Erased;
 use crate::{Accelerator, Bound, Callback, Fit, Fitted, Plan, Predict, Stage, Task};
@@ -128,10 +129,7 @@ impl Trainer {
         let (task, data) = (Box::new(Erased::predicting(task)), data.into().for_stage(Stage::Predict));
         let (_, rows) =
             evaluate_alone(&mut self.components, task, Stage::Predict, weights.into().into_origin(), &data)?;
-        Ok(rows
-            .into_iter()
-            .map(|row| *(row as Box<dyn Any>).downcast().expect("rows keep the task's type"))
-            .collect())
+        Ok(into_typed(rows))
     }
 
     /// What a `fit` on `data` would do. A data module's training loader is built now if it has not been,
@@ -160,6 +158,13 @@ impl Trainer {
     /// The first callback of type `C`, to read what it has kept.
     pub fn callback<C: Callback>(&self) -> Option<&C> {
         self.components.callbacks.iter().find_map(|callback| (callback.as_ref() as &dyn Any).downcast_ref())
+    }
+
+    /// This process's rank in the trainer's latest run, whether or not that has failed. There is none until a run has
+    /// joined its job.
+    #[doc(alias("global_rank", "is_global_zero"))]
+    pub fn rank(&self) -> Option<usize> {
+        self.components.rank
     }
 
     /// The options in force, with the accelerator and the strategy as they were resolved.

@@ -10,6 +10,7 @@ use flate2::bufread::MultiGzDecoder;
 use fulmen_collectives::{Cluster, Launcher};
 
 pub(super) const MIB: u64 = 1 << 20;
+pub(super) const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 /// Opens a file that may be gzipped, and refuses one above `limit` without reading it.
 pub(super) fn open(path: &Path, limit: u64) -> Result<Box<dyn Read>> {
@@ -26,7 +27,7 @@ pub(super) fn open(path: &Path, limit: u64) -> Result<Box<dyn Read>> {
 
 /// Detects gzip by the content, since browsers unpack a download and keep its `.gz`.
 pub(super) fn decompressed<'a>(mut input: impl BufRead + 'a) -> Result<Box<dyn Read + 'a>> {
-    let is_gzipped = input.fill_buf()?.starts_with(&[0x1f, 0x8b]);
+    let is_gzipped = input.fill_buf()?.starts_with(&GZIP_MAGIC);
     Ok(if is_gzipped { Box::new(MultiGzDecoder::new(input)) } else { Box::new(input) })
 }
 

@@ -1,7 +1,8 @@
-//! Readers for data files as people save them: text, labelled CSV tables and IDX arrays.
+//! Readers for data files as people save and publish them.
 //!
-//! Each takes a file gzipped or not, has a size limit that also holds after decompression, and fails
-//! with one message that names the file, the place and the cause.
+//! Text, labelled CSV tables and IDX arrays are read whole, gzipped or not, up to a size limit. [`Records`] reads
+//! JSON Lines and Parquet of any size, and the feature `images` adds folders of images. Each fails with one message
+//! that names the file, the place and the cause.
 
 mod bytes;
 mod cells;
@@ -9,9 +10,13 @@ mod classes;
 mod columns;
 mod csv;
 mod features;
+mod folder;
 mod header;
 mod idx;
+#[cfg(feature = "images")]
+mod images;
 mod numbers;
+mod records;
 mod settings;
 mod table;
 mod text;
@@ -20,6 +25,11 @@ mod totals;
 
 pub use csv::Csv;
 pub use idx::Idx;
+#[cfg(feature = "images")]
+pub use image;
+#[cfg(feature = "images")]
+pub use images::{ImageFolder, ImageTransform};
+pub use records::Records;
 pub use table::Table;
 pub(crate) use text::read_text_within;
 pub use text::{read_text, read_text_unchanged};
@@ -29,4 +39,9 @@ use crate::Error;
 
 fn in_file(name: impl std::fmt::Display) -> impl FnOnce(anyhow::Error) -> Error {
     move |cause| Error::Data { at: name.to_string(), cause }
+}
+
+/// The first 64 bits of a hash, which are enough to notice a change.
+fn short_hash(hasher: sha2::Sha256) -> String {
+    sha2::Digest::finalize(hasher)[..8].iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -65,3 +65,36 @@ fn a_wrapped_strategy_sees_every_gradient() {
     // Three weights of four bytes, at each of 20 steps.
     assert!(Scratch::new().run("extend").starts_with("240 bytes reduced"));
 }
+
+#[test]
+fn ppo_learns_to_balance_alone_and_under_ddp() {
+    let scratch = Scratch::new();
+    for (run, flags) in [("alone", ""), ("ddp", "--strategy ddp --devices 2")] {
+        scratch.run(&format!("ppo --max-steps 1 --run-dir {run} {flags}"));
+        assert!(scratch.metric(run, "episode_length") < 40.0);
+        scratch.run(&format!("ppo --max-steps 15 --run-dir {run} --resume auto {flags}"));
+        assert!(
+            scratch.metric(run, "episode_length") > 150.0,
+            "{}",
+            scratch.read(&format!("{run}/metrics.csv"))
+        );
+    }
+    scratch.run("ppo --max-steps 15 --run-dir unbroken --strategy ddp --devices 2");
+    assert!(scratch.have_equal_weights("ddp", "unbroken"));
+}
+
+#[test]
+fn a_sweep_prunes_and_survives_failed_trials_and_a_kill_under_ddp() {
+    let scratch = Scratch::new();
+    let sweep = "sweep --devices 2 --trials 9 --max-lr 1e6 --dir";
+    let report = scratch.run(&format!("{sweep} unbroken"));
+    let after_failure = report.split_once("failed: ").unwrap_or_else(|| panic!("none failed:\n{report}")).1;
+    assert!(after_failure.contains("completed") && report.contains("pruned"), "{report}");
+    assert!(number_after(&report, " with ") < 0.1, "{report}");
+
+    let mut running = scratch.start(&format!("{sweep} cut"));
+    running.run_until(|| scratch.path("cut/trial_2/config.toml").exists());
+    assert!(!running.stop_with(Signal::KILL).success());
+    let rest = scratch.run(&format!("{sweep} cut"));
+    assert!(!rest.is_empty() && rest.len() < report.len() && report.ends_with(&rest), "{report}\n{rest}");
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use fulmen::logger::{Image, RunInfo, Stamp};
-use fulmen::metrics::{Accuracy, Auroc, Classes, F1, Mean, Perplexity, Precision, Recall, Rmse};
+use fulmen::metrics::{Accuracy, Auroc, Classes, F1, Mae, Mean, Perplexity, Precision, R2, Recall, Rmse};
 use fulmen::prelude::*;
 use fulmen::{Logger, TrainerBuilder};
 
@@ -18,7 +18,8 @@ fn ints(column: &[i32], batch: &Batch, step: &Step) -> Tensor<1, Int> {
     Tensor::from_ints(pick(column, batch).as_slice(), step.device())
 }
 
-/// Validates nine items, and compares every metric with scikit-learn's value.
+/// Validates nine items, and compares every metric with scikit-learn's value. Those from `mae` on are from
+/// torchmetrics 1.9.
 pub(crate) fn assert_matches_scikit_learn(builder: TrainerBuilder) -> Result<()> {
     let task = steady().validated(|_, batch, step| {
         let classes = Classes::new(
@@ -33,7 +34,17 @@ pub(crate) fn assert_matches_scikit_learn(builder: TrainerBuilder) -> Result<()>
         step.track("recall", Recall::macro_average(), classes.clone());
         step.track("f1", F1::macro_average(), classes);
         step.track("auroc", Auroc::default(), (scores.clone(), labels.clone()));
-        step.track("rmse", Rmse::default(), (scores.clone(), labels.float()));
+        step.track("rmse", Rmse::default(), (scores.clone(), labels.clone().float()));
+        step.track("mae", Mae::default(), (scores.clone(), labels.clone().float()));
+        step.track("r2", R2::default(), (scores.clone(), labels.float()));
+        let logit = |i: usize, j: usize| ((i * 7 + j * j * 3 + i * j) % 11) as f32 + j as f32 / 8.0;
+        let logits = Vec::from_iter(batch.iter().flat_map(|&i| (0..5).map(move |j| logit(i, j))));
+        let logits = Tensor::<1>::from_floats(&logits[..], step.device()).reshape([-1, 5]);
+        for k in 1..=5 {
+            let top =
+                Classes::from_top_k(logits.clone(), ints(&[0, 1, 2, 3, 4, 0, 1, 2, 3], &batch, step), k)?;
+            step.track(&format!("top_{k}"), Accuracy::default(), top);
+        }
         step.track("mean", Mean::default(), scores.clone());
         step.track("perplexity", Perplexity::default(), (scores.mean(), batch.len()));
         Ok(())
@@ -49,6 +60,13 @@ pub(crate) fn assert_matches_scikit_learn(builder: TrainerBuilder) -> Result<()>
         ("rmse", 0.378_961),
         ("mean", mean),
         ("perplexity", f64::exp(mean)),
+        ("mae", 0.327_778),
+        ("r2", 0.418_375),
+        ("top_1", 0.222_222),
+        ("top_2", 0.444_444),
+        ("top_3", 0.555_556),
+        ("top_4", 0.666_667),
+        ("top_5", 1.0),
     ] {
         assert_near(metrics[name], expected);
     }
@@ -193,5 +211,35 @@ fn a_skipped_slice_stays_out_of_logged_means() -> Result<()> {
     });
     let metrics = quiet().max_epochs(1).build()?.fit(task, numbers(2))?.metrics;
     assert_eq!((metrics["loss"], metrics["skipped"]), (2.0, 0.5));
+    Ok(())
+}
+
+fn computed<M: fulmen::metrics::Metric>(mut metric: M, input: M::Input) -> Result<f64> {
+    metric.update(input).map(|()| metric.compute())
+}
+
+#[test]
+fn top_k_gives_no_credit_for_ties_nan_or_labels_that_are_no_class() -> Result<()> {
+    let device = Device::flex();
+    let top = |logits: [f32; 4], label: i32, k| {
+        let (logits, labels) = (Tensor::from_floats([logits], &device), Tensor::from_ints([label], &device));
+        computed(Accuracy::default(), Classes::from_top_k(logits, labels, k)?)
+    };
+    let tied = (0..4).map(|label| top([1.0; 4], label, 2)).collect::<Result<Vec<_>>>()?;
+    assert_eq!(tied, [1.0, 1.0, 0.0, 0.0]);
+    assert_eq!(top([f32::NAN; 4], 2, 3)?, 0.0);
+    assert_eq!((top([-1.0; 4], -100, 4)?, top([-1.0; 4], 4, 4)?), (0.0, 0.0));
+    assert_eq!(top([f32::NEG_INFINITY, 0.0, 1.0, f32::INFINITY], 2, 2)?, 1.0);
+    assert!(top([0.0; 4], 0, 5).unwrap_err().to_string().contains("no top 5 of 4 classes"));
+    Ok(())
+}
+
+#[test]
+fn r2_holds_for_large_or_equal_targets() -> Result<()> {
+    let column = |values: &[f32]| Tensor::<1>::from_floats(values, &Device::flex());
+    let r2 = |guesses: &[f32], targets: &[f32]| computed(R2::default(), (column(guesses), column(targets)));
+    assert_near(r2(&[1.6e7, 1.6e7 + 2.0, 1.6e7 + 2.0], &[1.6e7, 1.6e7 + 1.0, 1.6e7 + 2.0])?, 0.5);
+    assert_eq!((r2(&[3.0, 3.0], &[3.0, 3.0])?, r2(&[3.0, 4.0], &[3.0, 3.0])?), (1.0, 0.0));
+    assert!(r2(&[1.0], &[1.0])?.is_nan());
     Ok(())
 }

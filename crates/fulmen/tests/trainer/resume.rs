@@ -25,8 +25,8 @@ pub(crate) fn assert_resumes_exactly(
     assert_task_resumes_exactly(noisy::task, root, configure, data)
 }
 
-pub(crate) fn assert_task_resumes_exactly(
-    task: fn() -> Script<noisy::Net>,
+pub(crate) fn assert_task_resumes_exactly<T: Task<Batch = Batch>>(
+    task: fn() -> T,
     root: &Path,
     configure: impl Fn(TrainerBuilder) -> TrainerBuilder,
     data: Data<Batch>,

@@ -42,8 +42,10 @@ pub(in crate::engine) struct StepEnv<'a> {
     pub(in crate::engine) overlap: Option<Arc<Overlap>>,
     /// Whether a step has [conflicted](fulmen_autodiff::internal::Host::note_conflict) with an intercept.
     pub(in crate::engine) has_conflict: Arc<AtomicBool>,
-    /// In training, the running phase and its index.
-    pub(in crate::engine) phase: Option<(usize, &'a Phase)>,
+    /// In training, the running phase.
+    pub(in crate::engine) phase: Option<&'a Phase>,
+    /// Tells the passes of one step apart.
+    pub(in crate::engine) pass: u64,
     pub(in crate::engine) rng_use: &'a mut RngUse,
     pub(in crate::engine) timeline: &'a mut Timeline,
 }
@@ -156,9 +158,9 @@ impl<'a> StepEnv<'a> {
 
     fn caller(&self, round: &[MicroBatch], rng_mode: RngMode) -> StepCaller<'a> {
         let Inputs { feed, stage, progress, .. } = self.inputs;
-        let (purpose, phase_index, phase) = match self.phase {
-            Some((index, phase)) => (Purpose::Training, index as u64, phase.name.as_str()),
-            None => (Purpose::Evaluation, 0, ""),
+        let (purpose, phase) = match self.phase {
+            Some(phase) => (Purpose::Training, phase.name.as_str()),
+            None => (Purpose::Evaluation, ""),
         };
         let info = StepInfo {
             stage,
@@ -170,7 +172,7 @@ impl<'a> StepEnv<'a> {
             world_size: self.mesh.size(),
         };
         let describe = |micro_batch: &MicroBatch| {
-            let position = [progress.global_step, phase_index, micro_batch.first_position()];
+            let position = [progress.global_step, self.pass, micro_batch.first_position()];
             MicroBatchInfo {
                 seed: seed::derive(self.options.seed, purpose, &position),
                 items: micro_batch.items(),

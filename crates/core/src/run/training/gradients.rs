@@ -18,26 +18,22 @@ use crate::{Context, Parameter, Stage, Tensors};
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct StepCounts {
     pub(super) items: u64,
+    pub(super) skipped: u64,
     pub(super) counters: Vec<(String, u64)>,
     pub(super) has_more: bool,
     /// All ranks log if one does, because a hook may make a collective at log steps.
-    is_log_step: bool,
+    pub(super) is_log_step: bool,
     /// Rank 0's, so that a limit on time stops every rank at the same step.
     pub(super) elapsed: Duration,
     /// What was logged for the step and for the epoch, in a job that may lose a rank before the next log step.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    values: Option<(Parts, Parts)>,
+    pub(super) values: Option<(Parts, Parts)>,
 }
 
 impl StepCounts {
-    /// Takes in an earlier phase's. That saw the same items, so only its counters add.
-    pub(super) fn after(mut self, earlier: Self) -> Self {
-        self.counters.extend(earlier.counters);
-        self
-    }
-
-    fn merge(mut self, other: Self) -> Self {
+    pub(super) fn merge(mut self, other: Self) -> Self {
         self.items += other.items;
+        self.skipped += other.skipped;
         self.counters.extend(other.counters);
         self.has_more |= other.has_more;
         self.is_log_step |= other.is_log_step;
@@ -47,11 +43,11 @@ impl StepCounts {
 }
 
 pub(super) struct PhaseResult {
-    /// There are none when every micro-batch was skipped, or f16 overflowed.
-    pub(super) gradients: Option<Tensors>,
     pub(super) counts: StepCounts,
     /// This process's losses, with their weights.
     pub(super) losses: Vec<(Tensor<1>, f64)>,
+    /// A copy of what its steps have logged.
+    pub(super) logged: Aggregator,
 }
 
 /// What the rounds of one phase have given.
@@ -63,34 +59,43 @@ struct Rounds {
 
 impl Training<'_> {
     /// Runs forward and backward for each round of `batch`, and then syncs with the other ranks.
-    pub(super) fn compute_gradients(&mut self, batch: &mut LocalBatch) -> Result<PhaseResult> {
-        // A replica may update the model's own buffers, which an attempt that is repeated must not.
-        let engine = &self.run.ctx.engine;
-        let buffers = (engine.mesh.is_elastic() && engine.model.layout().has_buffers())
-            .then(|| engine.model.tensors(Parameter::is_buffer));
+    ///
+    /// There are no gradients if every micro-batch was skipped, or f16 overflowed. An attempt that is repeated
+    /// starts from the model's `buffers` again.
+    pub(super) fn compute_gradients(
+        &mut self,
+        batch: &mut LocalBatch,
+        buffers: Option<&Tensors>,
+    ) -> Result<(Option<Tensors>, PhaseResult)> {
         let mut is_repeated = false;
         self.with_batch(batch, |it, batch| {
-            if let Some(buffers) = buffers.as_ref().filter(|_| std::mem::replace(&mut is_repeated, true)) {
+            if let Some(buffers) = buffers.filter(|_| std::mem::replace(&mut is_repeated, true)) {
                 it.run.ctx.engine.model.set_tensors(buffers);
             }
             it.attempt_gradients(batch)
         })
     }
 
-    fn attempt_gradients(&mut self, batch: &mut LocalBatch) -> Result<PhaseResult> {
-        let Rounds { accumulator, outputs } = if self.run.ctx.options.auto_micro_batches {
-            self.run_rounds_that_fit(batch)
-        } else {
-            self.run_rounds(batch)
-        }?;
-        let mut counts = StepCounts {
+    /// This rank's counts, before any step has added to them.
+    pub(super) fn own_counts(&self, batch: &LocalBatch) -> StepCounts {
+        StepCounts {
             items: batch.items(),
+            skipped: batch.skipped,
             counters: Vec::new(),
             has_more: batch.has_more,
             is_log_step: self.run.ctx.is_log_step,
             elapsed: self.elapsed_before + (self.run.config.clock)().saturating_sub(self.clock_at_start),
             values: None,
-        };
+        }
+    }
+
+    fn attempt_gradients(&mut self, batch: &mut LocalBatch) -> Result<(Option<Tensors>, PhaseResult)> {
+        let Rounds { accumulator, outputs } = if self.run.ctx.options.auto_micro_batches {
+            self.run_rounds_that_fit(batch)
+        } else {
+            self.run_rounds(batch)
+        }?;
+        let (mut counts, mut logged) = (self.own_counts(batch), Aggregator::default());
         let (mut losses, mut pending) =
             (Vec::new(), self.run.mesh().is_elastic().then(<[Aggregator; 2]>::default));
         let [step_values, epoch_values] =
@@ -98,6 +103,7 @@ impl Training<'_> {
         for (logs, loss) in outputs {
             for mut entry in logs.entries {
                 entry.weight.get_or_insert(loss.as_ref().map_or(0.0, |loss| loss.weight));
+                logged.push_copy(&entry);
                 if entry.per_epoch { &mut *epoch_values } else { &mut *step_values }.push(entry);
             }
             counts.counters.extend(logs.counts);
@@ -113,7 +119,7 @@ impl Training<'_> {
             self.epoch_values.absorb(epoch, all_of_epoch, self.run.mesh())?;
         }
         self.run.ctx.is_log_step = counts.is_log_step;
-        Ok(PhaseResult { gradients, counts, losses })
+        Ok((gradients, PhaseResult { counts, losses, logged }))
     }
 
     fn run_rounds(&mut self, batch: &mut LocalBatch) -> Result<Rounds> {

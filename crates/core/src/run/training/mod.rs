@@ -8,25 +8,27 @@ mod restoring;
 mod saving;
 mod settings;
 mod stopping;
+mod update;
+mod updates;
 mod validation;
 
 use std::time::Duration;
 
-use gradients::{PhaseResult, StepCounts};
+use gradients::StepCounts;
 use validation::Validated;
 
 use super::Run;
 use super::hooks::hook;
 use super::signals::Signals;
 use crate::checkpoint::{Settings, UnfinishedStep, Writer};
-use crate::data::{Feed, LocalBatch};
+use crate::data::{Feed, LocalBatch, SKIPPED_ITEMS};
 use crate::engine::{self, Divergence};
-use crate::error::{Error, Result, refuse};
+use crate::error::{Result, refuse};
 use crate::logger::Stamp;
 use crate::metrics::Aggregator;
 use crate::options::ValInterval;
 use crate::requests::StopRequest;
-use crate::{Activity, Plan, Span, StepReport, Tensors};
+use crate::{Activity, Plan, Span, StepReport};
 
 pub(super) struct Training<'t> {
     pub(super) run: Run<'t>,
@@ -87,20 +89,7 @@ impl Training<'_> {
         self.step_values.clear();
         hook!(self.run, on_train_batch_start)?;
 
-        let mut counts = StepCounts::default();
-        for phase in 0..self.run.ctx.engine.phases.len() {
-            self.run.ctx.engine.phase = phase;
-            let PhaseResult { gradients, counts: latest, losses } = self.compute_gradients(&mut batch)?;
-            if phase == 0 {
-                report.losses = losses;
-            }
-            if let Some(gradients) = gradients {
-                self.update(gradients, &report)?;
-                report.updated = true;
-            }
-            counts = latest.after(counts);
-        }
-
+        let counts = self.run_updates(&mut batch, &mut report)?;
         self.advance(&batch, counts, &mut report)?;
         self.read_logged_values(&report)?;
         hook!(self.run, on_train_batch_end, &report)?;
@@ -147,8 +136,9 @@ impl Training<'_> {
         }
         let mut batch = self.feed.next()?;
         self.run.ctx.lap(Activity::Data);
-        let has_items =
-            |it: &mut Self, batch: &mut LocalBatch| it.run.mesh().any(batch.has_more || batch.items() > 0);
+        let has_items = |it: &mut Self, batch: &mut LocalBatch| {
+            it.run.mesh().any(batch.has_more || batch.items() + batch.skipped > 0)
+        };
         if is_opening && !self.with_batch(&mut batch, has_items)? {
             if position == 0 {
                 refuse!(
@@ -170,56 +160,6 @@ impl Training<'_> {
         engine::with_batch(self, |it| (&it.run.ctx.engine, &mut it.feed), batch, work)
     }
 
-    fn update(&mut self, mut gradients: Tensors, report: &StepReport) -> Result<()> {
-        self.detect_anomaly(Some(&gradients), report)?;
-        hook!(self.run, on_before_optimizer_step, &mut gradients)?;
-        self.warn_of_zero_rate();
-        // The writer's handles would make the update copy the shards, for which there may be no room.
-        if self.flags.is_writing && self.run.ctx.engine.model.part().is_some() {
-            self.wait_for_writer()?;
-            self.run.ctx.lap(Activity::Checkpoint);
-        }
-        self.flags.is_mid_update = true;
-        let ctx = &mut self.run.ctx;
-        ctx.engine.update(gradients, &ctx.progress)?;
-        self.detect_anomaly(None, report)?;
-        hook!(self.run, on_after_optimizer_step)
-    }
-
-    fn warn_of_zero_rate(&mut self) {
-        let ctx = &mut self.run.ctx;
-        if !self.flags.has_warned_of_rate
-            && ctx.engine.phases[ctx.engine.phase].has_decayed_to_zero(&ctx.progress)
-        {
-            self.flags.has_warned_of_rate = true;
-            let step = ctx.progress.global_step + 1;
-            self.run.mesh().warn(format_args!(
-                "the learning rate is 0 at step {step}; spread the schedule over the whole run"
-            ));
-        }
-    }
-
-    /// Checks the gradients and the loss before an update, and the weights before and after it.
-    fn detect_anomaly(&self, gradients: Option<&Tensors>, report: &StepReport) -> Result<()> {
-        let ctx = &self.run.ctx;
-        if !ctx.options.detect_anomaly {
-            return Ok(());
-        }
-        let loss = report.read_loss().filter(|loss| !loss.is_finite());
-        let what = match (
-            ctx.weight_shards().first_non_finite(),
-            gradients.and_then(Tensors::first_non_finite),
-            loss,
-        ) {
-            (Some(path), ..) => format!("the value of `{path}`"),
-            (_, Some(path), Some(loss)) => format!("the gradient of `{path}`, from a loss of {loss},"),
-            (_, Some(path), None) => format!("the gradient of `{path}`"),
-            (_, _, Some(loss)) => format!("the loss, {loss},"),
-            _ => return Ok(()),
-        };
-        Err(Error::Anomaly { step: ctx.progress.global_step + 1, what })
-    }
-
     /// Moves the progress past the step, and works out what falls due.
     fn advance(&mut self, batch: &LocalBatch, counts: StepCounts, report: &mut StepReport) -> Result<()> {
         (self.flags.is_mid_update, self.flags.is_saved) = (true, false);
@@ -231,7 +171,8 @@ impl Training<'_> {
         progress.position = batch.positions.end;
         progress.items += counts.items;
         progress.elapsed = counts.elapsed;
-        for (name, amount) in counts.counters {
+        let skipped = self.feed.loader.skips_corrupt.then(|| (SKIPPED_ITEMS.to_owned(), counts.skipped));
+        for (name, amount) in counts.counters.into_iter().chain(skipped) {
             let total = progress.counters.entry(name).or_default();
             *total = total.saturating_add(amount);
         }
@@ -259,6 +200,9 @@ impl Training<'_> {
             || report.ends_epoch
             || self.limits.iter().any(|span| ctx.progress.reached(span));
         if ctx.is_log_step {
+            if let Some(skipped) = ctx.progress.counter(SKIPPED_ITEMS) {
+                ctx.metrics.set(SKIPPED_ITEMS, skipped as f64);
+            }
             self.epoch_values.read()?;
             self.step_values
                 .compute(&ctx.engine.mesh)?

@@ -167,6 +167,12 @@ impl Training<'_> {
             "its training dataset had {}, and now has {data}; {FIX}",
             state.training_data
         );
+        if let (Some(saved), Some(now)) = (&state.data_fingerprint, &self.feed.loader.fingerprint) {
+            ensure!(saved == now, "its training data has changed, from {saved} to {now}; {FIX}");
+        }
+        if state.data_fingerprint == self.feed.loader.fingerprint {
+            self.feed.bookmarks = state.bookmarks.clone();
+        }
         let saved: Vec<_> = state.phases.iter().map(|phase| &phase.name).collect();
         let present: Vec<_> = ctx.engine.phases.iter().map(|phase| &phase.name).collect();
         ensure!(

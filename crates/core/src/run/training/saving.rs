@@ -8,6 +8,7 @@ use super::Training;
 use super::validation::Validated;
 use crate::checkpoint::{BEST, LAST, Record, RunState, SavedWeights, Snapshot, Writer, Writers};
 use crate::current_hook::CALLER;
+use crate::data::{Bookmarks, DataSize};
 use crate::engine::SavedEngine;
 use crate::error::Result;
 use crate::metrics::Parts;
@@ -35,7 +36,11 @@ impl Training<'_> {
             return Ok(());
         }
         self.flags.is_saved |= requests.checkpoints.contains(LAST);
-        let epoch_sums = self.epoch_values.merged(&self.run.ctx.engine.mesh)?;
+        let mesh = &self.run.ctx.engine.mesh;
+        let epoch_sums = self.epoch_values.merged(mesh)?;
+        if let DataSize::Stream { .. } = self.feed.loader.size() {
+            self.feed.bookmarks = mesh.merge(self.feed.bookmarks.clone(), Bookmarks::merge)?;
+        }
         self.wait_for_writer()?;
         self.announce_saves()?;
         self.write(requests, epoch_sums, is_exact)
@@ -194,6 +199,8 @@ impl Training<'_> {
         Ok(RunState {
             seed: ctx.options.seed,
             training_data: self.feed.loader.size(),
+            data_fingerprint: self.feed.loader.fingerprint.clone(),
+            bookmarks: self.feed.bookmarks.clone(),
             frozen: ctx.engine.model.layout().frozen_paths(),
             phases,
             callbacks,

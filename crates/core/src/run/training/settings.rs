@@ -31,8 +31,7 @@ impl Training<'_> {
     /// Call it before any hook has changed what is frozen.
     pub(super) fn describe_settings(&self) -> Settings {
         let ctx = &self.run.ctx;
-        let validation: Vec<_> =
-            self.validation_feeds.iter().map(|feed| feed.loader.size().to_string()).collect();
+        let validation: Vec<_> = self.validation_feeds.iter().map(|feed| feed.loader.describe()).collect();
         let frozen = match &ctx.frozen()[..] {
             [] => "nothing".to_owned(),
             [only] => format!("`{only}`"),

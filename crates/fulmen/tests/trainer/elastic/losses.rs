@@ -9,6 +9,7 @@ use fulmen::prelude::*;
 use fulmen::{Stage, StopReason, TrainerBuilder};
 
 use super::ledger::{self, Net, assert_same_run};
+use crate::support::manual::varied;
 use crate::support::noisy::{self, values};
 use crate::support::process::{part, run_part, signal_self};
 use crate::support::*;
@@ -75,7 +76,12 @@ fn survives(cases: &[&str]) -> Result<()> {
             task = task.optimized(move || Optimization::phases([phase("input"), phase("output")]));
         }
         let builder = builder.callback(ModelCheckpoint::min("val_loss").save_top_k(2));
-        builder.build()?.fit(task, data(case.contains("stream")))
+        let (mut trainer, data) = (builder.build()?, data(case.contains("stream")));
+        if case.contains("manual") {
+            trainer.fit(task.manual(varied), data).map(drop)
+        } else {
+            trainer.fit(task, data).map(drop)
+        }
     };
     if let Some((case, folder)) = part() {
         let builder = mortal(ledger::builder(&folder.join("broken"), STEPS)).min_ranks(1);
@@ -87,7 +93,7 @@ fn survives(cases: &[&str]) -> Result<()> {
             _ => builder.devices(4),
         };
         let _ = tracing_subscriber::fmt().with_writer(std::io::stderr).try_init();
-        return Ok(train(&case, builder).map(drop)?);
+        return Ok(train(&case, builder)?);
     }
     for case in cases {
         let folder = tempfile::tempdir()?;
@@ -119,6 +125,11 @@ fn the_partitions_of_a_stream_go_to_the_survivors() -> Result<()> {
 #[test]
 fn a_phase_that_has_updated_is_not_repeated() -> Result<()> {
     survives(&["updated phases", "step phases"])
+}
+
+#[test]
+fn manual_updates_go_on_with_the_survivors() -> Result<()> {
+    survives(&["batch_start manual", "step manual", "updated manual"])
 }
 
 #[test]

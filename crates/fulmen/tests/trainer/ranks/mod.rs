@@ -3,6 +3,7 @@
 mod arithmetic;
 mod fsdp;
 mod gather;
+mod later_runs;
 mod lifecycle;
 mod overlap;
 mod sharded;
@@ -21,7 +22,7 @@ fn two_ranks() -> TrainerBuilder {
 }
 
 /// Runs `body` in a job of its own, whose ranks all get the same folder.
-fn in_shared_folder(body: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+pub(crate) fn in_shared_folder(body: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let Some((_, dir)) = part() else {
         run_part("job", tempfile::tempdir()?.path()).assert_success();
         return Ok(());
@@ -29,7 +30,7 @@ fn in_shared_folder(body: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     body(&dir)
 }
 
-/// A job ends with its first error, so each of these `count` cases gets one of its own.
+/// Runs each of `count` cases in a job of its own.
 fn each_in_a_job(count: usize, case: impl FnOnce(usize, &Path) -> Result<()>) -> Result<()> {
     if let Some((index, dir)) = part() {
         return case(index.parse()?, &dir);

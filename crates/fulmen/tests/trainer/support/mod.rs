@@ -3,6 +3,7 @@
 pub(crate) mod creep;
 pub(crate) mod drawn;
 pub(crate) mod file_system;
+pub(crate) mod manual;
 pub(crate) mod noisy;
 pub(crate) mod process;
 pub(crate) mod tower;

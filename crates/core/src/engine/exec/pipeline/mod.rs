@@ -62,9 +62,8 @@ impl PipelineExecutor {
         let (devices, options, phase) = (env.devices, env.options, env.phase);
         env.run_round(round, replicas, |caller, replicas, batches| {
             let parameters = &replicas[0].layout().parameters;
-            let is_trained = |index: usize| {
-                parameters[index].is_trainable() && phase.is_some_and(|(_, it)| it.owns(index))
-            };
+            let is_trained =
+                |index: usize| parameters[index].is_trainable() && phase.is_some_and(|it| it.owns(index));
             let trained = (0..parameters.len()).filter(|&index| is_trained(index));
             let pipeline = Pipeline {
                 caller,

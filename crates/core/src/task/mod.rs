@@ -1,5 +1,7 @@
 //! What a user writes: how to build the model, and what one step computes.
 
+mod updates;
+
 use std::any::Any;
 
 use anyhow::{Result, bail};
@@ -7,6 +9,8 @@ use burn::module::Module;
 use burn::tensor::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub use updates::Updates;
+pub(crate) use updates::{Driver, Optimize};
 
 use crate::data::AnyBatch;
 use crate::engine::AnyTask;
@@ -56,6 +60,16 @@ pub trait Task: Send + Sync + 'static {
     /// Computes the mean loss of one micro-batch.
     fn training_step(&self, model: &Self::Model, batch: Self::Batch, step: &mut Step) -> Result<Loss>;
 
+    /// Makes the [updates](Updates) of one global batch. The default steps each optimizer once, in order.
+    /// Implement it to decide which optimizers step, how often and on what.
+    #[doc(alias("automatic_optimization", "manual_optimization", "manual_backward"))]
+    fn optimize(updates: &mut Updates<Self>) -> Result<()>
+    where
+        Self: Sized,
+    {
+        Ok(updates.step_each_phase()?)
+    }
+
     /// Logs one micro-batch's validation metrics, with dropout and autodiff off.
     fn validation_step(&self, model: &Self::Model, batch: Self::Batch, step: &mut Step) -> Result<()> {
         bail!("the task does not implement `validation_step`; implement it, or give no {} data", step.stage())
@@ -93,6 +107,7 @@ pub trait Predict: Task {
 /// A task without its types, as the loop sees it.
 pub(crate) trait TaskWithHooks: AnyTask {
     fn hooks(&mut self) -> Option<&mut dyn Callback>;
+    fn optimize(&self) -> Optimize;
 }
 
 type Predictor<T> = fn(&T, &<T as Task>::Model, <T as Task>::Batch, &mut Step) -> Result<Rows>;
@@ -116,13 +131,19 @@ impl<T: Task> Erased<T> {
     where
         T: Predict,
     {
-        Self {
-            task,
-            predict: |task, model, batch, step| {
-                Ok(task.predict_step(model, batch, step)?.into_iter().map(|row| Box::new(row) as _).collect())
-            },
-            decode: |bytes| Ok(Box::new(codec::from_bytes::<T::Output>(bytes)?)),
-        }
+        let mut erased = Self::new(task);
+        erased.enable_prediction();
+        erased
+    }
+
+    fn enable_prediction(&mut self)
+    where
+        T: Predict,
+    {
+        self.predict = |task, model, batch, step| {
+            Ok(task.predict_step(model, batch, step)?.into_iter().map(|row| Box::new(row) as _).collect())
+        };
+        self.decode = |bytes| Ok(Box::new(codec::from_bytes::<T::Output>(bytes)?));
     }
 
     fn typed(model: &dyn AnyModule) -> &T::Model {
@@ -177,5 +198,9 @@ impl<T: Task> AnyTask for Erased<T> {
 impl<T: Task> TaskWithHooks for Erased<T> {
     fn hooks(&mut self) -> Option<&mut dyn Callback> {
         self.task.as_callback()
+    }
+
+    fn optimize(&self) -> Optimize {
+        |driver| T::optimize(&mut Updates::new(driver))
     }
 }

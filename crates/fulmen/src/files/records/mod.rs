@@ -1,0 +1,109 @@
+//! Data sets in JSON Lines or Parquet files, read by index or as a stream.
+
+mod file;
+mod json_lines;
+#[cfg(feature = "parquet")]
+mod parquet;
+mod stream;
+
+use std::marker::PhantomData;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use fulmen_core::data::Source;
+use fulmen_core::internal::refuse;
+use serde::de::DeserializeOwned;
+
+use self::file::{DataFile, Format, Position, Row};
+use self::stream::Partitions;
+use super::folder::files_in;
+use super::in_file;
+use crate::Error;
+
+/// The rows of some JSON Lines or Parquet files, each of which serde reads as a `T`.
+///
+/// A path is a file, or a folder whose files of that format are taken in the order of their names. The sources have
+/// a [fingerprint](Source::fingerprint) of the files, and a row is parsed when it is loaded, so
+/// [`Source::skip_corrupt`] applies.
+pub struct Records<T> {
+    files: Vec<Arc<dyn Format>>,
+    fingerprint: String,
+    row: PhantomData<fn() -> T>,
+}
+
+impl<T: DeserializeOwned + 'static> Records<T> {
+    /// Files in UTF-8 with one JSON value on each line, gzipped or not. A line may take up to 256 MiB.
+    #[doc(alias("jsonl", "ndjson"))]
+    pub fn json_lines(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self, Error> {
+        Self::open(paths, json_lines::ENDINGS, |file| Ok(Arc::new(json_lines::JsonLines::open(file)?)))
+    }
+
+    /// Parquet files. If `T` is a struct, only the columns that it has fields for are read.
+    #[cfg(feature = "parquet")]
+    pub fn parquet(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self, Error> {
+        Self::open(paths, &[".parquet"], |file| Ok(Arc::new(parquet::Parquet::open::<T>(file)?)))
+    }
+
+    fn open(
+        paths: impl IntoIterator<Item = impl AsRef<Path>>,
+        endings: &[&str],
+        open: fn(DataFile) -> Result<Arc<dyn Format>>,
+    ) -> Result<Self, Error> {
+        let mut files = Vec::new();
+        for path in paths {
+            let path = path.as_ref();
+            let found = if path.is_dir() { files_in(path, endings) } else { Ok(vec![path.to_owned()]) };
+            for path in found.map_err(in_file(path.display()))? {
+                files.push(DataFile::new(&path).and_then(open).map_err(in_file(path.display()))?);
+            }
+        }
+        if files.is_empty() {
+            refuse!("the list of data files is empty; give a file or a folder");
+        }
+        let fingerprint = file::fingerprint(&Vec::from_iter(files.iter().map(|it| it.file())))?;
+        Ok(Self { files, fingerprint, row: PhantomData })
+    }
+
+    /// The rows by index, which a loader can shuffle and a program can split.
+    ///
+    /// Plain JSON Lines are scanned once, and take 8 bytes of memory for each row. Gzipped lines and Parquet columns
+    /// are kept in memory; if those do not fit, use a [`stream`](Self::stream).
+    pub fn source(&self) -> Result<Source<T>, Error> {
+        let (mut indices, mut ends) = (Vec::new(), vec![0]);
+        for file in &self.files {
+            let (len, load) = file.clone().index().map_err(in_file(file.file().path.display()))?;
+            indices.push((file.clone(), load));
+            ends.push(ends[ends.len() - 1] + len);
+        }
+        let source = Source::from_fn(ends[ends.len() - 1], move |index| {
+            let number = ends.partition_point(|&end| end <= index) - 1;
+            let (file, load) = &indices[number];
+            let (place, row) =
+                load(index - ends[number]).with_context(|| file.file().path.display().to_string())?;
+            parse(&row, Position { file: file.clone(), place })
+        });
+        Ok(source.fingerprint(&self.fingerprint))
+    }
+
+    /// The rows as a stream, in so many `partitions` of about equal size: give a multiple of every number of ranks
+    /// that the run may have. A resumed run seeks to where it was.
+    ///
+    /// With a `shuffle_buffer` above 0, each epoch reads the files' blocks in a new order, and shuffles that many
+    /// rows at a time, over all partitions together. Otherwise each partition keeps the files' order.
+    pub fn stream(&self, partitions: usize, shuffle_buffer: usize) -> Result<Source<T>, Error> {
+        let source = Source::stream(Partitions::new(&self.files, partitions, shuffle_buffer)?);
+        let source = source.transform(|item, _| parse(&item.row, item.position));
+        Ok(source.fingerprint(format!("{}, shuffle buffer {shuffle_buffer}", self.fingerprint)))
+    }
+}
+
+fn parse<T: DeserializeOwned>(row: &Row, position: Position) -> Result<T> {
+    let parsed = match row {
+        Row::Line(line) => json_lines::parse(line),
+        #[cfg(feature = "parquet")]
+        Row::Arrow(batch, index) => parquet::parse(batch, *index),
+        Row::Corrupt(cause) => Err(anyhow::anyhow!("{cause}")),
+    };
+    parsed.context(position)
+}
