@@ -9,6 +9,8 @@ use fulmen_core::{Callback, Context, StepReport, Tensors};
 /// Add it after any callback that sets the rate in `on_before_optimizer_step`.
 #[derive(Clone, Debug, Default)]
 pub struct LearningRateMonitor {
+    /// Of the update that is under way, which a hook may still skip.
+    pending: Vec<(String, f64)>,
     used: Vec<(String, f64)>,
 }
 
@@ -29,7 +31,12 @@ impl Callback for LearningRateMonitor {
     // the schedules have moved on.
     fn on_before_optimizer_step(&mut self, ctx: &mut Context, _: &mut Tensors) -> Result<()> {
         let rates = ctx.learning_rates();
-        self.used.extend(rates.into_iter().filter(|(name, _)| belongs_to(name, ctx.phase())));
+        self.pending = rates.into_iter().filter(|(name, _)| belongs_to(name, ctx.phase())).collect();
+        Ok(())
+    }
+
+    fn on_after_optimizer_step(&mut self, _: &mut Context) -> Result<()> {
+        self.used.append(&mut self.pending);
         Ok(())
     }
 

@@ -23,6 +23,11 @@ pub fn work_alone() -> Result<()> {
     Err(Error::InvalidArgument(refusal.to_owned()))
 }
 
+/// Notes that all ranks have begun another run together, so a spawned one may [`work_alone`] again after it.
+pub fn forget_failure() {
+    history().has_failed = false;
+}
+
 /// Describes the job of several processes that `cluster` belongs to, unless it may be this process alone.
 pub fn describe_siblings(cluster: &Cluster) -> Option<String> {
     match (cluster.world_size().or(cluster.declared_size), cluster.nodes(), cluster.node_rank()) {

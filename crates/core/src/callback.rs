@@ -187,6 +187,8 @@ pub struct StepReport {
     pub(crate) before: Progress,
     pub(crate) losses: Vec<(Tensor<1>, f64)>,
     pub(crate) updated: bool,
+    /// It has updated and every phase has run by now, so a counter or a metric that is missing is a mistake.
+    pub(crate) has_all_names: bool,
     pub(crate) validates: bool,
     pub(crate) ends_epoch: bool,
 }
@@ -228,7 +230,7 @@ impl StepReport {
     }
 
     fn require_unit(&self, ctx: &Context, span: &Span) -> Result<(), Error> {
-        if self.updated { ctx.progress.require_unit(span) } else { Ok(()) }
+        if self.has_all_names { ctx.progress.require_unit(span) } else { Ok(()) }
     }
 
     /// The weighted mean loss of this process's micro-batches in the first update. It waits for the device.

@@ -250,7 +250,7 @@ impl<'a> Step<'a> {
         self.logs.entries.push(Entry { name: name.to_owned(), reading, weight: None, per_epoch: true });
     }
 
-    /// Adds to a saved counter, such as `tokens`. Only training counts.
+    /// Adds to a saved counter, such as `tokens`. Evaluation passes do not count.
     pub fn count(&mut self, name: &str, amount: u64) {
         self.logs.counts.push((name.to_owned(), amount));
     }

@@ -11,10 +11,10 @@ use burn::tensor::activation::relu;
 use clap::Parser;
 use fulmen::metrics::{Accuracy, Classes};
 use fulmen::{Error, State, StopReason, files::Csv, files::read_text, prelude::*};
+use optimizer::prelude::{CompletedTrial, Study, StudySnapshot, Trial};
 use optimizer::prelude::{
     Direction, FloatParam, IntParam, MedianPruner, MemoryStorage, Parameter, TpeSampler,
 };
-use optimizer::prelude::{Study, StudySnapshot, Trial};
 use serde::Serialize;
 
 /// Finds a learning rate and a width for a classifier of handwritten digits.
@@ -101,16 +101,27 @@ impl Callback for Pruning {
     }
 }
 
-/// The sampler is seeded, so all ranks and all attempts propose the same from the same trials.
-fn open_study(file: &Path) -> Result<Study> {
-    let mut trials = Vec::new();
-    if file.exists() {
-        let saved = serde_json::from_str::<StudySnapshot<f64>>(&read_text(file)?);
-        trials = saved.with_context(|| format!("{} is no study; give another --dir", file.display()))?.trials;
+fn saved_trials(file: &Path) -> Result<Vec<CompletedTrial>> {
+    if !file.exists() {
+        return Ok(Vec::new());
     }
+    let saved = serde_json::from_str::<StudySnapshot<f64>>(&read_text(file)?);
+    Ok(saved.with_context(|| format!("{} is no study; give another --dir", file.display()))?.trials)
+}
+
+/// A new, seeded sampler for each trial, so that all ranks and all attempts propose the same after the same trials.
+fn study_after(trials: Vec<CompletedTrial>) -> Result<Study> {
     let study = Study::builder().minimize().storage(MemoryStorage::with_trials(trials));
     let sampler = TpeSampler::builder().n_startup_trials(6).seed(0).build()?;
     Ok(study.sampler(sampler).pruner(MedianPruner::new(Direction::Minimize).n_min_trials(3)).build())
+}
+
+/// Another rank's failure arrives as `Distributed`.
+fn is_the_trials_fault(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::Anomaly { .. } | Error::OutOfMemory { .. } | Error::Step { .. } | Error::Distributed(_)
+    )
 }
 
 fn main() -> Result<()> {
@@ -120,11 +131,12 @@ fn main() -> Result<()> {
         "--max-lr {max_lr} is out of range; give above 0.001"
     );
     let (data, file) = (digits()?, dir.join("study.json"));
-    let study = open_study(&file)?;
+    let mut done = saved_trials(&file)?;
     let (lr, width) =
         (FloatParam::new(1e-3, max_lr).log_scale().name("lr"), IntParam::new(8, 128).name("width"));
 
-    for number in study.n_trials()..trials {
+    for number in done.len()..trials {
+        let study = study_after(done)?;
         let mut trial = study.ask();
         let task = Classifier { lr: lr.suggest(&mut trial)?, width: width.suggest(&mut trial)? as usize };
         let run = Trainer::builder().run_dir(dir.join(format!("trial_{number}"))).resume("auto");
@@ -138,17 +150,15 @@ fn main() -> Result<()> {
                 (1.0 - fitted.metrics["val_acc"], format!("pruned after {} epochs", fitted.progress.epoch()))
             }
             Ok(fitted) => (1.0 - fitted.metrics["val_acc"], "completed".to_owned()),
-            // The worst score teaches the sampler to keep away. Another rank's failure arrives as `Distributed`.
-            Err(
-                error @ (Error::Anomaly { .. }
-                | Error::OutOfMemory { .. }
-                | Error::Step { .. }
-                | Error::Distributed(_)),
-            ) => (1.0, format!("failed: {error}")),
+            // The worst score teaches the sampler to keep away. With no rank, the job itself is gone.
+            Err(error) if is_the_trials_fault(&error) && trainer.rank().is_some() => {
+                (1.0, format!("failed: {error}"))
+            }
             Err(error) => return Err(error.into()),
         };
         let Pruning(trial) = trainer.callback().expect("the trainer has the callback");
         study.complete_trial(trial.clone(), error_rate);
+        done = study.trials();
         if trainer.rank() == Some(0) {
             study.save(&file).with_context(|| format!("cannot write {}", file.display()))?;
             let best = study.best_trial()?;

@@ -11,7 +11,7 @@ use std::{fs, process};
 
 use anyhow::Result;
 use fulmen_collectives::Error::RanksLost;
-use fulmen_collectives::internal::share_failure;
+use fulmen_collectives::internal::{forget_failure, share_failure};
 use fulmen_collectives::{Group, Job, JobSpec};
 use fulmen_core::internal::refuse;
 use fulmen_core::{Error, Place};
@@ -55,6 +55,7 @@ impl Membership {
                 place_of(group)?
             })
         })?;
+        forget_failure();
         Ok((membership, place))
     }
 
@@ -160,7 +161,7 @@ impl Membership {
 
 impl State {
     fn patience(&self) -> Duration {
-        self.spec.timeout.min(2 * self.longest_pause + GRACE)
+        self.spec.timeout.min(2 * self.longest_pause.max(self.last_collective.elapsed()) + GRACE)
     }
 
     fn group(&mut self) -> Result<&mut Group> {

@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::{Collective, Group};
 use crate::{
     Error, Result,
+    history::history,
     transport::{Failure, Outgoing, WaitLimit},
 };
 
@@ -52,6 +53,7 @@ impl Group {
         };
         let (rank, cause) =
             causes.iter().enumerate().find(|(_, it)| !it.is_empty()).expect("a rank has cancelled");
+        history().has_failed = true;
         self.cancelled.insert(Failure::new(rank, &String::from_utf8_lossy(&cause[1..])).into()).clone()
     }
 }

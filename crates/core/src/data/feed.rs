@@ -45,6 +45,8 @@ pub(crate) struct Feed {
     halvings: Arc<AtomicU32>,
     /// They follow the batches that have been given out, and not the reader, which may be ahead of a checkpoint.
     pub(crate) bookmarks: Bookmarks,
+    /// As they were before the latest batch, which may have to be read again.
+    earlier_bookmarks: Bookmarks,
     warnings: Warnings,
 }
 
@@ -99,6 +101,7 @@ impl Feed {
             epoch: None,
             halvings: Arc::default(),
             bookmarks: Bookmarks::default(),
+            earlier_bookmarks: Bookmarks::default(),
             warnings: Warnings::default(),
         })
     }
@@ -131,6 +134,7 @@ impl Feed {
             epoch: None,
             halvings: self.halvings.clone(),
             bookmarks: Bookmarks::default(),
+            earlier_bookmarks: Bookmarks::default(),
             warnings: Warnings::default(),
             ..*self
         }
@@ -150,7 +154,12 @@ impl Feed {
 
     /// Halves the micro-batches of `batch`, and of all later ones.
     pub(crate) fn halve(&self, batch: &mut LocalBatch) {
-        self.set_halvings(self.halvings() + 1);
+        self.halve_to(batch, self.halvings() + 1);
+    }
+
+    /// Brings `batch` and all later ones to so many halvings.
+    pub(crate) fn halve_to(&self, batch: &mut LocalBatch, halvings: u32) {
+        self.set_halvings(halvings);
         batch.halve(self.halvings());
     }
 
@@ -165,7 +174,8 @@ impl Feed {
         let epoch = if self.is_fixed { 0 } else { epoch };
         let epoch_seed = seed::derive(self.seed, Purpose::Order, &[epoch]);
         self.config = SamplerConfig { epoch, epoch_seed, position, batches_per_step, ..self.config };
-        self.at_most = at_most;
+        // First, so that the old readers and the new do not hold their files and buffers together.
+        (self.epoch, self.at_most) = (None, at_most);
         let batching = at_most.map_or(self.batching(), |batches| self.batching().first(batches));
         let mut batching = batching.starting_at(position);
         // Fewer ranks take more rounds, since larger micro-batches might not fit.
@@ -198,6 +208,7 @@ impl Feed {
 
     fn note_bookmarks(&mut self, batch: &LocalBatch) {
         let Extent::Stream { partitions, .. } = self.loader.extent else { return };
+        self.earlier_bookmarks.clone_from(&self.bookmarks);
         for item in batch.rounds.iter().flatten().flat_map(|micro_batch| &micro_batch.items) {
             if let Key::Read(_, Some(bookmark)) = item.key {
                 self.bookmarks.note((item.position % partitions as u64) as usize, bookmark);
@@ -230,6 +241,7 @@ impl Feed {
     pub(crate) fn recut(&mut self, batch: &mut LocalBatch, share: Share) -> Result<()> {
         if share.generation != self.generation {
             self.reassign(share);
+            self.bookmarks.clone_from(&self.earlier_bookmarks);
             let SamplerConfig { epoch, batches_per_step, .. } = self.config;
             self.open(epoch, batch.positions.start, batches_per_step, self.at_most)?;
             *batch = self.next()?;

@@ -21,7 +21,7 @@ type Fetch<I> = Arc<dyn Fn(&Key, u64) -> Result<I> + Send + Sync>;
 pub struct Source<I> {
     pub(super) extent: Extent,
     pub(super) fetch: Fetch<I>,
-    pub(super) fingerprint: Option<String>,
+    fingerprint: Option<String>,
     skips_corrupt: bool,
 }
 
@@ -89,10 +89,11 @@ impl<I: 'static> Source<I> {
         Self::new(Extent::Stream { partitions, open }, Arc::new(fetch))
     }
 
-    /// Names the content, as by a hash or a version. A run refuses to resume on training data with another
-    /// fingerprint, and so do ranks that differ in it.
+    /// Names the content, as by a hash or a version, in addition to any earlier name. A run refuses to resume on
+    /// training data with another fingerprint, and so do ranks that differ in it.
     pub fn fingerprint(self, fingerprint: impl Into<String>) -> Self {
-        Self { fingerprint: Some(fingerprint.into()), ..self }
+        let all = Vec::from_iter(self.fingerprint.into_iter().chain([fingerprint.into()]));
+        Self { fingerprint: Some(all.join(", ")), ..self }
     }
 
     /// Leaves an item out of its batch if it cannot be loaded, or a transform before this call fails on it. Such

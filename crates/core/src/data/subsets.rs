@@ -18,15 +18,7 @@ impl<I: 'static> Source<I> {
             }
             checked.push(index as u64);
         }
-        let own = format!("subset {:016x}", seed::derive(len as u64, Purpose::Subset, &checked));
-        let (mut subset, fetch) = (self.clone(), self.fetch.clone());
-        subset.fingerprint = Some(Vec::from_iter(self.fingerprint.iter().cloned().chain([own])).join(", "));
-        subset.extent = Extent::Indexed { len: checked.len() };
-        subset.fetch = Arc::new(move |key, seed| match key {
-            Key::Index(index) => fetch(&Key::Index(checked[*index] as usize), seed),
-            Key::Read(..) => unreachable!("a dataset's keys are indices"),
-        });
-        Ok(subset)
+        Ok(self.at(checked))
     }
 
     /// Deals the items at random into parts with these `fractions` of them, which add up to 1. The parts depend
@@ -39,42 +31,49 @@ impl<I: 'static> Source<I> {
         }
         let end =
             |parts| (fractions[..parts].iter().sum::<f64>() / sum * order.len() as f64).round() as usize;
-        let mut parts = Vec::new();
         for (part, fraction) in fractions.iter().enumerate() {
             if end(part) == end(part + 1) {
                 refuse!("{fraction} of {} items is none; give a larger fraction", order.len());
             }
-            parts.push(self.sorted_subset(&[&order[end(part)..end(part + 1)]])?);
         }
-        Ok(std::array::from_fn(|part| parts[part].clone()))
+        Ok(std::array::from_fn(|part| self.in_order(&[&order[end(part)..end(part + 1)]])))
     }
 
     /// The training and the held-out items of each of `k` folds. Each item is held out once, and the folds depend
     /// only on `seed` and the number of items.
     #[doc(alias = "KFold")]
-    pub fn folds(&self, k: usize, seed: u64) -> Result<Vec<(Self, Self)>> {
+    pub fn folds(&self, k: usize, seed: u64) -> Result<impl ExactSizeIterator<Item = (Self, Self)> + use<I>> {
         let order = self.permutation(seed)?;
         if !(2..=order.len()).contains(&k) {
             refuse!("cannot make {k} folds; give 2 to the {} items", order.len());
         }
-        let fold = |fold: usize| {
+        let all = self.clone();
+        Ok((0..k).map(move |fold| {
             let [start, end] = [fold, fold + 1].map(|folds| folds * order.len() / k);
-            Ok((
-                self.sorted_subset(&[&order[..start], &order[end..]])?,
-                self.sorted_subset(&[&order[start..end]])?,
-            ))
-        };
-        (0..k).map(fold).collect()
+            (all.in_order(&[&order[..start], &order[end..]]), all.in_order(&[&order[start..end]]))
+        }))
     }
 
-    fn sorted_subset(&self, parts: &[&[usize]]) -> Result<Self> {
+    fn in_order(&self, parts: &[&[u64]]) -> Self {
         let mut indices = parts.concat();
         indices.sort_unstable();
-        self.subset(indices)
+        self.at(indices)
     }
 
-    fn permutation(&self, seed: u64) -> Result<Vec<usize>> {
-        let mut indices: Vec<_> = (0..self.len()?).collect();
+    fn at(&self, indices: Vec<u64>) -> Self {
+        let hash = seed::derive(0, Purpose::Subset, &indices);
+        let (mut subset, fetch) =
+            (self.clone().fingerprint(format!("subset {hash:016x}")), self.fetch.clone());
+        subset.extent = Extent::Indexed { len: indices.len() };
+        subset.fetch = Arc::new(move |key, seed| match key {
+            Key::Index(index) => fetch(&Key::Index(indices[*index] as usize), seed),
+            Key::Read(..) => unreachable!("a dataset's keys are indices"),
+        });
+        subset
+    }
+
+    fn permutation(&self, seed: u64) -> Result<Vec<u64>> {
+        let mut indices: Vec<_> = (0..self.len()? as u64).collect();
         seed::shuffle(&mut indices, &mut seed::host_rng(seed::derive(seed, Purpose::Subset, &[])));
         Ok(indices)
     }

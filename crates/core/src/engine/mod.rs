@@ -140,6 +140,10 @@ impl Engine {
         self.meeting.as_ref().is_some_and(|meeting| meeting.has_gathered())
     }
 
+    pub(crate) fn has_independent_ranks(&self) -> bool {
+        self.sync.rank_state() == RankState::Independent
+    }
+
     pub(crate) fn may_overlap(&self) -> bool {
         self.takes_buckets || self.sharded.is_some()
     }

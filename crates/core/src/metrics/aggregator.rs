@@ -97,6 +97,12 @@ impl Part {
 }
 
 impl Parts {
+    /// Of the logged values, and not of tracked metrics.
+    pub(crate) fn means(&self) -> impl Iterator<Item = (String, f64)> {
+        let logged = self.0.iter().filter(|(_, part)| !part.mean.is_empty());
+        logged.map(|(name, part)| (name.clone(), part.mean.compute()))
+    }
+
     pub(crate) fn merge(mut self, other: Self) -> Self {
         other.0.into_iter().for_each(|(name, part)| self.0.entry(name).or_default().add(part));
         self

@@ -27,7 +27,7 @@ impl Classes {
     }
 
     /// The same, but predicts the actual class wherever it is among the `k` highest, so that [`Accuracy`] is the
-    /// top-k accuracy. Of equal scores the earlier class comes first.
+    /// top-k accuracy. It suits no other metric. Of equal scores the earlier class comes first.
     #[doc(alias("top_k", "TopKAccuracy"))]
     pub fn from_top_k(logits: Tensor<2>, actual: Tensor<1, Int>, k: usize) -> Result<Self> {
         let (logits, [items, classes]) = (logits.clone().without_autodiff(), logits.dims());
@@ -40,7 +40,7 @@ impl Classes {
         let is_actual = columns.clone().equal(labels.clone());
         let own =
             logits.clone().mask_fill(is_actual.clone().bool_not(), 0.0).sum_dim(1).expand([items, classes]);
-        // Counting the classes behind it, and not those ahead, makes a NaN a miss.
+        // Counting the classes behind it, and not those ahead, gives a NaN no hit.
         let is_tied_behind = logits.clone().equal(own.clone()).bool_and(columns.greater_equal(labels));
         let is_behind = logits.clone().lower(own).bool_or(is_tied_behind);
         let is_hit =

@@ -16,6 +16,10 @@ use crate::{Activity, Context, Pass, Predictions, Stage};
 /// A pass with no more batches left than this is finished in spite of a signal.
 const GRACE_BATCHES: u64 = 2;
 
+/// Predicted rows, each with the position of its item.
+type Placed = Vec<(u64, Box<dyn Row>)>;
+type Counts = Vec<(String, u64)>;
+
 /// The outcome of a whole pass, besides its metrics.
 pub(super) struct Evaluated {
     rows: Rows,
@@ -110,7 +114,7 @@ impl<'a, 't> Evaluator<'a, 't> {
             let mut values = Aggregator::default();
             feed.reassign(self.ctx.engine.share());
             feed.open(0, 0, 1, at_most)?;
-            let (mut has_more, mut skipped) = (true, 0);
+            let (mut has_more, mut skipped, batches_before) = (true, 0, pass.batches_done);
             while has_more {
                 let mut batch = feed.next()?;
                 // The ranks exchange flags at every batch, so that they call the same hooks and notice a dead rank at
@@ -138,7 +142,7 @@ impl<'a, 't> Evaluator<'a, 't> {
                     continue;
                 }
                 hook!(self, on_evaluation_batch_start, &pass)?;
-                let rows = self.with_batch(feed, &mut batch, |it, feed, batch| {
+                let (rows, _) = self.with_batch(feed, &mut batch, |it, feed, batch| {
                     it.evaluate_and_share(feed, batch, &mut models, &mut values)
                 })?;
                 if let Some(rows) = rows {
@@ -149,6 +153,9 @@ impl<'a, 't> Evaluator<'a, 't> {
                 hook!(self, on_evaluation_batch_end, &pass)?;
             }
             let suffix = if has_many { format!("/{}", pass.loader) } else { String::new() };
+            if skipped > 0 && pass.batches_done == batches_before && stage != Stage::SanityCheck {
+                refuse!("all {skipped} {stage} items are corrupt; the warnings above say why");
+            }
             let prefix = match stage {
                 Stage::Test => "test",
                 Stage::Predict => "predict",
@@ -169,23 +176,27 @@ impl<'a, 't> Evaluator<'a, 't> {
         Ok(Some(Evaluated { rows: kept_rows, model, revision }))
     }
 
-    /// Predicts a training batch with the training weights, as a part of its step. It calls no hook.
+    /// Predicts a training batch with the training weights, as a part of its step. It calls no hook, and returns
+    /// all ranks' rows and counts.
     pub(super) fn predict_training_batch(
         &mut self,
         feed: &mut Feed,
         batch: &mut LocalBatch,
         values: &mut Aggregator,
-    ) -> Result<Rows> {
+    ) -> Result<(Rows, Counts)> {
         let engine = &self.ctx.engine;
         let mut models = engine.evaluation_models(&engine.model.for_evaluation());
         let outer_stage = std::mem::replace(&mut self.ctx.stage, Stage::Predict);
-        let rows = self.with_batch(feed, batch, |it, feed, batch| {
+        let (rows, counts) = self.with_batch(feed, batch, |it, feed, batch| {
             batch.unload();
             let feed = feed.on_devices(it.ctx.engine.batch_devices(Stage::Predict));
             it.evaluate_and_share(&feed, batch, &mut models, values)
         })?;
         self.ctx.stage = outer_stage;
-        Ok(rows.expect("the stage predicts").0)
+        // An evaluation halves on one rank alone, and training must not.
+        let halvings = self.ctx.engine.mesh.merge(feed.halvings(), u32::max)?;
+        feed.halve_to(batch, halvings);
+        Ok((rows.expect("the stage predicts").0, counts))
     }
 
     fn with_batch<T>(
@@ -202,32 +213,35 @@ impl<'a, 't> Evaluator<'a, 't> {
         )
     }
 
-    /// Returns all ranks' rows, if the pass predicts. In a job that may lose ranks, rank 0 takes their values too.
+    /// Returns all ranks' rows and counts, if the pass predicts. In a job that may lose ranks, rank 0 takes their
+    /// values too.
     fn evaluate_and_share(
         &mut self,
         feed: &Feed,
         batch: &mut LocalBatch,
         models: &mut [Model],
         values: &mut Aggregator,
-    ) -> Result<Option<Predictions>> {
+    ) -> Result<(Option<Predictions>, Counts)> {
         let mut pending = self.ctx.engine.mesh.is_elastic().then(Aggregator::default);
-        let rows = self.evaluate_batch(feed, batch, models, pending.as_mut().unwrap_or(values))?;
-        let rows = (self.ctx.stage == Stage::Predict).then(|| self.gather_rows(rows)).transpose()?;
+        let (rows, counts) = self.evaluate_batch(feed, batch, models, pending.as_mut().unwrap_or(values))?;
+        let gathered =
+            (self.ctx.stage == Stage::Predict).then(|| self.gather_rows(rows, counts)).transpose()?;
+        let (rows, counts) = gathered.unzip();
         if let Some(mut pending) = pending {
             let all = pending.merged(&self.ctx.engine.mesh)?;
             values.absorb(pending, all, &self.ctx.engine.mesh)?;
         }
-        Ok(rows)
+        Ok((rows, counts.unwrap_or_default()))
     }
 
-    /// Returns any predicted rows, each with the position of its item.
+    /// Returns any predicted rows, and what the steps have counted.
     fn evaluate_batch(
         &mut self,
         feed: &Feed,
         batch: &mut LocalBatch,
         models: &mut [Model],
         values: &mut Aggregator,
-    ) -> Result<Vec<(u64, Box<dyn Row>)>> {
+    ) -> Result<(Placed, Counts)> {
         let Context { engine, progress, stage, options, .. } = &mut *self.ctx;
         let (inputs, mut placed) =
             (Inputs { task: self.hooks.task(), feed, stage: *stage, progress }, Vec::new());
@@ -250,7 +264,9 @@ impl<'a, 't> Evaluator<'a, 't> {
             }
             feed.halve(batch);
         };
+        let mut counts = Counts::new();
         for ((rows, logs), micro_batch) in outputs.into_iter().zip(batch.rounds.iter().flatten()) {
+            counts.extend(logs.counts);
             for mut entry in logs.entries {
                 entry.weight.get_or_insert(micro_batch.items() as f64);
                 values.push(entry);
@@ -266,20 +282,22 @@ impl<'a, 't> Evaluator<'a, 't> {
         engine.end_step()?;
         values.read_if_full()?;
         self.ctx.lap(Activity::Evaluation);
-        Ok(placed)
+        Ok((placed, counts))
     }
 
-    fn gather_rows(&self, mut placed: Vec<(u64, Box<dyn Row>)>) -> Result<Predictions> {
+    fn gather_rows(&self, mut placed: Placed, mut counts: Counts) -> Result<(Predictions, Counts)> {
         if !self.ctx.engine.mesh.is_alone() {
             let name = || "passing predictions between ranks".to_owned();
             let encode =
                 || placed.iter().map(|(position, row)| Ok((*position, row.as_ref().to_bytes()?))).collect();
-            let all = self.ctx.engine.mesh.gather::<Vec<_>>(guard_hook(name, encode)?)?;
+            let all = self.ctx.engine.mesh.gather::<(Vec<_>, _)>((guard_hook(name, encode)?, counts))?;
+            let (all, all_counts): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+            counts = all_counts.concat();
             let decode =
                 |(position, bytes): (u64, Vec<u8>)| Ok((position, self.hooks.task.decode_row(&bytes)?));
             placed = guard_hook(name, || all.into_iter().flatten().map(decode).collect())?;
         }
         placed.sort_by_key(|(position, _)| *position);
-        Ok(Predictions(placed.into_iter().map(|(_, row)| row).collect()))
+        Ok((Predictions(placed.into_iter().map(|(_, row)| row).collect()), counts))
     }
 }

@@ -57,7 +57,8 @@ impl<'a, T: Task> Updates<'a, T> {
     }
 
     /// Runs `predict_step` on the global batch with the present weights, as for rollouts. Every rank gets all the
-    /// rows, in the data's order. What the step logs is logged for this training step.
+    /// rows, in the data's order. What the step counts is counted, and what it logs or tracks is logged for this
+    /// training step alone.
     pub fn predict(&mut self) -> Result<Vec<T::Output>>
     where
         T: Predict,
@@ -67,7 +68,7 @@ impl<'a, T: Task> Updates<'a, T> {
     }
 
     /// The weighted mean over all ranks of what the latest update has logged as `name`, unless it has not, or only
-    /// for skipped micro-batches. It waits for the device.
+    /// for skipped micro-batches. Tracked metrics have none. It waits for the device.
     pub fn logged(&mut self, name: &str) -> Result<Option<f64>> {
         self.driver.logged(name)
     }

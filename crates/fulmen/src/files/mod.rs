@@ -28,7 +28,7 @@ pub use idx::Idx;
 #[cfg(feature = "images")]
 pub use image;
 #[cfg(feature = "images")]
-pub use images::{ImageFolder, ImageTransform};
+pub use images::{ImageFolder, ImageTransform, decode_image};
 pub use records::Records;
 pub use table::Table;
 pub(crate) use text::read_text_within;

@@ -72,28 +72,33 @@ fn ppo_learns_to_balance_alone_and_under_ddp() {
     for (run, flags) in [("alone", ""), ("ddp", "--strategy ddp --devices 2")] {
         scratch.run(&format!("ppo --max-steps 1 --run-dir {run} {flags}"));
         assert!(scratch.metric(run, "episode_length") < 40.0);
-        scratch.run(&format!("ppo --max-steps 15 --run-dir {run} --resume auto {flags}"));
+        scratch.run(&format!("ppo --max-steps 25 --run-dir {run} --resume auto {flags}"));
         assert!(
             scratch.metric(run, "episode_length") > 150.0,
             "{}",
             scratch.read(&format!("{run}/metrics.csv"))
         );
     }
-    scratch.run("ppo --max-steps 15 --run-dir unbroken --strategy ddp --devices 2");
+    scratch.run("ppo --max-steps 25 --run-dir unbroken --strategy ddp --devices 2");
     assert!(scratch.have_equal_weights("ddp", "unbroken"));
 }
 
 #[test]
-fn a_sweep_prunes_and_survives_failed_trials_and_a_kill_under_ddp() {
+fn a_sweep_prunes_and_finds_good_values() {
+    let report = Scratch::new().run("sweep --trials 6");
+    assert!(report.contains("pruned after 1 ") && number_after(&report, " with ") < 0.05, "{report}");
+}
+
+#[test]
+fn a_sweep_survives_failed_trials_and_a_kill_under_ddp() {
     let scratch = Scratch::new();
-    let sweep = "sweep --devices 2 --trials 9 --max-lr 1e6 --dir";
+    let sweep = "sweep --devices 2 --trials 8 --max-lr 1e30 --dir";
     let report = scratch.run(&format!("{sweep} unbroken"));
     let after_failure = report.split_once("failed: ").unwrap_or_else(|| panic!("none failed:\n{report}")).1;
-    assert!(after_failure.contains("completed") && report.contains("pruned"), "{report}");
-    assert!(number_after(&report, " with ") < 0.1, "{report}");
+    assert!(after_failure.contains("completed"), "{report}");
 
     let mut running = scratch.start(&format!("{sweep} cut"));
-    running.run_until(|| scratch.path("cut/trial_2/config.toml").exists());
+    running.run_until(|| scratch.path("cut/trial_2/checkpoints/last").exists());
     assert!(!running.stop_with(Signal::KILL).success());
     let rest = scratch.run(&format!("{sweep} cut"));
     assert!(!rest.is_empty() && rest.len() < report.len() && report.ends_with(&rest), "{report}\n{rest}");

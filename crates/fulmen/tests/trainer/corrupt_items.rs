@@ -83,3 +83,15 @@ fn only_the_items_own_faults_are_skipped() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn data_that_is_all_corrupt_is_refused() -> Result<()> {
+    let wrong = |count| {
+        Source::from_fn(count, |_| anyhow::bail!("no field")).skip_corrupt().collate(|items, _| items)
+    };
+    let trainer = || quiet().batch_size(100).max_epochs(1).build();
+    assert_refused(trainer()?.fit(steady(), wrong(3)), &["first 3 training items are all corrupt"]);
+    assert_refused(trainer()?.fit(steady(), wrong(1 << 30)), &["first 1000 training items"]);
+    assert_refused(trainer()?.fit(steady(), (numbers(1), wrong(3))), &["all 3 validation items are corrupt"]);
+    Ok(())
+}

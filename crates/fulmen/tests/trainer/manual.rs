@@ -13,6 +13,10 @@ use crate::support::manual::varied;
 use crate::support::noisy::{self, assert_close, features, values};
 use crate::support::*;
 
+fn a_and_b() -> Optimization {
+    Optimization::phases(["a", "b"].map(|it| (it, Optimization::sgd(1.0).only(it))))
+}
+
 /// The gradient of the running phase's weight is the mean of the items.
 fn two_phases() -> Script {
     let train = |pair: &Pair, batch: Batch, step: &mut Step| {
@@ -21,8 +25,7 @@ fn two_phases() -> Script {
         step.count("seen", batch.len() as u64);
         Ok(((pair.a.val() + pair.b.val()) * mean).into())
     };
-    script(train)
-        .optimized(|| Optimization::phases(["a", "b"].map(|it| (it, Optimization::sgd(1.0).only(it)))))
+    script(train).optimized(a_and_b)
 }
 
 #[test]
@@ -134,6 +137,7 @@ fn manual_updates_give_one_result_under_every_strategy() -> Result<()> {
             // The last batch has one item, so one rank has none.
             let fitted = trainer.fit(smooth().manual(varied), numbers(19).shuffle().num_workers(1))?;
             assert_eq!((fitted.progress.items(), fitted.progress.global_step()), (38, 8));
+            assert_eq!(fitted.progress.counter("rollouts"), Some(38));
             Ok([values(&fitted.model), vec![fitted.metrics["train_loss"] as f32]].concat())
         };
         let expected = train(quiet())?;
@@ -171,5 +175,21 @@ fn mistakes_in_optimize_are_named() -> Result<()> {
     assert_fails(fit(steady().manual(|_| anyhow::bail!("bad luck"))), &["optimize failed: bad luck"]);
     let ignores = script(|_, _, _| anyhow::bail!("bad luck")).manual(|it| it.step("").map(drop).or(Ok(())));
     assert_refused(fit(ignores), &["went on after an error", "bad luck"]);
+    Ok(())
+}
+
+#[test]
+fn a_limit_may_be_in_a_counter_of_a_phase_that_starts_late() -> Result<()> {
+    let task = script(|pair, _, step| {
+        let phase = step.phase();
+        step.count(phase, 1);
+        Ok((pair.a.val() + pair.b.val()).into())
+    });
+    let task = task.optimized(a_and_b).manual(|updates| {
+        let is_late = updates.context().progress().global_step() >= 3;
+        Ok(updates.step(if is_late { "b" } else { "a" }).map(drop)?)
+    });
+    let fitted = quiet().stop_after(Span::Counted(2, "b".into())).build()?.fit(task, numbers(9))?;
+    assert_eq!(fitted.model.values(), [-3.0, -2.0]);
     Ok(())
 }

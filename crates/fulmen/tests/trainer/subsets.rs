@@ -32,8 +32,8 @@ fn a_split_deals_each_item_once_by_its_seed() -> Result<()> {
     let mut all = first.concat();
     all.sort_unstable();
     assert!(all.into_iter().eq(0..100) && first[0][69] > 69 && first != parts(2)?);
-    // A checkpoint's model must never meet its held-out items in a later release.
-    assert_eq!(first[2], [0; 10]);
+    // Recorded, since a later release must hold out the same items.
+    assert_eq!(first[2], [2, 6, 18, 50, 52, 54, 57, 75, 78, 97]);
     Ok(())
 }
 

@@ -1,11 +1,13 @@
 //! The loop's part in one phase's gradient: the hooks between the engine's passes, and what the steps log and count.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use burn::tensor::Tensor;
 use serde::{Deserialize, Serialize};
 
 use super::Training;
+use crate::comm::Mesh;
 use crate::data::LocalBatch;
 use crate::engine::{Accumulator, Engine, Inputs, WeightedLoss};
 use crate::error::{Result, guard_own};
@@ -46,8 +48,24 @@ pub(super) struct PhaseResult {
     pub(super) counts: StepCounts,
     /// This process's losses, with their weights.
     pub(super) losses: Vec<(Tensor<1>, f64)>,
-    /// A copy of what its steps have logged.
-    pub(super) logged: Aggregator,
+    pub(super) logged: Logged,
+}
+
+/// What the steps of one update have logged.
+#[derive(Default)]
+pub(super) struct Logged {
+    own: Aggregator,
+    means: Option<BTreeMap<String, f64>>,
+}
+
+impl Logged {
+    /// Over all ranks. A collective.
+    pub(super) fn mean(&mut self, name: &str, mesh: &Mesh) -> Result<Option<f64>> {
+        if self.means.is_none() {
+            self.means = Some(self.own.merged(mesh)?.means().collect());
+        }
+        Ok(self.means.as_ref().and_then(|means| means.get(name)).copied())
+    }
 }
 
 /// What the rounds of one phase have given.
@@ -95,7 +113,7 @@ impl Training<'_> {
         } else {
             self.run_rounds(batch)
         }?;
-        let (mut counts, mut logged) = (self.own_counts(batch), Aggregator::default());
+        let (mut counts, mut logged) = (self.own_counts(batch), Logged::default());
         let (mut losses, mut pending) =
             (Vec::new(), self.run.mesh().is_elastic().then(<[Aggregator; 2]>::default));
         let [step_values, epoch_values] =
@@ -103,7 +121,7 @@ impl Training<'_> {
         for (logs, loss) in outputs {
             for mut entry in logs.entries {
                 entry.weight.get_or_insert(loss.as_ref().map_or(0.0, |loss| loss.weight));
-                logged.push_copy(&entry);
+                logged.own.push_copy(&entry);
                 if entry.per_epoch { &mut *epoch_values } else { &mut *step_values }.push(entry);
             }
             counts.counters.extend(logs.counts);
@@ -115,6 +133,8 @@ impl Training<'_> {
         let (engine, inputs) = self.engine_and_inputs();
         let (gradients, mut counts) = engine.sync(inputs, batch, accumulator, counts, StepCounts::merge)?;
         if let Some(([step, epoch], (all_of_step, all_of_epoch))) = pending.zip(counts.values.take()) {
+            // A rank may be lost before they are asked for.
+            logged.means = Some(all_of_step.means().chain(all_of_epoch.means()).collect());
             self.step_values.absorb(step, all_of_step, self.run.mesh())?;
             self.epoch_values.absorb(epoch, all_of_epoch, self.run.mesh())?;
         }

@@ -10,6 +10,7 @@ impl Training<'_> {
     /// The other side is `Run::start`. A collective.
     pub(super) fn admit(&mut self) -> Result<()> {
         // Before the admission, since a hook's collectives are among the ranks that call it.
+        self.share_bookmarks()?;
         let mut sink = TensorSink::default();
         self.run.ctx.is_admitting = true;
         let state = self.capture(Default::default(), &mut sink);

@@ -1,5 +1,6 @@
 //! How a `fit` starts, finishes and fails, around the loop.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,6 +69,7 @@ impl<'t> Training<'t> {
             validated_at: None,
             unfinished: None,
             steps_begun: 0,
+            unused_phases: BTreeSet::new(),
             run,
         };
         training.attempt(|training| training.begin(checkpoint))?;
@@ -81,6 +83,7 @@ impl<'t> Training<'t> {
         let ctx = &mut self.run.ctx;
         ctx.engine
             .configure_optimizers(self.run.hooks.task(), ctx.plan.as_ref().expect("a fit has a plan"))?;
+        self.unused_phases = (0..ctx.engine.phases.len()).collect();
         self.settings = self.describe_settings();
         self.warn_of_idle_options();
         hook!(self.run, setup)?;

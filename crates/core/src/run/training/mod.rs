@@ -12,6 +12,7 @@ mod update;
 mod updates;
 mod validation;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gradients::StepCounts;
@@ -29,6 +30,8 @@ use crate::metrics::Aggregator;
 use crate::options::ValInterval;
 use crate::requests::StopRequest;
 use crate::{Activity, Plan, Span, StepReport};
+
+const MOST_CORRUPT_AT_START: u64 = 1000;
 
 pub(super) struct Training<'t> {
     pub(super) run: Run<'t>,
@@ -52,6 +55,7 @@ pub(super) struct Training<'t> {
     unfinished: Option<UnfinishedStep>,
     /// Since the run began or resumed.
     steps_begun: u64,
+    unused_phases: BTreeSet<usize>,
 }
 
 #[derive(Default)]
@@ -179,7 +183,19 @@ impl Training<'_> {
         report.ends_epoch = !counts.has_more;
         report.validates = !self.validation_feeds.is_empty()
             && self.plan().validates(&report.before, &self.run.ctx.progress, report.ends_epoch);
-        if report.updated { self.require_counters() } else { Ok(()) }
+        self.require_items(report)?;
+        report.has_all_names = report.updated && self.unused_phases.is_empty();
+        if report.has_all_names { self.require_counters() } else { Ok(()) }
+    }
+
+    /// If every item is corrupt, the program is at fault, and the run would succeed without training.
+    fn require_items(&self, report: &StepReport) -> Result<()> {
+        let progress = &self.run.ctx.progress;
+        let skipped = progress.counter(SKIPPED_ITEMS).unwrap_or(0);
+        if progress.items == 0 && (skipped >= MOST_CORRUPT_AT_START || (skipped > 0 && report.ends_epoch)) {
+            refuse!("the first {skipped} training items are all corrupt; the warnings above say why");
+        }
+        Ok(())
     }
 
     /// A limit, interval or budget in a unit that no step counts would never be reached.
@@ -232,7 +248,7 @@ impl Training<'_> {
     fn observe_scores(&mut self, report: &StepReport) -> Result<()> {
         let ctx = &mut self.run.ctx;
         if ctx.is_log_step
-            && (self.flags.has_validated || (self.validation_feeds.is_empty() && report.updated))
+            && (self.flags.has_validated || (self.validation_feeds.is_empty() && report.has_all_names))
         {
             ctx.metrics.mark_names_complete(self.epoch_values.names());
         }

@@ -36,14 +36,19 @@ impl Training<'_> {
             return Ok(());
         }
         self.flags.is_saved |= requests.checkpoints.contains(LAST);
-        let mesh = &self.run.ctx.engine.mesh;
-        let epoch_sums = self.epoch_values.merged(mesh)?;
-        if let DataSize::Stream { .. } = self.feed.loader.size() {
-            self.feed.bookmarks = mesh.merge(self.feed.bookmarks.clone(), Bookmarks::merge)?;
-        }
+        let epoch_sums = self.epoch_values.merged(&self.run.ctx.engine.mesh)?;
+        self.share_bookmarks()?;
         self.wait_for_writer()?;
         self.announce_saves()?;
         self.write(requests, epoch_sums, is_exact)
+    }
+
+    /// A collective.
+    pub(super) fn share_bookmarks(&mut self) -> Result<()> {
+        if let DataSize::Stream { .. } = self.feed.loader.size() {
+            self.feed.bookmarks = self.run.mesh().merge(self.feed.bookmarks.clone(), Bookmarks::merge)?;
+        }
+        Ok(())
     }
 
     /// Saves what `on_fit_end` asked for. Its weights may no longer be training's, so `last` stays.

@@ -1,13 +1,11 @@
 //! Runs the updates that a task asks for on one global batch.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 
 use super::Training;
-use super::gradients::StepCounts;
+use super::gradients::{Logged, StepCounts};
 use crate::data::{Loader, LocalBatch};
 use crate::error::{Error, Result, guard_hook, guard_own, refuse};
-use crate::metrics::Aggregator;
 use crate::predictions::Rows;
 use crate::run::evaluation::Evaluator;
 use crate::seed::{self, HostRng, Purpose};
@@ -25,8 +23,8 @@ struct Updater<'a, 't> {
     /// How often each phase has run.
     updates: Vec<u64>,
     predictions: u64,
-    /// What the latest update has logged, and the means over all ranks once they have been read.
-    logged: (Aggregator, Option<BTreeMap<String, f64>>),
+    /// By the latest update.
+    logged: Logged,
     rng: Option<HostRng>,
     /// After an error the ranks may be in different collectives, so a task cannot go on.
     failure: Option<String>,
@@ -48,7 +46,7 @@ impl Training<'_> {
             counts: None,
             counters: Vec::new(),
             predictions: 0,
-            logged: Default::default(),
+            logged: Logged::default(),
             rng: None,
             failure: None,
         };
@@ -81,6 +79,11 @@ impl Updater<'_, '_> {
         if let Some(failure) = &self.failure {
             refuse!("`optimize` went on after an error; return it: {failure}");
         }
+        if self.training.run.ctx.engine.has_independent_ranks() {
+            refuse!(
+                "`optimize` needs the same weights on all ranks, which this strategy's gradient sync does not keep"
+            );
+        }
         let outcome = guard_own(|| {
             let all = self.training.run.mesh().gather(action.to_string())?;
             if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
@@ -101,10 +104,11 @@ impl Updater<'_, '_> {
         let engine = &mut self.training.run.ctx.engine;
         (engine.phase, engine.repeat) = (phase, self.updates[phase]);
         self.updates[phase] += 1;
+        self.training.unused_phases.remove(&phase);
         let (is_updated, mut result) =
             self.training.update(other.unwrap_or(self.batch), self.report, is_first)?;
         self.counters.append(&mut result.counts.counters);
-        self.logged = (result.logged, None);
+        self.logged = result.logged;
         Ok((is_updated, result.counts))
     }
 
@@ -178,17 +182,13 @@ impl Driver for Updater<'_, '_> {
             it.predictions += 1;
             let Training { run, feed, step_values, .. } = &mut *it.training;
             run.ctx.engine.repeat = it.predictions;
-            Evaluator::of(run).predict_training_batch(feed, it.batch, step_values)
+            let (rows, counts) = Evaluator::of(run).predict_training_batch(feed, it.batch, step_values)?;
+            it.counters.extend(counts);
+            Ok(rows)
         })
     }
 
     fn logged(&mut self, name: &str) -> Result<Option<f64>> {
-        self.together(format_args!("reads `{name}`"), |it| {
-            let means = match &mut it.logged {
-                (_, Some(means)) => means,
-                (values, none) => none.insert(values.compute(it.training.run.mesh())?),
-            };
-            Ok(means.get(name).copied())
-        })
+        self.together(format_args!("reads `{name}`"), |it| it.logged.mean(name, it.training.run.mesh()))
     }
 }

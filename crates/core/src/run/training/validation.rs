@@ -68,7 +68,8 @@ impl Training<'_> {
         (self.flags.is_mid_update, self.flags.is_saved) = (true, false);
         let losses =
             loss.map(|loss| (Tensor::from_floats([loss as f32], ctx.device()), 1.0)).into_iter().collect();
-        StepReport { before, losses, updated, validates: !self.validation_feeds.is_empty(), ends_epoch }
+        let validates = !self.validation_feeds.is_empty();
+        StepReport { before, losses, updated, has_all_names: false, validates, ends_epoch }
     }
 
     pub(super) fn needs_last_validation(&self) -> bool {

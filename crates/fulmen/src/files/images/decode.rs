@@ -13,8 +13,14 @@ pub(super) const ENDINGS: &[&str] = &[".jpg", ".jpeg", ".png", ".webp", ".bmp"];
 
 pub(super) fn read(path: &Path) -> Result<RgbImage> {
     let bytes = std::fs::read(path).context("cannot read it")?;
+    decode_image(&bytes)
+}
+
+/// A JPEG, PNG, WebP or BMP file's pixels, turned as its Exif data says and without any transparency. Unlike the
+/// `image` crate, it refuses a damaged JPEG.
+pub fn decode_image(bytes: &[u8]) -> Result<RgbImage> {
     // As text, since decoders report a truncated image as an `io::Error`, which is never skipped.
-    decode(&bytes).map_err(|cause| anyhow!("it is no whole JPEG, PNG, WebP or BMP image: {cause}"))
+    decode(bytes).map_err(|cause| anyhow!("it is no whole JPEG, PNG, WebP or BMP image: {cause}"))
 }
 
 /// By the content, since published data sets have PNG files that are called `.JPEG`.

@@ -65,8 +65,8 @@ impl ImageFolder {
         &self.classes
     }
 
-    /// Each image with its class. An image is decoded when it is loaded, turned as its Exif data says, and loses any
-    /// transparency. The [fingerprint](Source::fingerprint) is of the files' names, sizes and classes.
+    /// Each image with its class. An image is [decoded](super::decode_image) when it is loaded. The
+    /// [fingerprint](Source::fingerprint) is of the files' names, sizes and classes.
     pub fn source(&self) -> Source<(RgbImage, usize)> {
         let images = self.images.clone();
         let load = move |index: usize| {

@@ -4,5 +4,6 @@ mod decode;
 mod folder;
 mod transform;
 
+pub use decode::decode_image;
 pub use folder::ImageFolder;
 pub use transform::ImageTransform;

@@ -139,17 +139,20 @@ impl Lines {
     }
 }
 
-const ONE_TO_A_LINE: &str = "write one JSON value on each line, and end it with a line feed";
+const ONE_TO_A_LINE: &str = "write one valid JSON value on each line, and end it with a line feed";
 
 pub(super) fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     let text = str::from_utf8(line).map_err(|_| anyhow!("it is not UTF-8; save the file as UTF-8"))?;
     serde_json::from_str(text).map_err(|error| {
         // To serde, this line is the first.
         let cause = error.to_string().replace(" at line 1 column ", " at column ");
-        if error.is_data() && !text.starts_with("[{") {
-            anyhow!(cause)
-        } else {
-            anyhow!("{cause}; {ONE_TO_A_LINE}")
+        match text.get(error.column().saturating_sub(1)..).unwrap_or_default() {
+            _ if error.is_data() && !text.starts_with("[{") => anyhow!(cause),
+            // Python writes these.
+            rest if rest.starts_with("NaN") || rest.starts_with("Infinity") => {
+                anyhow!("{cause}; JSON has no NaN or Infinity, so write null")
+            }
+            _ => anyhow!("{cause}; {ONE_TO_A_LINE}"),
         }
     })
 }

@@ -4,6 +4,7 @@ mod file;
 mod json_lines;
 #[cfg(feature = "parquet")]
 mod parquet;
+mod paths;
 mod stream;
 
 use std::marker::PhantomData;
@@ -17,13 +18,13 @@ use serde::de::DeserializeOwned;
 
 use self::file::{DataFile, Format, Position, Row};
 use self::stream::Partitions;
-use super::folder::files_in;
 use super::in_file;
 use crate::Error;
 
 /// The rows of some JSON Lines or Parquet files, each of which serde reads as a `T`.
 ///
-/// A path is a file, or a folder whose files of that format are taken in the order of their names. The sources have
+/// A path is a file, a folder, or a pattern such as `data/train-*.parquet`. Files come in the order of their names.
+/// The sources have
 /// a [fingerprint](Source::fingerprint) of the files, and a row is parsed when it is loaded, so
 /// [`Source::skip_corrupt`] applies.
 pub struct Records<T> {
@@ -52,9 +53,7 @@ impl<T: DeserializeOwned + 'static> Records<T> {
     ) -> Result<Self, Error> {
         let mut files = Vec::new();
         for path in paths {
-            let path = path.as_ref();
-            let found = if path.is_dir() { files_in(path, endings) } else { Ok(vec![path.to_owned()]) };
-            for path in found.map_err(in_file(path.display()))? {
+            for path in paths::expand(path.as_ref(), endings).map_err(in_file(path.as_ref().display()))? {
                 files.push(DataFile::new(&path).and_then(open).map_err(in_file(path.display()))?);
             }
         }

@@ -36,7 +36,11 @@ fn read(
 ) -> Result<Batch, Error> {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("rows.jsonl"), bytes).unwrap();
-    items_of(ids(how(Records::json_lines([dir.path().join("rows.jsonl")])?)?))
+    // A message counts the lines when it is shown, which must be while the file exists.
+    items_of(ids(how(Records::json_lines([dir.path().join("rows.jsonl")])?)?)).map_err(|error| match error {
+        Error::Data { at, cause } => Error::Data { at, cause: anyhow::anyhow!("{cause:#}") },
+        other => other,
+    })
 }
 
 #[test]
@@ -123,9 +127,15 @@ fn files_that_are_no_json_lines_are_refused_with_the_cause() {
     let utf16 = Vec::from_iter(format!("\u{feff}{}", lines(0..2)).encode_utf16().flat_map(u16::to_le_bytes));
     assert_fails(read(utf16, |it| it.source()), &["rows.jsonl", "save it as UTF-8"]);
     for text in ["[{\"id\": 1}, {\"id\": 2}]", "{\n  \"id\": 1\n}", "{\"id\": 1}\r{\"id\": 2}\r"] {
-        assert_fails(read(text, |it| it.source()), &["line 1", "one JSON value on each line"]);
+        assert_fails(read(text, |it| it.source()), &["line 1", "one valid JSON value on each line"]);
     }
     assert_fails(read("{\"label\": 1}", |it| it.source()), &["line 1", "missing field `id`"]);
+    for value in ["NaN", "-Infinity"] {
+        assert_fails(
+            read(format!("{{\"id\": 1, \"x\": {value}}}"), |it| it.source()),
+            &["no NaN or Infinity"],
+        );
+    }
     let zipped = gzip(&lines(0..2000));
     assert_fails(
         read(&zipped[..zipped.len() / 2], |it| Ok(it.stream(1, 0)?.skip_corrupt())),
@@ -138,4 +148,19 @@ fn files_that_are_no_json_lines_are_refused_with_the_cause() {
         Records::<Numbered>::json_lines([tempfile::tempdir().unwrap()]),
         &["no file that ends in .jsonl"],
     );
+}
+
+#[test]
+fn a_pattern_takes_one_split_and_a_folder_of_several_gets_a_warning() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    for (name, rows) in [("train-1", 2..4), ("train-0", 0..2), ("test-0", 4..5), (".train-2", 5..6)] {
+        fs::write(dir.path().join(format!("{name}.jsonl")), lines(rows))?;
+    }
+    let read =
+        |path: &str| diagnostics(|| items_of(ids(Records::json_lines([dir.path().join(path)])?.source()?)));
+    let (rows, warnings) = read("*train-*");
+    assert_eq!((rows?, warnings.contains("WARN")), (vec![0, 1, 2, 3], false));
+    assert!(read("").1.contains("test-0.jsonl; to take one split"));
+    assert_fails(read("val*").0, &["val*: no file matches it"]);
+    Ok(())
 }

@@ -53,7 +53,7 @@ fn trained_on(records: &Records<Numbered>, dir: &Path, steps: u64) -> Result<Vec
 /// `records` has 600 rows.
 fn assert_shuffles_and_resumes(records: &Records<Numbered>) -> Result<()> {
     let root = tempfile::tempdir()?;
-    let unbroken = trained_on(records, &root.path().join("unbroken"), 30)?;
+    let unbroken = trained_on(records, &root.path().join("unbroken"), 36)?;
     let rows = unbroken.concat();
     let (first, second) = (&rows[..600], &rows[600..1200]);
     assert!(first != second && sorted(first.to_vec()) == sorted(second.to_vec()));
@@ -61,7 +61,7 @@ fn assert_shuffles_and_resumes(records: &Records<Numbered>) -> Result<()> {
     assert!(neighbours < 120, "{neighbours} rows follow their neighbours in their partition");
 
     let mut resumed = Vec::new();
-    for steps in 1..=30 {
+    for steps in 1..=36 {
         resumed.extend(trained_on(records, &root.path().join("cut"), steps)?);
     }
     assert_eq!(resumed, unbroken);

@@ -25,9 +25,17 @@ struct Picture {
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Animal {
+    Cat,
+    Dog,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 struct Example {
     #[serde(rename = "class")]
-    label: String,
+    label: Animal,
+    offset: f32,
     text: String,
     tokens: Vec<u32>,
     score: Option<f32>,
@@ -43,17 +51,23 @@ fn rows<T: serde::de::DeserializeOwned + Send + 'static>() -> Result<Vec<T>, Err
 
 #[test]
 fn lists_structs_bytes_dictionaries_and_nulls_arrive_as_they_are() -> Result<()> {
-    let example =
-        |label: &str, text: &str, tokens: &[u32], score, bytes: &[u8], path: Option<&str>| Example {
-            label: label.into(),
-            text: text.into(),
-            tokens: tokens.into(),
-            score,
-            image: Picture { bytes: bytes.into(), path: path.map(Into::into) },
-        };
     let expected = [
-        example("cat", "naïve\ntext", &[1, 70_000], Some(0.5), &[0, 255], Some("a.png")),
-        example("dog", "", &[], None, &[], None),
+        Example {
+            label: Animal::Cat,
+            offset: 1.0,
+            text: "naïve\ntext".into(),
+            tokens: vec![1, 70_000],
+            score: Some(0.5),
+            image: Picture { bytes: vec![0, 255], path: Some("a.png".into()) },
+        },
+        Example {
+            label: Animal::Dog,
+            offset: -1.0,
+            text: String::new(),
+            tokens: vec![],
+            score: None,
+            image: Picture { bytes: vec![], path: None },
+        },
     ];
     assert_eq!(rows::<Example>()?, expected);
     Ok(())
@@ -73,6 +87,12 @@ fn a_value_that_does_not_fit_its_field_is_refused() {
     refused!(score: Option<i64>, "row 1", "score");
     refused!(tokens: Vec<u16>, "row 1", "tokens");
     refused!(offset: u32, "row 2", "offset");
+    refused!(offset: bool, "row 1", "offset");
+    refused!(spans: Vec<u8>, "row 2", "spans");
+    refused!(spans: Option<[u8; 2]>, "row 1", "longer than its field");
+    refused!(note: String, "row 2", "note");
+    refused!(label: String, "row 2", "label");
+    refused!(label: Animal, "row 2", "label");
     refused!(text: f32, "row 1", "text");
     refused!(txet: String, "none of the columns [\"txet\"]", "\"text\"");
 }

@@ -51,6 +51,7 @@ impl<M: Module + 'static> Predict for Manual<M> {
 
     fn predict_step(&self, _: &M, batch: Batch, step: &mut Step) -> Result<Vec<usize>> {
         step.log("predicted", batch.iter().sum::<usize>() as f64 / batch.len() as f64);
+        step.count("rollouts", batch.len() as u64);
         Ok(batch.into_iter().map(|item| item + 1).collect())
     }
 }
