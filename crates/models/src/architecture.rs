@@ -28,8 +28,9 @@ pub trait Architecture: Module + Sync + 'static {
     }
 }
 
-/// How a module's paths map to the names in Hugging Face's files.
+/// How a module's paths map to the names in Hugging Face's files. Start from the default, and set fields.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Naming {
     /// transformers' class for an export, such as `GPT2LMHeadModel`.
     pub class: Option<&'static str>,

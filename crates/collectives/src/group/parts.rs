@@ -31,6 +31,7 @@ impl Group {
     }
 
     /// The same for values of any type.
+    #[doc(hidden)]
     pub fn all_gather_byte_parts(&mut self, parts: &mut [Vec<&mut [u8]>]) -> Result<()> {
         self.gather_parts(parts)
     }

@@ -268,6 +268,7 @@ impl Context {
     }
 
     /// Whether a checkpoint would now leave out `parameter`, under `checkpoint_frozen_weights = false`.
+    #[doc(hidden)]
     pub fn checkpoint_omits(&self, parameter: &Parameter) -> bool {
         self.engine.model.omits(parameter.path())
     }

@@ -44,7 +44,7 @@ pub struct Export {
 
 /// What [`Export::to_adapter_file`] wrote, as PEFT's `adapter_config.json` describes it.
 #[derive(Debug)]
-#[non_exhaustive]
+#[doc(hidden)]
 pub struct Adapters {
     /// The rank and the alpha of each adapted module.
     pub modules: BTreeMap<String, (usize, f32)>,
@@ -137,6 +137,7 @@ impl Export {
 
     /// Writes the LoRA adapters of linear layers as PEFT's `adapter_model.safetensors`, and with them the
     /// tensors under the patterns in `whole`, such as a new head's.
+    #[doc(hidden)]
     pub fn to_adapter_file(mut self, path: impl AsRef<Path>, whole: &[&str]) -> Result<Adapters> {
         let (mut tensors, mut modules) = (Vec::new(), BTreeMap::new());
         let is_whole = |name: &str| whole.iter().any(|pattern| crate::pattern::matches(pattern, name));

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::file::{DataFile, Format, Load, Row, cut_at};
 use crate::files::bytes::{self, GZIP_MAGIC, MIB};
+use crate::files::cells::shown;
 
 pub(super) const ENDINGS: &[&str] = &[".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz", ".json.gz"];
 const BLOCK: u64 = 16 * MIB;
@@ -146,13 +147,18 @@ pub(super) fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
     serde_json::from_str(text).map_err(|error| {
         // To serde, this line is the first.
         let cause = error.to_string().replace(" at line 1 column ", " at column ");
-        match text.get(error.column().saturating_sub(1)..).unwrap_or_default() {
-            _ if error.is_data() && !text.starts_with("[{") => anyhow!(cause),
-            // Python writes these.
-            rest if rest.starts_with("NaN") || rest.starts_with("Infinity") => {
-                anyhow!("{cause}; JSON has no NaN or Infinity, so write null")
-            }
-            _ => anyhow!("{cause}; {ONE_TO_A_LINE}"),
+        let rest = text.get(error.column().saturating_sub(1)..).unwrap_or_default();
+        if error.is_data() && !text.starts_with("[{") {
+            // Keeping track of the field is slow, so only a second attempt does.
+            let again =
+                serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(text));
+            let field =
+                again.err().filter(|it| it.path().iter().len() > 0).map(|it| format!(", in `{}`", it.path()));
+            anyhow!("{cause}{}", field.unwrap_or_default())
+        } else if rest.starts_with("NaN") || rest.starts_with("Infinity") {
+            anyhow!("{cause}; JSON has no NaN or Infinity, so write null")
+        } else {
+            anyhow!("{cause} of {}; {ONE_TO_A_LINE}", shown(text))
         }
     })
 }

@@ -117,7 +117,9 @@ fn a_corrupt_row_is_named_or_skipped() {
     let (kept, warnings) = diagnostics(|| read(&text, |it| Ok(it.stream(3, 9)?.skip_corrupt())).unwrap());
     assert_eq!(sorted(kept), all);
     assert!(
-        warnings.contains("line 43: invalid type") && warnings.contains("line 44: it is not UTF-8"),
+        warnings.contains("line 43: invalid type")
+            && warnings.contains(", in `id`")
+            && warnings.contains("line 44: it is not UTF-8"),
         "{warnings}"
     );
 }
