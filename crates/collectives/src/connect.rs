@@ -3,6 +3,7 @@
 use crate::{
     Cluster, Error, Launcher, Result,
     cluster::{Hosts, process_var},
+    network,
     transport::{GLOO_ADVICE, RankConfig, SingleRank, Transport},
 };
 
@@ -23,24 +24,26 @@ pub(crate) fn connect(config: RankConfig, cluster: Option<&Cluster>, has_interco
     let without_gloo = |reason| refusal(reason, "turn on the cargo feature `gloo`");
     match process_var(TRANSPORT_VARIABLE).as_deref() {
         // The parent has chosen.
-        _ if cluster.is_some_and(Cluster::is_invited_to_network) => network(config, cluster),
-        Some(other @ ("shm" | "mpi")) if config.min_ranks.is_some() => {
+        _ if cluster.is_some_and(Cluster::is_invited_to_network) => network(config, cluster, false),
+        Some(other @ ("shm" | "tcp" | "mpi")) if config.min_ranks.is_some() => {
             refusal(&format!("min_ranks does not work with {TRANSPORT_VARIABLE}={other}"), "unset that")
         }
         None | Some("" | "auto") => match hosts {
-            _ if config.min_ranks.is_some() && HAS_GLOO => network(config, cluster),
+            _ if config.min_ranks.is_some() && HAS_GLOO => network(config, cluster, false),
             _ if config.min_ranks.is_some() => {
                 without_gloo("min_ranks needs a transport that outlives a rank")
             }
-            Hosts::One => shared_memory(config, cluster, hosts),
+            Hosts::One => one_host(config, cluster, hosts),
             Hosts::Several if cfg!(feature = "mpi") && cluster.is_some_and(Cluster::has_mpi) => mpi(config),
-            _ if HAS_GLOO || has_interconnect => network(config, cluster),
-            Hosts::Unknown => shared_memory(config, cluster, hosts),
+            _ if HAS_GLOO || has_interconnect => network(config, cluster, false),
+            Hosts::Unknown => one_host(config, cluster, hosts),
             Hosts::Several => refusal("the ranks are on several hosts", GLOO_ADVICE),
         },
-        Some("gloo") if HAS_GLOO => network(config, cluster),
+        Some("gloo") if HAS_GLOO => network(config, cluster, false),
         Some("gloo") => without_gloo("FULMEN_TRANSPORT asks for Gloo"),
-        Some("shm") => shared_memory(config, cluster, Hosts::One),
+        Some("shm") if cfg!(target_os = "linux") => one_host(config, cluster, Hosts::One),
+        Some("shm") => refusal("FULMEN_TRANSPORT asks for shared memory, which needs Linux", "unset that"),
+        Some("tcp") => network(config, cluster, true),
         Some("mpi") => match cluster.map(Cluster::launcher) {
             Some(Launcher::Mpirun | Launcher::Mpiexec | Launcher::Srun) => mpi(config),
             _ => refusal("FULMEN_TRANSPORT asks for MPI", MPI_ADVICE),
@@ -48,7 +51,7 @@ pub(crate) fn connect(config: RankConfig, cluster: Option<&Cluster>, has_interco
         Some(other) => Err(Error::Variable {
             name: TRANSPORT_VARIABLE,
             value: other.to_owned(),
-            expected: "auto, gloo, shm or mpi".to_owned(),
+            expected: "auto, gloo, tcp, shm or mpi".to_owned(),
         }),
     }
 }
@@ -61,23 +64,25 @@ fn mpi(config: RankConfig) -> Connected {
     }
 }
 
-#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
-fn network(config: RankConfig, cluster: Option<&Cluster>) -> Connected {
-    cfg_select! {
-        target_os = "linux" => { Ok(Box::new(crate::network::connect(config, cluster)?)) }
-        _ => { Err(Error::NoTransport { reason: "jobs over TCP need Linux".to_owned(), fix: MPI_ADVICE }) }
-    }
+fn network(config: RankConfig, cluster: Option<&Cluster>, is_portable: bool) -> Connected {
+    Ok(Box::new(network::connect(config, cluster, is_portable)?))
 }
 
 #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
-fn shared_memory(config: RankConfig, cluster: Option<&Cluster>, hosts: Hosts) -> Connected {
+fn one_host(config: RankConfig, cluster: Option<&Cluster>, hosts: Hosts) -> Connected {
     cfg_select! {
         target_os = "linux" => { Ok(Box::new(crate::local::connect(config, cluster, hosts)?)) }
         _ => {
-            if cluster.is_some_and(Cluster::has_mpi) {
+            // `mpirun` names no port, so its ranks could not find each other over TCP.
+            if cfg!(feature = "mpi") && cluster.is_some_and(Cluster::has_mpi) {
                 return mpi(config);
             }
-            Err(Error::NoTransport { reason: "shared memory needs Linux".to_owned(), fix: MPI_ADVICE })
+            network(config, cluster, true)
         }
     }
+}
+
+/// Whether ranks on one host meet over TCP, and not in shared memory.
+pub(crate) fn is_portable() -> bool {
+    !cfg!(target_os = "linux") || process_var(TRANSPORT_VARIABLE).is_some_and(|name| name == "tcp")
 }

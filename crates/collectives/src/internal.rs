@@ -2,7 +2,9 @@
 
 use crate::{
     Cluster, Error, Launcher, Result,
+    connect::is_portable,
     history::{History, history},
+    network,
 };
 
 /// Checks that this process may train without the other ranks.
@@ -40,19 +42,21 @@ pub fn describe_siblings(cluster: &Cluster) -> Option<String> {
 
 /// Tells the other ranks that this process is ending with `cause`, unless they know, so that none waits for it.
 /// Returns whether another process will print the job's failure.
-#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub fn share_failure(cause: &str) -> bool {
     let Ok(Some(cluster)) = Cluster::detect() else { return history().is_spawned };
     let History { has_joined, has_missed_rank_0, .. } = *history();
     if has_joined {
         return !cluster.is_first() && !has_missed_rank_0;
     }
+    if is_portable() {
+        return network::report_early_failure(&cluster, cause);
+    }
     cfg_select! {
         target_os = "linux" => {
             // Which transport the job would have had is not known, so both are tried.
             std::thread::scope(|scope| {
                 if cluster.may_span_hosts() {
-                    scope.spawn(|| crate::network::report_early_failure(&cluster, cause));
+                    scope.spawn(|| network::report_early_failure(&cluster, cause));
                 }
                 crate::local::report_early_failure(&cluster, cause)
             })

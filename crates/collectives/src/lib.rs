@@ -19,15 +19,12 @@
 //! Sums run in rank order, so they are bit-identical on every rank and every transport. No collective hangs:
 //! a rank that dies, leaves, aborts or calls something else gives the others an [`Error`] that names it.
 //!
-//! Ranks on one host share memory. Ranks on several hosts need the cargo feature `gloo`, or `mpi`.
-
-// Elsewhere only jobs of one rank start, which leaves the support for transports unused.
-#![cfg_attr(not(target_os = "linux"), allow(dead_code))]
+//! Ranks on one host share memory on Linux, and use loopback TCP on Windows and macOS. Ranks on several hosts need
+//! the cargo feature `gloo`, or `mpi`.
 
 mod cluster;
 mod connect;
 mod error;
-#[cfg(unix)]
 mod exit;
 mod group;
 mod history;
@@ -39,12 +36,11 @@ mod launcher;
 mod local;
 #[cfg(feature = "mpi")]
 mod mpi;
-#[cfg(target_os = "linux")]
 mod network;
-#[cfg(all(feature = "gloo", target_os = "linux"))]
+mod parent;
+#[cfg(feature = "gloo")]
 mod ring;
 mod shape;
-#[cfg(target_os = "linux")]
 mod spawn;
 mod stopwatch;
 mod transport;

@@ -30,6 +30,7 @@ impl Cluster {
     }
 
     /// The same with no program to say how many nodes there are.
+    #[cfg(target_os = "linux")]
     pub(crate) fn may_span_hosts(&self) -> bool {
         self.is_invited_to_network() || self.hosts(Shape { nodes: usize::MAX, per_node: 1 }) != Hosts::One
     }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Cluster, Endpoint, endpoint::first_host, vars::Vars};
-use crate::{Launcher, Result, shape::Shape};
+use crate::{Launcher, Result, parent::parent_id, shape::Shape};
 
 const MASTER: [&str; 2] = ["MASTER_ADDR", "MASTER_PORT"];
 const UNKNOWN_LAUNCHER: &str = "the variables of a launcher that Fulmen knows, since this process would train alone; \
@@ -65,10 +65,7 @@ impl Invitation {
     pub(crate) const VARIABLE: &str = "FULMEN_INVITATION";
 
     fn is_for_this_process(&self) -> bool {
-        cfg_select! {
-            unix => { self.parent == std::os::unix::process::parent_id() }
-            _ => { false }
-        }
+        parent_id() == Some(self.parent)
     }
 }
 

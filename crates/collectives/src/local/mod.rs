@@ -42,7 +42,7 @@ pub(crate) fn connect(config: RankConfig, cluster: Option<&Cluster>, hosts: Host
     let at_end = Arc::downgrade(&segment);
     at_exit(move || _ = at_end.upgrade().inspect(|segment| segment.state().mark_left(rank)));
 
-    let children = Children::spawn(config, cluster, &secret, None)?;
+    let children = Children::spawn(config, cluster, &secret, None, false)?;
     let supervisor = Supervisor::start(Arc::clone(&segment), listener, link, children)?;
     Ok(SharedMemory::new(segment, supervisor))
 }

@@ -104,7 +104,7 @@ impl Network {
         own: T,
         timeout: Duration,
     ) -> Result<Vec<T>, Stall> {
-        let message = Message { header: UNCHECKED, payload: wire::encode(&own).into() };
+        let message = Message { header: UNCHECKED, payload: wire::encode(&own).into(), to_each: Vec::new() };
         self.round(message, false, WaitLimit::Within(timeout))?;
         let decode = |(message, &slot): (&Message, _)| {
             wire::decode(&message.payload)

@@ -104,7 +104,9 @@ impl Dialer<'_> {
             Ok((proof, reply)) if Role::Hub.has_proved(self.secret, &nonce, &proof) => {
                 Ok((socket, inbox, reply))
             }
-            Err(error) if wire::is_pause(&error) => Err(io::ErrorKind::TimedOut.into()),
+            Err(error) if wire::is_pause(&error) || error.kind() == io::ErrorKind::TimedOut => {
+                Err(io::ErrorKind::TimedOut.into())
+            }
             _ => Err(io::Error::new(io::ErrorKind::PermissionDenied, "the job there has another secret")),
         }
     }

@@ -7,16 +7,18 @@ use std::{
         Arc, Mutex, MutexGuard, OnceLock, PoisonError,
         atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
-    thread,
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
 use super::{
     hub::Hub,
+    socket::Polled,
     wire::{self, Report},
 };
 use crate::{
-    stopwatch::{Stopwatch, TICK},
+    exit::{await_thread, has_ended_threads},
+    stopwatch::Stopwatch,
     transport::{Failure, GRACE},
 };
 
@@ -42,6 +44,7 @@ pub(super) struct Link {
     /// Set when the job is closed, to how long spawned ranks may run on.
     pub(super) closing: OnceLock<Duration>,
     pub(super) hub: Mutex<Option<Hub>>,
+    pub(super) watcher: Mutex<Option<JoinHandle<()>>>,
 }
 
 pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -50,8 +53,7 @@ pub(super) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Link {
     pub(super) fn new(socket: TcpStream, generation: u64, hub: Option<Hub>) -> io::Result<Self> {
-        socket.set_read_timeout(Some(TICK))?;
-        socket.set_write_timeout(Some(TICK))?;
+        socket.set_nonblocking(true)?;
         Ok(Self {
             socket,
             writing: Mutex::default(),
@@ -62,6 +64,7 @@ impl Link {
             ring: Mutex::default(),
             closing: OnceLock::new(),
             hub: Mutex::new(hub),
+            watcher: Mutex::default(),
         })
     }
 
@@ -78,7 +81,7 @@ impl Link {
     fn write(&self, _turn: MutexGuard<'_, ()>, report: &Report, timeout: Duration) {
         let (frame, mut sent, mut stopwatch) = (wire::frame(report), 0, Stopwatch::start());
         while sent < frame.len() && !self.is_closed.load(SeqCst) {
-            match (&self.socket).write(&frame[sent..]) {
+            match Polled(&self.socket).write(&frame[sent..]) {
                 Ok(len) => sent += len,
                 Err(error) if !wire::is_pause(&error) => return,
                 Err(_) if stopwatch.elapsed() >= timeout => return self.disconnect(),
@@ -115,5 +118,16 @@ impl Link {
         }
         self.disconnect();
         locked(&self.hub).take();
+    }
+
+    /// Leaves the job, and waits until the spawned ranks have exited or been killed.
+    pub(super) fn close(&self, timeout: Duration) {
+        if has_ended_threads() {
+            return;
+        }
+        self.closing.get_or_init(|| timeout);
+        self.leave(true);
+        let watcher = locked(&self.watcher).take();
+        watcher.into_iter().for_each(await_thread);
     }
 }

@@ -6,9 +6,10 @@ use std::{
         Arc,
         mpsc::{Receiver, RecvTimeoutError},
     },
-    thread::JoinHandle,
     time::Duration,
 };
+
+use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::{
     link::{Link, locked},
@@ -17,6 +18,7 @@ use super::{
 use crate::{
     Result,
     history::history,
+    spawn::EXIT_STATUS_DELAY,
     stopwatch::{Stopwatch, TICK},
     transport::{Elastic, Failure, GRACE, Header, Outgoing, Route, Stall, Transport, View, WaitLimit},
 };
@@ -24,7 +26,6 @@ use crate::{
 pub(crate) struct Network {
     pub(super) link: Arc<Link>,
     pub(super) notices: Receiver<Notice>,
-    pub(super) watcher: Option<JoinHandle<()>>,
     pub(super) slot: usize,
     pub(super) is_elastic: bool,
     /// It has come late, and has yet to pass a tensor. A failure until then is its own, and not the job's.
@@ -36,6 +37,8 @@ pub(crate) struct Network {
     pub(super) hub_address: IpAddr,
     /// The last round's.
     pub(super) messages: Vec<Message>,
+    /// Only in a portable job: each of the last round's payloads again, where it can be read as floats.
+    pub(super) aligned: Option<Vec<Vec<f32>>>,
     /// The ranks that are known to have left.
     pub(super) left: Vec<usize>,
     #[cfg(feature = "gloo")]
@@ -67,7 +70,12 @@ impl Network {
         loop {
             // A failure that is waiting says more than that a rank has left.
             let gone = self.left.iter().copied().find(|&slot| limit.depends_on(slot));
-            let wait = if gone.is_some() { Duration::ZERO } else { TICK };
+            let wait = match gone {
+                // The rank may be exiting, and its exit status would give a better cause.
+                Some(1..) if self.aligned.is_some() => EXIT_STATUS_DELAY,
+                Some(_) => Duration::ZERO,
+                None => TICK,
+            };
             match (self.notices.recv_timeout(wait), gone) {
                 (Ok(Notice::Round(round)), _) => {
                     return round
@@ -103,12 +111,26 @@ impl Network {
 
 impl Transport for Network {
     fn capacity(&self) -> usize {
-        wire::capacity(self.view.slots.len())
+        let ranks = self.view.slots.len();
+        if self.aligned.is_some() { wire::capacity_to_each(ranks) } else { wire::capacity(ranks) }
     }
 
     fn exchange(&mut self, header: Header, outgoing: Outgoing<'_>, limit: WaitLimit) -> Result<(), Stall> {
-        let Outgoing::ToAll(bytes) = outgoing else { unreachable!("tensors take another route") };
-        self.round(Message { header, payload: bytes.to_vec().into() }, false, limit)
+        let mut message = Message { header, ..Message::default() };
+        match outgoing {
+            Outgoing::ToAll(bytes) => message.payload = bytes.to_vec().into(),
+            Outgoing::ToEach(bytes_for) => {
+                let part =
+                    |rank| if rank == self.slot { Vec::new() } else { bytes_for(rank).to_vec() }.into();
+                message.to_each = (0..self.view.slots.len()).map(part).collect();
+            }
+        }
+        self.round(message, false, limit)?;
+        for (floats, Message { payload, .. }) in self.aligned.iter_mut().flatten().zip(&self.messages) {
+            floats.resize(payload.len().div_ceil(size_of::<f32>()), 0.0);
+            cast_slice_mut(floats)[..payload.len()].copy_from_slice(payload);
+        }
+        Ok(())
     }
 
     fn header(&self, peer: usize) -> Header {
@@ -116,10 +138,13 @@ impl Transport for Network {
     }
 
     fn payload(&self, peer: usize) -> &[u8] {
-        &self.messages[peer].payload
+        self.aligned.as_ref().map_or(&self.messages[peer].payload, |aligned| cast_slice(&aligned[peer]))
     }
 
     fn route(&mut self) -> Route<'_> {
+        if self.aligned.is_some() {
+            return Route::Rounds;
+        }
         cfg_select! {
             feature = "gloo" => { Route::Bulk(self) }
             _ => { Route::Missing }
@@ -140,9 +165,7 @@ impl Transport for Network {
     }
 
     fn close(&mut self, timeout: Duration) -> Result<()> {
-        self.link.closing.get_or_init(|| timeout);
-        self.link.leave(true);
-        _ = self.watcher.take().map(JoinHandle::join);
+        self.link.close(timeout);
         self.close_ring();
         self.link.failure.get().map_or(Ok(()), |failure| Err(failure.clone().into()))
     }
@@ -158,7 +181,7 @@ impl Elastic for Network {
     }
 
     fn admit(&mut self, header: Header, limit: WaitLimit) -> Result<(), Stall> {
-        self.round(Message { header, payload: Default::default() }, true, limit)
+        self.round(Message { header, ..Message::default() }, true, limit)
     }
 
     fn enter(&mut self) -> Result<(), Stall> {

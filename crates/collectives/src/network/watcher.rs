@@ -9,6 +9,7 @@ use std::{
 
 use super::{
     link::{Link, locked},
+    socket::Polled,
     wire::{self, Inbox, Notice, Report},
 };
 use crate::{
@@ -57,7 +58,7 @@ impl Watcher {
     }
 
     fn listen(&mut self, times: &mut Times) {
-        match self.inbox.receive(&self.link.socket, wire::LONGEST_NOTICE) {
+        match self.inbox.receive(Polled(&self.link.socket), wire::LONGEST_NOTICE) {
             Ok(notice) => {
                 times.heard = times.now;
                 if let Notice::View(view) = &notice {
@@ -123,10 +124,12 @@ impl Watcher {
         for (slot, status) in self.children.reap() {
             let is_success = status.is_none_or(|status| status.success());
             let cause = format!("its process ended{}", describe_exit(status));
-            if !is_success && !self.is_elastic && self.link.is_closed.load(SeqCst) {
-                self.link.failure.get_or_init(|| Failure::new(slot, &cause));
-            }
+            let failure = Failure::new(slot, &cause);
             self.link.send(&Report::Ended { slot, is_success, cause }, GRACE);
+            // The hub does not hear a rank that has left.
+            if !is_success && !self.is_elastic && (self.link.has_left() || self.link.is_closed.load(SeqCst)) {
+                self.link.failure.get_or_init(|| failure);
+            }
         }
         // One that is frozen would never exit.
         for (slot, _) in times.lost.extract_if(.., |(_, at)| times.now - *at >= GRACE) {

@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, Read, Write},
+    mem,
     net::IpAddr,
     time::Duration,
 };
@@ -18,7 +19,7 @@ use crate::{
 };
 
 /// Names the protocol and its version.
-pub(super) const GREETING: [u8; 8] = *b"fulmen/1";
+pub(super) const GREETING: [u8; 8] = *b"fulmen/2";
 
 /// The longest message from a peer that has not yet proved that it belongs to the job.
 pub(super) const LONGEST_HELLO: usize = 4096;
@@ -26,10 +27,18 @@ const LONGEST_PAYLOAD: usize = 1 << 20;
 pub(super) const LONGEST_REPORT: usize = LONGEST_PAYLOAD + LONGEST_HELLO;
 const ALL_PAYLOADS: usize = 16 << 20;
 pub(super) const LONGEST_NOTICE: usize = 2 * ALL_PAYLOADS;
+/// The least and the most that one read asks for.
+const READ_BYTES: (usize, usize) = (16 << 10, 256 << 10);
 
 /// The most bytes that each of so many ranks may send in a round.
 pub(super) fn capacity(ranks: usize) -> usize {
     (ALL_PAYLOADS / ranks).min(LONGEST_PAYLOAD).next_multiple_of(64)
+}
+
+/// The same for each of the messages that a rank sends to single ranks, and which travel to the hub as one.
+pub(super) fn capacity_to_each(ranks: usize) -> usize {
+    // Longer ones leave the cache, and cost fresh pages at each copy.
+    (LONGEST_PAYLOAD / ranks / 64 * 64).min(128 << 10)
 }
 
 pub(super) type Nonce = [u8; 16];
@@ -81,12 +90,24 @@ pub(super) struct Welcome {
     /// The hub's end of this connection.
     pub(super) hub_address: IpAddr,
     pub(super) heartbeat_timeout: Duration,
+    /// Tensors go in the rounds.
+    pub(super) is_portable: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Message {
     pub(super) header: Header,
     pub(super) payload: ByteBuf,
+    /// On the way to the hub, a payload for each rank in place of the one for all.
+    pub(super) to_each: Vec<ByteBuf>,
+}
+
+impl Message {
+    /// What `rank` gets of it.
+    pub(super) fn take_for(&mut self, rank: usize) -> Self {
+        let payload = self.to_each.get_mut(rank).map_or_else(|| self.payload.clone(), mem::take);
+        Self { header: self.header, payload, to_each: Vec::new() }
+    }
 }
 
 /// From a rank to the hub. One that has a generation is void once the view has changed.
@@ -188,8 +209,8 @@ impl Inbox {
         mut from: impl Read,
         limit: usize,
     ) -> io::Result<T> {
-        let mut block = [0; 16 << 10];
         loop {
+            let mut wanted = READ_BYTES.0;
             if let Some((len, rest)) = self.0.split_first_chunk() {
                 let len = u32::from_le_bytes(*len) as usize;
                 if len > limit {
@@ -200,10 +221,15 @@ impl Inbox {
                     self.0.drain(..size_of::<u32>() + len);
                     return message;
                 }
+                wanted = (len - rest.len()).clamp(READ_BYTES.0, READ_BYTES.1);
             }
-            match from.read(&mut block) {
+            let filled = self.0.len();
+            self.0.resize(filled + wanted, 0);
+            let outcome = from.read(&mut self.0[filled..]);
+            self.0.truncate(filled + outcome.as_ref().map_or(0, |len| *len));
+            match outcome {
                 Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                Ok(len) => self.0.extend_from_slice(&block[..len]),
+                Ok(_) => {}
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
@@ -254,7 +280,7 @@ mod tests {
     fn the_similar_messages_of_1024_ranks_take_a_few_bytes_each() {
         let message = |rank: u32| {
             let payload = [&[0xf5; 400][..], &rank.wrapping_mul(0x9e37_79b9).to_le_bytes()].concat();
-            Message { header: [6, 404], payload: payload.into() }
+            Message { header: [6, 404], payload: payload.into(), to_each: Vec::new() }
         };
         let round = Round::pack((0..1024).map(message).collect());
         assert!(encode(&round).len() < 1024 * 16, "{}", encode(&round).len());

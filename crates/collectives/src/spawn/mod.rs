@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use self::orphan::tie_to_parent;
+use self::orphan::{Guard, spawn_guarded};
 use crate::{
     Cluster, Error, Launcher, Result,
     cluster::{Endpoint, Invitation},
@@ -64,15 +64,17 @@ pub(crate) fn describe_exit(status: Option<ExitStatus>) -> String {
 
 /// The spawned ranks that are still running. Dropping them kills and reaps them.
 #[derive(Default)]
-pub(crate) struct Children(Vec<(usize, Child)>);
+pub(crate) struct Children(Vec<(usize, Child, Guard)>);
 
 impl Children {
     /// Spawns the ranks that the launcher leaves to this one. With no `endpoint`, they meet in shared memory.
+    /// `is_portable` makes Linux guard them as other Unix systems do.
     pub(crate) fn spawn(
         RankConfig { rank, shape, .. }: RankConfig,
         cluster: Option<&Cluster>,
         secret: &str,
         endpoint: Option<Endpoint>,
+        is_portable: bool,
     ) -> Result<Self> {
         let ranks = match cluster.map(Cluster::launcher) {
             None => 1..shape.size(),
@@ -86,24 +88,25 @@ impl Children {
             let invitation = serde_json::to_string(&invitation).attempting("encode an invitation")?;
             let mut command = this_program()?;
             command.env(Invitation::VARIABLE, invitation).stdin(Stdio::null()).stdout(Stdio::null());
-            tie_to_parent(&mut command);
-            children.0.push((rank, command.spawn().attempting(&format!("spawn rank {rank}"))?));
+            let (child, guard) =
+                spawn_guarded(&mut command, is_portable).attempting(&format!("spawn rank {rank}"))?;
+            children.0.push((rank, child, guard));
         }
         Ok(children)
     }
 
     pub(crate) fn kill(&mut self, rank: usize) {
-        self.0.iter_mut().filter(|(own, _)| *own == rank).for_each(|(_, child)| _ = child.kill());
+        self.0.iter_mut().filter(|(own, ..)| *own == rank).for_each(|(_, child, _)| _ = child.kill());
     }
 
     pub(crate) fn first_rank(&self) -> Option<usize> {
-        self.0.first().map(|(rank, _)| *rank)
+        self.0.first().map(|(rank, ..)| *rank)
     }
 
     /// Removes the ranks that have ended. The status is lost if the program reaps children itself.
     pub(crate) fn reap(&mut self) -> Vec<(usize, Option<ExitStatus>)> {
         let mut ended = Vec::new();
-        self.0.retain_mut(|(rank, child)| {
+        self.0.retain_mut(|(rank, child, _)| {
             let Some(status) = child.try_wait().transpose() else { return true };
             ended.push((*rank, status.ok()));
             false
@@ -114,8 +117,8 @@ impl Children {
 
 impl Drop for Children {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(|(_, child)| _ = child.kill());
-        self.0.iter_mut().for_each(|(_, child)| _ = child.wait());
+        self.0.iter_mut().for_each(|(_, child, _)| _ = child.kill());
+        self.0.iter_mut().for_each(|(_, child, _)| _ = child.wait());
     }
 }
 
@@ -126,7 +129,8 @@ fn this_program() -> Result<Command> {
         None => env::args_os().skip(1).collect(),
     };
     // The real path keeps the process's name in `ps`. After a rebuild it is gone, and the link still works.
-    let mut command = Command::new(if path.exists() { path } else { PathBuf::from("/proc/self/exe") });
+    let needs_link = cfg!(target_os = "linux") && !path.exists();
+    let mut command = Command::new(if needs_link { PathBuf::from("/proc/self/exe") } else { path });
     command.args(arguments);
     Ok(command)
 }
@@ -135,7 +139,8 @@ fn this_program() -> Result<Command> {
 fn current_test(executable: &Path) -> Result<Option<String>> {
     let name = executable.file_name().unwrap_or_default().to_string_lossy();
     let is_hash = |text: &str| text.len() == 16 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-    if !name.trim_end_matches(" (deleted)").rsplit_once('-').is_some_and(|(_, suffix)| is_hash(suffix)) {
+    let name = name.trim_end_matches(" (deleted)").trim_end_matches(".exe");
+    if !name.rsplit_once('-').is_some_and(|(_, suffix)| is_hash(suffix)) {
         return Ok(None);
     }
     match thread::current().name() {

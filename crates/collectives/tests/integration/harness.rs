@@ -5,7 +5,7 @@
 
 use std::{
     env,
-    io::{self, Write},
+    io::{self, Read, Write},
     process::{Child, Command, ExitStatus, Stdio},
     sync::mpsc,
     thread,
@@ -13,7 +13,6 @@ use std::{
 };
 
 use fulmen_collectives::{Cluster, Error, Job, JobSpec, Result};
-use rustix::process::{Pid, Signal, getpid, kill_process};
 
 const INSIDE: &str = "FULMEN_TEST_INSIDE";
 const FINISHED: &str = "finished the body";
@@ -40,11 +39,16 @@ pub(crate) fn say(line: &str) {
     io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
-/// The command that runs the current test's body, under the `launcher` command line unless that is empty.
+/// The command that runs the current test's body, under the `launcher` command line unless that is empty. A
+/// test in a module called `tcp` gets that transport.
 pub(crate) fn command(launcher: &[&str]) -> Command {
-    let mut command = Command::new("env");
-    command.args(launcher).arg(env::current_exe().unwrap());
-    command.args([thread::current().name().unwrap(), "--exact", "--nocapture", "--include-ignored"]);
+    let (program, test) = (env::current_exe().unwrap(), thread::current().name().unwrap().to_owned());
+    let mut command = Command::new(if launcher.is_empty() { &*program } else { "env".as_ref() });
+    if !launcher.is_empty() {
+        command.args(launcher).arg(program);
+    }
+    command.args([&test, "--exact", "--nocapture", "--include-ignored"]);
+    command.envs(test.contains("::tcp::").then_some(("FULMEN_TRANSPORT", "tcp")));
     command.env(INSIDE, "1").stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
     command
 }
@@ -78,14 +82,18 @@ pub(crate) fn outcome_of(command: &mut Command) -> Outcome {
 }
 
 /// All ranks inherit the pipe for standard error, so this returns only when none is left.
-pub(crate) fn wait(child: Child) -> Outcome {
-    let (pid, (sender, receiver)) = (Pid::from_child(&child), mpsc::channel());
-    thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
-    let Ok(output) = receiver.recv_timeout(HANG) else {
-        _ = kill_process(pid, Signal::KILL);
+pub(crate) fn wait(mut child: Child) -> Outcome {
+    let (mut pipe, (sender, receiver)) = (child.stderr.take().unwrap(), mpsc::channel());
+    thread::spawn(move || {
+        let mut log = Vec::new();
+        pipe.read_to_end(&mut log).unwrap();
+        sender.send(log)
+    });
+    let Ok(log) = receiver.recv_timeout(HANG) else {
+        _ = child.kill();
         panic!("the job still has processes after {HANG:?}");
     };
-    Outcome { status: output.status, log: String::from_utf8_lossy(&output.stderr).into_owned() }
+    Outcome { status: child.wait().unwrap(), log: String::from_utf8_lossy(&log).into_owned() }
 }
 
 #[must_use]
@@ -131,8 +139,26 @@ pub(crate) fn assert_mentions<T>(result: Result<T>, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)), "expected {words:?} in: {message}");
 }
 
+/// How the status of a process that has been [`kill`]ed reads.
+pub(crate) const KILLED: &str = if cfg!(windows) { "exit code: 9" } else { "SIGKILL" };
+
+#[cfg_attr(windows, allow(unsafe_code))]
+pub(crate) fn kill(process: u32) {
+    cfg_select! {
+        unix => {
+            use rustix::process::{Pid, Signal, kill_process};
+            kill_process(Pid::from_raw(process as i32).unwrap(), Signal::KILL).unwrap();
+        }
+        windows => {
+            use windows_sys::Win32::System::Threading::{OpenProcess, PROCESS_TERMINATE, TerminateProcess};
+            // SAFETY: neither call takes a pointer, and the second fails on a null handle.
+            assert_ne!(unsafe { TerminateProcess(OpenProcess(PROCESS_TERMINATE, 0, process), 9) }, 0);
+        }
+    }
+}
+
 pub(crate) fn die() -> ! {
-    kill_process(getpid(), Signal::KILL).unwrap();
+    kill(std::process::id());
     get_stuck()
 }
 

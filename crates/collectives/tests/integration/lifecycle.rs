@@ -1,13 +1,39 @@
 //! Spawning ranks, and what happens when processes end.
 
-use std::{cell::RefCell, fs, os::unix::fs::MetadataExt, process, thread, time::Duration};
+use std::{cell::RefCell, env, process, thread, time::Duration};
 
-use fulmen_collectives::{Cluster, Job, JobSpec};
+use fulmen_collectives::{Cluster, Job, JobSpec, internal::share_failure};
 
 use crate::harness::{
-    assert_blames, assert_mentions, assert_sums_ranks, command, die, future_rank, get_stuck, in_ranks,
-    outcome_of, run, say, start,
+    KILLED, assert_blames, assert_mentions, assert_sums_ranks, command, die, future_rank, get_stuck,
+    in_ranks, kill, outcome_of, run, say, start,
 };
+
+/// The same tests, the way that they run on macOS.
+#[cfg(target_os = "linux")]
+mod tcp {
+    macro_rules! again {
+        ($($test:ident,)*) => { $(#[test] fn $test() { super::$test() })* };
+    }
+
+    again! {
+        a_job_can_live_in_a_thread_local,
+        ranks_with_different_identities_are_refused,
+        a_killed_rank_is_named_with_its_signal,
+        an_exiting_rank_is_named_with_its_status,
+        a_panicking_rank_is_named,
+        the_only_child_ending_before_it_joins_ends_the_start,
+        a_childs_early_failure_is_left_to_its_parent_to_print,
+        closing_reports_a_child_that_fails_afterwards,
+        a_failed_job_gives_children_a_moment_and_then_kills_them,
+        closing_kills_a_child_that_outstays_the_timeout,
+        children_of_a_killed_parent_get_an_error_or_are_ended,
+        a_child_that_never_joined_ends_with_its_parent,
+        a_subprocess_of_a_rank_is_no_rank,
+    }
+}
+
+const EXIT_STATUS: &str = if cfg!(windows) { "exit code" } else { "exit status" };
 
 #[test]
 fn a_test_can_spawn_ranks_directly() {
@@ -23,8 +49,8 @@ fn a_test_can_spawn_ranks_directly() {
 
 #[test]
 fn ranks_of_a_test_run_that_test_alone() {
-    let mut tests = process::Command::new(std::env::current_exe().unwrap());
-    tests.args(["a_test_can_spawn_ranks_directly", "a_job_can_live_in_a_thread_local"]);
+    let mut tests = process::Command::new(env::current_exe().unwrap());
+    tests.args(["a_test_can_spawn_ranks_directly", "lifecycle::a_job_can_live_in_a_thread_local"]);
     for threads in ["1", "2"] {
         let output = tests.env("RUST_TEST_THREADS", threads).output().unwrap();
         assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 2 passed"), "{output:?}");
@@ -44,8 +70,12 @@ fn a_job_can_live_in_a_thread_local() {
 }
 
 fn assert_no_children() {
-    use rustix::process::{WaitOptions, wait};
-    assert_eq!(wait(WaitOptions::NOHANG).err(), Some(rustix::io::Errno::CHILD));
+    // Windows leaves nothing to reap.
+    #[cfg(unix)]
+    assert_eq!(
+        rustix::process::wait(rustix::process::WaitOptions::NOHANG).err(),
+        Some(rustix::io::Errno::CHILD)
+    );
 }
 
 #[test]
@@ -95,12 +125,12 @@ fn survivors_hear_of_rank_1(end: fn(Job), words: &str) {
 
 #[test]
 fn a_killed_rank_is_named_with_its_signal() {
-    survivors_hear_of_rank_1(|_job| die(), "SIGKILL");
+    survivors_hear_of_rank_1(|_job| die(), KILLED);
 }
 
 #[test]
 fn an_exiting_rank_is_named_with_its_status() {
-    survivors_hear_of_rank_1(|_job| process::exit(7), "exit status: 7");
+    survivors_hear_of_rank_1(|_job| process::exit(7), &format!("{EXIT_STATUS}: 7"));
 }
 
 #[test]
@@ -108,6 +138,28 @@ fn a_panicking_rank_is_named() {
     survivors_hear_of_rank_1(|_job| panic!("on purpose"), "panicked");
 }
 
+#[test]
+fn the_only_child_ending_before_it_joins_ends_the_start() {
+    run(|| {
+        if future_rank() == 1 {
+            process::exit(0);
+        }
+        assert_blames(Job::start(JobSpec::new(1, 2)), 1, "before joining the job");
+    })
+    .assert_finished(1);
+}
+
+#[test]
+fn a_childs_early_failure_is_left_to_its_parent_to_print() {
+    run(|| match future_rank() {
+        0 => assert_blames(Job::start(JobSpec::new(1, 2)), 1, "no such file"),
+        _ => assert!(share_failure("no such file")),
+    })
+    .assert_finished(2);
+}
+
+/// Over TCP, a rank that comes after the job has failed is killed, and hears no cause.
+#[cfg(target_os = "linux")]
 #[test]
 fn a_child_that_ends_before_joining_ends_the_start() {
     run(|| {
@@ -127,7 +179,7 @@ fn closing_reports_a_child_that_fails_afterwards() {
             drop(job);
             process::exit(3);
         }
-        assert_blames(job.close(), 1, "exit status: 3");
+        assert_blames(job.close(), 1, &format!("{EXIT_STATUS}: 3"));
     })
     .assert_finished(1);
 }
@@ -161,6 +213,20 @@ fn closing_kills_a_child_that_outstays_the_timeout() {
     .assert_finished(1);
 }
 
+#[cfg(windows)]
+#[test]
+fn children_of_a_killed_parent_are_ended() {
+    let outcome = run(|| {
+        let job = start(1, 3);
+        if job.is_spawned() {
+            get_stuck();
+        }
+        die();
+    });
+    assert_eq!(outcome.status.code(), Some(9), "{}", outcome.log);
+}
+
+#[cfg(unix)]
 #[test]
 fn children_of_a_killed_parent_get_an_error_or_are_ended() {
     run(|| {
@@ -179,8 +245,8 @@ fn a_child_that_never_joined_ends_with_its_parent() {
     let outcome = run(|| {
         if future_rank() == 1 {
             say("killing the parent");
-            rustix::process::kill_process(rustix::process::getppid().unwrap(), rustix::process::Signal::KILL)
-                .unwrap();
+            let invitation: serde_json::Value = env::var("FULMEN_INVITATION").unwrap().parse().unwrap();
+            kill(invitation["parent"].as_u64().unwrap() as u32);
             get_stuck();
         }
         start(1, 2);
@@ -193,7 +259,7 @@ fn a_child_that_never_joined_ends_with_its_parent() {
 fn a_subprocess_of_a_rank_is_no_rank() {
     const HELPER: &str = "FULMEN_TEST_HELPER";
     in_ranks(|| {
-        if std::env::var_os(HELPER).is_some() {
+        if env::var_os(HELPER).is_some() {
             return assert!(Cluster::detect().unwrap().is_none());
         }
         let job = start(1, 2);
@@ -214,8 +280,11 @@ fn a_spawned_rank_joins_only_one_job() {
     .assert_finished(2);
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn shared_memory_is_nameless_private_and_released() {
+    use std::{fs, os::unix::fs::MetadataExt};
+
     let mappings = || {
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         maps.lines().filter(|line| line.ends_with("/memfd:fulmen-job (deleted)")).count()

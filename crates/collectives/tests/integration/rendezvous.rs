@@ -105,8 +105,8 @@ fn several_hosts_without_an_engine_are_refused_with_the_fix() {
 
 #[test]
 fn an_unknown_transport_is_refused() {
-    in_ranks(|| assert_mentions(Job::start(JobSpec::new(1, 2)), &["FULMEN_TRANSPORT=\"tcp\"", "shm or mpi"]));
-    outcome_of(command(&[]).env("FULMEN_TRANSPORT", "tcp")).assert_finished(1);
+    in_ranks(|| assert_mentions(Job::start(JobSpec::new(1, 2)), &["FULMEN_TRANSPORT=\"udp\"", "shm or mpi"]));
+    outcome_of(command(&[]).env("FULMEN_TRANSPORT", "udp")).assert_finished(1);
 }
 
 /// Connects to the socket on which this process's parent, rank 0, listens.

@@ -1,19 +1,25 @@
 //! One suite, run against every transport.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
-    thread,
-    time::Duration,
-};
+use std::{thread, time::Duration};
 
 use fulmen_collectives::{Error, Job};
 
-use crate::harness::{self, assert_blames, assert_mentions, assert_sums_ranks, finish, in_ranks, outcome_of};
+use crate::harness::{self, assert_blames, assert_mentions, in_ranks, outcome_of};
 
 macro_rules! suite {
-    ($($test:ident: $ranks:literal,)*) => {
+    ($($(#[$condition:meta])* $test:ident: $ranks:literal,)*) => {
+        mod tcp {
+            $(#[test]
+            $(#[$condition])*
+            fn $test() {
+                super::run_suite_test($ranks, super::$test, crate::harness::command(&[]));
+            })*
+        }
+
+        #[cfg(target_os = "linux")]
         mod shared_memory {
             $(#[test]
+            $(#[$condition])*
             fn $test() {
                 super::run_suite_test($ranks, super::$test, crate::harness::command(&[]));
             })*
@@ -22,6 +28,7 @@ macro_rules! suite {
         #[cfg(feature = "gloo")]
         mod gloo {
             $(#[test]
+            $(#[$condition])*
             fn $test() {
                 super::run_suite_test($ranks, super::$test, crate::harness::command(&["FULMEN_TRANSPORT=gloo"]));
             })*
@@ -30,6 +37,7 @@ macro_rules! suite {
         #[cfg(feature = "mpi")]
         mod mpi {
             $(#[test]
+            $(#[$condition])*
             #[ignore = "needs mpirun"]
             fn $test() {
                 let mut mpirun = crate::harness::mpirun($ranks);
@@ -57,8 +65,11 @@ suite! {
     an_abort_does_not_spoil_a_finished_collective: 3,
     a_rank_that_leaves_early_is_named: 3,
     a_late_rank_is_named_after_the_timeout: 3,
+    #[cfg(unix)]
     signals_do_not_break_collectives: 2,
     parked_ranks_outwait_the_timeout_and_end_with_the_job: 3,
+    // On Windows `process::exit` cannot be told from a kill.
+    #[cfg(unix)]
     parked_ranks_end_cleanly_when_rank_0_exits: 3,
     parked_ranks_hear_of_an_abort: 3,
 }
@@ -260,8 +271,11 @@ fn a_late_rank_is_named_after_the_timeout(mut job: Job) {
     }
 }
 
+#[cfg(unix)]
 #[allow(unsafe_code)]
 fn signals_do_not_break_collectives(mut job: Job) {
+    use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
     extern "C" fn ignore(_: libc::c_int) {}
     // SAFETY: all zeroes is a valid `sigaction`, here one without SA_RESTART, and the handler does nothing.
     let this_thread = unsafe {
@@ -281,7 +295,7 @@ fn signals_do_not_break_collectives(mut job: Job) {
         if job.group().rank() == step % 2 {
             thread::sleep(Duration::from_millis(10));
         }
-        assert_sums_ranks(&mut job);
+        harness::assert_sums_ranks(&mut job);
     }
     DONE.store(true, Relaxed);
     interrupter.join().unwrap();
@@ -305,9 +319,10 @@ fn parked_ranks_outwait_the_timeout_and_end_with_the_job(mut job: Job) {
     job.close().unwrap();
 }
 
+#[cfg(unix)]
 fn parked_ranks_end_cleanly_when_rank_0_exits(mut job: Job) {
     if job.group().rank() == 0 {
-        finish();
+        harness::finish();
     }
     assert_eq!(job.wait().unwrap(), None);
 }

@@ -8,6 +8,8 @@ mod command_line;
 mod interruption;
 mod launchers;
 mod learning;
+#[cfg(target_os = "linux")]
+mod over_tcp;
 mod process;
 mod readers;
 mod recipes;

@@ -21,7 +21,7 @@ use crate::process::Scratch;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Standard input is a pipe that holds `input`.
-fn start(command: &mut Command, input: &str) -> Child {
+pub(crate) fn start(command: &mut Command, input: &str) -> Child {
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
@@ -29,7 +29,7 @@ fn start(command: &mut Command, input: &str) -> Child {
 }
 
 /// The exit code and the standard error of all ranks, once none is left.
-fn finish(mut child: Child) -> (Option<i32>, String) {
+pub(crate) fn finish(mut child: Child) -> (Option<i32>, String) {
     let start = Instant::now();
     while child.try_wait().unwrap().is_none() {
         if start.elapsed() > PATIENCE {
@@ -42,7 +42,7 @@ fn finish(mut child: Child) -> (Option<i32>, String) {
 }
 
 #[track_caller]
-fn assert_one_error((code, said): &(Option<i32>, String), parts: &[&str]) {
+pub(crate) fn assert_one_error((code, said): &(Option<i32>, String), parts: &[&str]) {
     let errors: Vec<_> = said.lines().filter(|line| line.starts_with("error: ")).collect();
     assert!(matches!(code, Some(1 | 2)) && errors.len() == 1, "{code:?}:\n{said}");
     assert!(parts.iter().all(|part| errors[0].contains(part)), "expected {parts:?} in:\n{said}");
@@ -52,7 +52,7 @@ fn run_folders(scratch: &Scratch) -> usize {
     fs::read_dir(scratch.path("runs")).map_or(0, Iterator::count)
 }
 
-fn table(rows: usize) -> String {
+pub(crate) fn table(rows: usize) -> String {
     (0..rows).map(|row| format!("{row}.5,{}.25,{}\n", row % 7, row % 3)).collect()
 }
 
@@ -115,7 +115,7 @@ fn ranks_that_diverge_say_so_once() {
     }
 }
 
-fn wait_until(mut is_ready: impl FnMut() -> bool) {
+pub(crate) fn wait_until(mut is_ready: impl FnMut() -> bool) {
     let start = Instant::now();
     while !is_ready() {
         assert!(start.elapsed() < PATIENCE, "the job hangs");

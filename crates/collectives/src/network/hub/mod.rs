@@ -18,7 +18,6 @@ use std::{
 };
 
 use mio::{Events, Interest, Poll, Token, net::TcpListener};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::{
     connection::{Connection, Peer},
@@ -29,6 +28,7 @@ use crate::{
     Error, Result,
     cluster::Endpoint,
     error::Attempt,
+    exit::await_thread,
     shape::Shape,
     stopwatch::{Stopwatch, TICK},
     transport::{Failure, GRACE},
@@ -45,6 +45,7 @@ pub(super) struct HubConfig {
     pub(super) shape: Shape,
     pub(super) min_ranks: Option<usize>,
     pub(super) heartbeat_timeout: Duration,
+    pub(super) is_portable: bool,
     /// Rank 0 has failed already, and only listens to say so.
     pub(super) failure: Option<Failure>,
 }
@@ -73,6 +74,7 @@ impl Hub {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
+        #[cfg(unix)]
         allow_files(config.shape.size() + MOST_UNKNOWN);
         let poll = Poll::new().attempting("listen for ranks")?;
         poll.registry()
@@ -94,7 +96,7 @@ impl Drop for Hub {
     /// Waits briefly until the ranks have read their last notices.
     fn drop(&mut self) {
         self.flags.must_stop.store(true, Relaxed);
-        _ = self.thread.take().map(JoinHandle::join);
+        self.thread.take().into_iter().for_each(await_thread);
     }
 }
 
@@ -115,8 +117,10 @@ fn listen(endpoint: &Endpoint) -> Result<TcpListener> {
     }
 }
 
-/// The usual soft limit is 1,024.
+/// The usual soft limit is 1,024, and 256 on macOS.
+#[cfg(unix)]
 fn allow_files(connections: usize) {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let (Rlimit { current, maximum }, wanted) = (getrlimit(Resource::Nofile), 2 * connections as u64 + 512);
     if current.is_some_and(|current| current < wanted) {
         let current = Some(maximum.map_or(wanted, |maximum| maximum.min(wanted)));
@@ -224,7 +228,7 @@ impl Server {
     }
 
     fn greet(&mut self, token: Token, challenge: Nonce, hello: Hello) -> io::Result<()> {
-        let HubConfig { secret, heartbeat_timeout, .. } = &self.config;
+        let HubConfig { ref secret, heartbeat_timeout, is_portable, .. } = self.config;
         if !Role::Rank.has_proved(secret, &challenge, &hello.proof) {
             return Err(io::ErrorKind::PermissionDenied.into());
         }
@@ -236,7 +240,7 @@ impl Server {
                     Arrival::Accepted(view) => {
                         (connection.peer, connection.since) = (Peer::Slot(slot), self.now);
                         self.by_slot.insert(slot, token);
-                        Reply::Welcome(Welcome { view, hub_address, heartbeat_timeout: *heartbeat_timeout })
+                        Reply::Welcome(Welcome { view, hub_address, heartbeat_timeout, is_portable })
                     }
                     Arrival::Taken => Reply::Taken,
                     Arrival::Refused(reason) => Reply::Refused(reason),
@@ -244,8 +248,7 @@ impl Server {
                 }
             }
             Purpose::Report { node, local_rank, cause } => {
-                self.roster.fail_early(node, local_rank, &cause);
-                Reply::Refused(cause)
+                self.roster.fail_early(node, local_rank, &cause).map_or(Reply::Refused(cause), Reply::Failed)
             }
         };
         // Before the last welcome, or a rank that goes on to its next job could connect to this one.

@@ -109,14 +109,15 @@ impl Roster {
     }
 
     /// A stray process must not fail the job in the name of a rank that is in it.
-    pub(super) fn fail_early(&mut self, node: usize, local_rank: usize, cause: &str) {
-        self.fail_if_awaited(node.saturating_mul(self.shape.per_node).saturating_add(local_rank), cause);
+    pub(super) fn fail_early(&mut self, node: usize, local_rank: usize, cause: &str) -> Option<Failure> {
+        self.fail_if_awaited(node.saturating_mul(self.shape.per_node).saturating_add(local_rank), cause)
     }
 
-    fn fail_if_awaited(&mut self, slot: usize, cause: &str) {
-        if self.members.get(&slot).is_some_and(|member| !member.has_connected) {
-            self.fail(Failure::new(slot, cause));
-        }
+    /// Returns the job's failure if the slot was awaited.
+    fn fail_if_awaited(&mut self, slot: usize, cause: &str) -> Option<Failure> {
+        self.members.get(&slot).filter(|member| !member.has_connected)?;
+        self.fail(Failure::new(slot, cause));
+        self.failure.clone()
     }
 
     pub(super) fn hear(&mut self, slot: usize, report: Report, now: Duration) {
@@ -176,7 +177,14 @@ impl Roster {
         if self.arrived < self.members.len() || self.failure.is_some() {
             return;
         }
-        let messages = self.end_round();
+        let mut messages = self.end_round();
+        if messages.iter().any(|message| !message.to_each.is_empty()) {
+            for (rank, &slot) in self.members.keys().enumerate() {
+                let own = messages.iter_mut().map(|message| message.take_for(rank)).collect();
+                self.orders.push(Order::Send(vec![slot], Notice::Round(Round::pack(own))));
+            }
+            return;
+        }
         if !admits || messages.iter().any(|message| message.header != messages[0].header) {
             return self.tell_all(Notice::Round(Round::pack(messages)));
         }
