@@ -26,7 +26,8 @@ pub(crate) struct Appender {
 
 #[derive(Debug)]
 struct Buffer {
-    file: File,
+    /// `None` once it has been closed.
+    file: Option<File>,
     bytes: Vec<u8>,
     /// Where the newest record starts in `bytes`, as long as none of it has been written.
     newest: Option<usize>,
@@ -37,7 +38,9 @@ impl Buffer {
     fn write_out(&mut self) -> io::Result<()> {
         self.newest = None;
         while !self.bytes.is_empty() {
-            match self.file.write(&self.bytes) {
+            let file =
+                self.file.as_mut().ok_or_else(|| io::Error::other("an earlier error has closed it"))?;
+            match file.write(&self.bytes) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(written) => _ = self.bytes.drain(..written),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -55,7 +58,7 @@ fn lock(buffer: &Mutex<Buffer>) -> MutexGuard<'_, Buffer> {
 impl Appender {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let file = File::options().create(true).append(true).open(path).map_err(cannot("write", path))?;
-        let buffer = Arc::new(Mutex::new(Buffer { file, bytes: Vec::new(), newest: None }));
+        let buffer = Arc::new(Mutex::new(Buffer { file: Some(file), bytes: Vec::new(), newest: None }));
         let (timer, dropped) = mpsc::channel();
         let shared = Arc::clone(&buffer);
         thread::Builder::new().name("fulmen-log".into()).spawn(move || {
@@ -88,6 +91,16 @@ impl Appender {
 
     pub(crate) fn flush(&mut self) -> Result<()> {
         lock(&self.buffer).write_out().map_err(cannot("write", &self.path))
+    }
+
+    /// Lets `replace` put another file at the path, and goes on with that. Not every file system of Windows
+    /// replaces an open file.
+    pub(crate) fn while_closed<T>(&mut self, replace: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.flush()?;
+        lock(&self.buffer).file = None;
+        let outcome = replace();
+        let reopened = Self::open(&self.path).map(|reopened| *self = reopened);
+        outcome.and_then(|value| reopened.map(|()| value))
     }
 }
 

@@ -1,12 +1,11 @@
 //! File operations that the loggers share.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use fulmen_core::internal::WholeFile;
+use fulmen_core::internal::{WholeFile, is_link};
 
 pub(crate) fn cannot(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> anyhow::Error {
     move |cause| fulmen_core::Error::Io { action, path: path.to_owned(), cause }.into()
@@ -21,8 +20,7 @@ pub(crate) fn open_if_present(path: &Path) -> Result<Option<File>> {
 
 /// Cuts a file to `length`. A link, as `cp -al` makes, becomes a copy, so that the original stays whole.
 pub(crate) fn truncate(path: &Path, length: u64) -> Result<()> {
-    let metadata = fs::symlink_metadata(path).map_err(cannot("read", path))?;
-    if metadata.is_file() && metadata.nlink() <= 1 {
+    if !is_link(path).map_err(cannot("read", path))? && path.is_file() {
         let file = File::options().write(true).open(path);
         return file.and_then(|file| file.set_len(length)).map_err(cannot("write", path));
     }
@@ -33,6 +31,7 @@ pub(crate) fn truncate(path: &Path, length: u64) -> Result<()> {
         let count = bytes.len();
         kept.consume(count);
     }
+    drop(kept);
     Ok(copy.commit()?)
 }
 

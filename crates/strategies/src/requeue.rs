@@ -7,6 +7,11 @@ use fulmen_core::internal::checkpoint_exists;
 use fulmen_core::options::Resume;
 use fulmen_core::{Callback, Context, StopReason};
 
+const PREEMPTION: Option<StopReason> = cfg_select! {
+    unix => { Some(StopReason::Signal(libc::SIGUSR1)) }
+    _ => { None }
+};
+
 /// Requeues the SLURM job once SIGUSR1 has stopped `fit` and its checkpoint is on disk. Ask SLURM for
 /// the signal with `#SBATCH --signal=USR1@90`. SIGTERM never requeues, because `scancel` sends it, and
 /// neither does a run that has no `run_dir` or `resume = "auto"` to find its checkpoint by.
@@ -17,7 +22,7 @@ pub struct SlurmRequeue;
 
 impl Callback for SlurmRequeue {
     fn teardown(&mut self, ctx: &mut Context) -> Result<()> {
-        let is_preempted = ctx.stop_reason() == Some(&StopReason::Signal(libc::SIGUSR1));
+        let is_preempted = ctx.stop_reason().is_some_and(|reason| Some(reason) == PREEMPTION.as_ref());
         let has_saved =
             || ctx.checkpoint_path(LAST).is_some_and(|last| checkpoint_exists(&last).unwrap_or(false));
         // Otherwise every requeued attempt would start from the beginning, and the job would never end.

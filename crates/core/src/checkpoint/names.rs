@@ -48,7 +48,28 @@ pub(crate) fn check_name(name: &str) -> Result<()> {
             "{name:?} cannot name a checkpoint; use up to 200 bytes, no slash or leading dot, and not `{PREVIOUS}`"
         );
     }
+    if let Some(rule) = broken_rule(name, std::env::consts::OS) {
+        refuse!("{name:?} cannot name a checkpoint on this system; {rule}");
+    }
     Ok(())
+}
+
+fn broken_rule(name: &str, system: &str) -> Option<&'static str> {
+    let lower = name.to_ascii_lowercase();
+    let is_device = matches!(
+        lower.split('.').next().unwrap_or_default().trim_end().as_bytes(),
+        b"con" | b"prn" | b"aux" | b"nul" | [b'c', b'o', b'm', b'1'..=b'9'] | [b'l', b'p', b't', b'1'..=b'9']
+    );
+    match system {
+        "windows" | "macos" if name != lower && [LAST, BEST, PREVIOUS].contains(&&*lower) => Some(
+            "case does not count here, so use a name that differs from `last`, `best` and `previous` in more",
+        ),
+        "windows" if is_device => Some("it names a device, so use another"),
+        "windows" if name.contains(['<', '>', ':', '"', '|', '?', '*']) || name.ends_with(['.', ' ']) => {
+            Some("use none of < > : \" | ? *, and no dot or space at the end")
+        }
+        _ => None,
+    }
 }
 
 /// Refuses a name that a checkpoint of weights alone cannot have.
@@ -57,4 +78,21 @@ pub fn check_weights_name(name: &str) -> Result<()> {
         refuse!("`{LAST}` must be resumable; save weights alone under another name");
     }
     check_name(name)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_system_refuses_only_the_names_that_it_cannot_keep() {
+        let refusers = |name| ["linux", "macos", "windows"].map(|system| broken_rule(name, system).is_some());
+        for name in ["last", "epoch=1-step=20", "Best-2", "console", "com10"] {
+            assert_eq!(refusers(name), [false; 3], "{name}");
+        }
+        for name in ["12:30", "what?", "1.", "NUL", "com1.old"] {
+            assert_eq!(refusers(name), [false, false, true], "{name}");
+        }
+        assert_eq!(refusers("Last"), [false, true, true]);
+    }
 }

@@ -1,6 +1,7 @@
 //! File operations that several modules need.
 
 mod address;
+mod platform;
 mod whole_file;
 
 use std::path::Path;
@@ -8,6 +9,8 @@ use std::{fs, io};
 
 pub(crate) use address::{SCHEMES, split_address};
 pub use address::{is_address, require_local};
+pub(crate) use platform::{file_id, is_read_only, path_from_bytes};
+pub use platform::{is_link, is_pipe, leads_to, open_any};
 pub use whole_file::WholeFile;
 
 /// Only a regular file has a size: opening a pipe could block for good.

@@ -17,7 +17,7 @@ pub use crate::engine::{
     GradientSums, GradientSync, Prefetcher, RankState, Sharding, SyncContext, WeightedSum,
 };
 pub use crate::error::guard;
-pub use crate::fs::{WholeFile, is_address, require_local};
+pub use crate::fs::{WholeFile, is_address, is_link, is_pipe, leads_to, open_any, require_local};
 pub use crate::model::Part;
 pub use crate::requests::Label;
 pub use crate::seed::shuffle;

@@ -5,15 +5,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use rustix::fs::{Access, access};
-use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::bucket::Address;
 use crate::checkpoint::{Claim, LocalStorage, Lock, RunStorage, Storage};
 use crate::context::FolderPaths;
 use crate::error::{Error, Result, refuse};
-use crate::fs::WholeFile;
+use crate::fs::{WholeFile, is_read_only};
 use crate::options::Options;
 use crate::progress::StopReason;
 
@@ -107,7 +105,7 @@ impl RunFolder {
     }
 
     pub(super) fn is_read_only(dir: &Path) -> bool {
-        matches!(access(dir, Access::WRITE_OK), Err(Errno::ACCESS | Errno::PERM | Errno::ROFS))
+        is_read_only(dir)
     }
 
     fn lock(dir: &Path, is_new: bool) -> Result<Self> {

@@ -1,14 +1,14 @@
 //! What a process prints and how it exits. Every rank runs the program, but only the first prints results.
 
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::FileTypeExt;
 use std::process::ExitCode;
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result};
 use fulmen_collectives::internal::share_failure;
 use fulmen_collectives::{Cluster, Launcher};
+use fulmen_core::internal::is_pipe;
 use tracing::Level;
 
 use crate::Error;
@@ -109,8 +109,7 @@ fn pipe_among_arguments() -> Option<String> {
     let mut values =
         words.map(|word| word.split_once('=').map_or(word.as_str(), |(_, value)| value).to_owned());
     values.find(|path| {
-        ["/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"].contains(&path.as_str())
-            || fs::metadata(path).is_ok_and(|file| file.file_type().is_fifo())
+        ["/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"].contains(&path.as_str()) || is_pipe(path.as_ref())
     })
 }
 

@@ -1,11 +1,10 @@
 //! `mlflow.json`, which names a run folder's MLflow run.
 
-use std::fs::{self, File, Metadata};
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use fulmen_core::internal::WholeFile;
+use fulmen_core::internal::{WholeFile, leads_to, open_any};
 use serde_json::{Value, json};
 
 use crate::files::{cannot, own_path};
@@ -21,7 +20,7 @@ pub(super) struct RunIdFile {
 
 impl RunIdFile {
     pub(super) fn open(dir: &Path) -> Result<Self> {
-        let folder = File::open(dir).map_err(cannot("read", dir))?;
+        let folder = open_any(dir).map_err(cannot("read", dir))?;
         let usual = dir.join("mlflow.json");
         let is_own = |start: &[u8]| {
             let saved = serde_json::from_slice::<serde_json::Map<_, _>>(start);
@@ -37,9 +36,7 @@ impl RunIdFile {
         if self.run_id.as_deref() == Some(run_id) && self.path.exists() {
             return Ok(());
         }
-        let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
-        let is_held = fs::metadata(&self.dir).ok().map(identity) == Some(identity(self.folder.metadata()?));
-        ensure!(is_held, "{} was moved or removed", self.dir.display());
+        ensure!(leads_to(&self.dir, &self.folder), "{} was moved or removed", self.dir.display());
         Ok(WholeFile::replace(&self.path, format!("{}\n", json!({ "run_id": run_id })).as_bytes())?)
     }
 }

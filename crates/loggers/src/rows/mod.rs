@@ -158,9 +158,8 @@ impl<F: Format> RowFile<F> {
         let Ok(Some(start)) = find_ending(&self.path, old) else { return Ok(false) };
         let backup = backup_path(&self.path);
         WholeFile::replace(&backup, &[&self.format.header()?, new].concat())?;
-        truncate(&self.path, start)?;
-        // `truncate` may have replaced a link by a copy, so the file is opened again.
-        self.out = Appender::open(&self.path)?;
+        // It may replace a link by a copy.
+        self.out.while_closed(|| truncate(&self.path, start))?;
         self.out.append(new)?;
         self.out.flush()?;
         fs::remove_file(&backup).map_err(cannot("remove", &backup))?;
@@ -175,9 +174,7 @@ impl<F: Format> RowFile<F> {
     }
 
     fn rewrite(&mut self, last_step: u64, addition: Option<Row<F::Key>>) -> Result<()> {
-        self.out.flush()?;
-        self.last = rewrite(&self.path, &mut self.format, last_step, addition)?;
-        self.out = Appender::open(&self.path)?;
+        self.last = self.out.while_closed(|| rewrite(&self.path, &mut self.format, last_step, addition))?;
         Ok(())
     }
 }

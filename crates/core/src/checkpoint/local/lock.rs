@@ -1,11 +1,11 @@
 //! The lock that keeps a second run out of a folder. It dies with the process, however that ends.
 
-use std::fs::{self, File, Metadata, TryLockError};
-use std::os::unix::fs::MetadataExt;
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::error::{Error, Result, refuse};
+use crate::fs::leads_to;
 
 #[derive(Clone)]
 pub(crate) struct Lock {
@@ -20,8 +20,13 @@ impl Lock {
 
     pub(crate) fn acquire(dir: &Path) -> Result<Self> {
         let path = Self::path(dir);
-        let file =
-            File::options().create(true).append(true).open(&path).map_err(Error::io("write", &path))?;
+        // Windows cannot lock a file that is open only for appending.
+        let file = File::options()
+            .create(true)
+            .write(true)
+            .truncate(false)
+            .open(&path)
+            .map_err(Error::io("write", &path))?;
         match file.try_lock() {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => {
@@ -39,15 +44,11 @@ impl Lock {
 
     /// Fails once the folder's path no longer leads to this lock. Another run may have the path by then.
     pub(crate) fn require_held(&self) -> Result<()> {
-        let identity = |metadata: Metadata| (metadata.dev(), metadata.ino());
-        match [self.file.metadata(), fs::metadata(Self::path(&self.dir))].map(|it| it.map(identity)) {
-            [Ok(own), Ok(found)] if own == found => Ok(()),
-            _ => {
-                let cause =
-                    "it was removed or moved while the run was live, so the run writes nothing more there";
-                Err(Error::io("write to", &self.dir)(std::io::Error::other(cause)))
-            }
+        if leads_to(&Self::path(&self.dir), &self.file) {
+            return Ok(());
         }
+        let cause = "it was removed or moved while the run was live, so the run writes nothing more there";
+        Err(Error::io("write to", &self.dir)(std::io::Error::other(cause)))
     }
 
     /// Closing is not enough: another thread's child holds the descriptor between fork and exec.

@@ -3,11 +3,8 @@
 mod lock;
 mod publish;
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -19,7 +16,7 @@ use super::names::{FOLDER, MANIFEST_FILE, MARKER};
 use super::storage::{Fill, Reader, RunStorage};
 use super::{Checkpoint, Storage};
 use crate::error::{Error, Result, refuse};
-use crate::fs::{WholeFile, file_size};
+use crate::fs::{WholeFile, file_id, file_size, path_from_bytes};
 
 const STAGING: &str = ".staging";
 const SHARDS: &str = ".shards";
@@ -45,7 +42,9 @@ impl LocalStorage {
 
     /// Reads the checkpoint in any folder, and starts again if a live run replaces it meanwhile.
     pub(super) fn open(dir: &Path) -> Result<Checkpoint> {
-        let identity = || fs::metadata(dir.join(MANIFEST_FILE)).ok().map(|it| (it.ino(), it.modified().ok()));
+        let manifest = dir.join(MANIFEST_FILE);
+        let identity =
+            || (file_id(&manifest).ok(), fs::metadata(&manifest).and_then(|it| it.modified()).ok());
         let deadline = Instant::now() + LONGEST_ABSENCE;
         let is_being_saved = || dir.with_file_name(STAGING).is_dir() && Instant::now() < deadline;
         loop {
@@ -136,7 +135,9 @@ impl Storage for LocalStorage {
 
     /// A hard link, or a copy on a file system that has none.
     fn copy(&self, from: &Path, to: &Path) -> Result<()> {
-        let copy = |_| fs::copy(from, to).and_then(|_| File::open(to)?.sync_all());
+        // Windows syncs only a file that is open for writing.
+        let sync = |_| File::options().read(true).write(cfg!(windows)).open(to)?.sync_all();
+        let copy = |_| fs::copy(from, to).and_then(sync);
         fs::hard_link(from, to).or_else(copy).map_err(Error::io("write", to))
     }
 
@@ -196,14 +197,14 @@ impl RunStorage for LocalStorage {
     }
 
     fn source_at(&self, step: u64) -> Option<PathBuf> {
-        Some(OsStr::from_bytes(&fs::read(self.path(&format!("{SOURCE}-{step}"))).ok()?).into())
+        path_from_bytes(fs::read(self.path(&format!("{SOURCE}-{step}"))).ok()?)
     }
 
     fn set_source(&self, source: Option<&Path>, step: u64) -> Result<()> {
         let note = self.path(&format!("{SOURCE}-{step}"));
         let Some(source) = source else { return fs::remove_file(&note).map_err(Error::io("remove", &note)) };
         fs::create_dir_all(self.dir())
-            .and_then(|()| fs::write(&note, source.as_os_str().as_bytes()))
+            .and_then(|()| fs::write(&note, source.as_os_str().as_encoded_bytes()))
             .map_err(Error::io("write", &note))
     }
 

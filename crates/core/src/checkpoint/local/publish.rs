@@ -5,7 +5,6 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::{LocalStorage, MARKER, SHARDS, STAGING};
@@ -19,7 +18,7 @@ const RETIRING: &str = ".retiring";
 const TRASH: &str = ".trash";
 const DISPLACED: &str = ".displaced";
 /// Prefixes of the files that file systems and file managers leave in a folder.
-const SYSTEM_FILES: [&str; 4] = [".nfs", ".fuse_hidden", ".DS_Store", "._"];
+const SYSTEM_FILES: [&str; 6] = [".nfs", ".fuse_hidden", ".DS_Store", "._", "desktop.ini", "Thumbs.db"];
 
 impl LocalStorage {
     /// Gives the staged checkpoints their names. A name is replaced only if its save is before
@@ -124,7 +123,7 @@ impl LocalStorage {
         let path = self.path(name);
         let is_foreign = entries(&path).map_or(path.is_file(), |mut files| {
             files.retain(|file| {
-                !SYSTEM_FILES.iter().any(|start| file.as_bytes().starts_with(start.as_bytes()))
+                !SYSTEM_FILES.iter().any(|start| file.as_encoded_bytes().starts_with(start.as_bytes()))
             });
             let is_checkpoint = files.iter().any(|file| file == MANIFEST_FILE || file == RECORD_FILE);
             files.iter().any(|file| !(is_checkpoint && is_own_file(file)))
@@ -158,7 +157,7 @@ impl LocalStorage {
 
     fn rename_if_present(&self, from: &str, to: &str) -> Result<()> {
         let to = self.path(to);
-        unless_absent(fs::rename(self.path(from), &to)).map_err(Error::io("write", &to))
+        unless_absent(rename_folder(&self.path(from), &to)).map_err(Error::io("write", &to))
     }
 }
 
@@ -166,8 +165,28 @@ fn unless_absent(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|cause| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) })
 }
 
-/// Swaps two folders in one step, where the file system can. NFS cannot, and there a name is absent
+/// Windows does not rename a folder while a file in it is open, as in a [`Checkpoint`], but it renames the file.
+fn rename_folder(from: &Path, to: &Path) -> io::Result<()> {
+    match fs::rename(from, to) {
+        Err(cause) if cfg!(windows) && cause.kind() == ErrorKind::PermissionDenied && !to.exists() => {
+            move_files(from, to)
+        }
+        renamed => renamed,
+    }
+}
+
+/// The record goes last: until a name has the new save's, the next run gives it that save again.
+fn move_files(from: &Path, to: &Path) -> io::Result<()> {
+    let mut files = entries(from)?;
+    files.sort_by_key(|file| (file == RECORD_FILE, file != MANIFEST_FILE));
+    fs::create_dir(to)?;
+    files.iter().try_for_each(|file| fs::rename(from.join(file), to.join(file)))?;
+    fs::remove_dir(from)
+}
+
+/// Swaps two folders in one step, where the file system can. NFS and Windows cannot, and there a name is absent
 /// for the moment between two renames.
+#[cfg_attr(not(any(target_os = "linux", target_os = "macos")), expect(unused_variables))]
 fn exchange(a: &Path, b: &Path) -> bool {
     #[cfg(any(target_os = "linux", target_os = "macos"))]
     {
@@ -187,9 +206,32 @@ fn is_own_file(file: &OsString) -> bool {
 }
 
 fn sync_folder(dir: &Path) -> Result<()> {
+    // Windows has no documented way to, and NTFS journals its renames.
+    if cfg!(windows) {
+        return Ok(());
+    }
     match File::open(dir).and_then(|dir| dir.sync_all()) {
         // CIFS and some FUSE file systems cannot sync a folder.
         Err(cause) if matches!(cause.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => Ok(()),
         synced => synced.map_err(Error::io("sync", dir)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_moves_file_by_file_under_a_reader() {
+        let dir = tempfile::tempdir().unwrap();
+        let [from, to] = ["from", "to"].map(|name| dir.path().join(name));
+        let files = [MANIFEST_FILE, "model.safetensors", RECORD_FILE];
+        fs::create_dir(&from).unwrap();
+        files.iter().for_each(|file| fs::write(from.join(file), file).unwrap());
+        let reader = File::open(from.join(RECORD_FILE)).unwrap();
+        move_files(&from, &to).unwrap();
+        assert!(!from.exists());
+        assert_eq!(files.map(|file| fs::read_to_string(to.join(file)).unwrap()), files);
+        assert_eq!(io::read_to_string(reader).unwrap(), RECORD_FILE);
     }
 }

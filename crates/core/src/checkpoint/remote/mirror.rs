@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
@@ -15,6 +14,7 @@ use crate::bucket::{Address, Listed, ObjectReader, Version, if_found};
 use crate::checkpoint::Lock;
 use crate::checkpoint::names::FOLDER;
 use crate::error::{Error, Result};
+use crate::fs::file_id;
 
 /// A file up to this size is written on condition that no other job has, which takes a single request.
 const LARGEST_CONDITIONAL: u64 = 64 << 20;
@@ -23,10 +23,10 @@ const LARGEST_CONDITIONAL: u64 = 64 << 20;
 const OLDEST_REMOVED: Duration = Duration::from_secs(6 * 3600);
 
 /// Changes whenever a file is appended to or replaced.
-type Stamp = (u64, u64, Option<SystemTime>);
+type Stamp = (u64, Option<(u64, u64)>, Option<SystemTime>);
 
-fn stamp(file: &Metadata) -> Stamp {
-    (file.len(), file.ino(), file.modified().ok())
+fn stamp(path: &Path, file: &Metadata) -> Stamp {
+    (file.len(), file_id(path).ok(), file.modified().ok())
 }
 
 pub(super) struct Mirror {
@@ -67,7 +67,7 @@ impl Mirror {
                     io::copy(&mut ObjectReader::new(object.clone(), *size), &mut File::create(&path)?)
                         .map(|_| None)?
                 };
-                Ok((stamp(&path.metadata()?), version))
+                Ok((stamp(&path, &path.metadata()?), version))
             };
             copied.insert(key.clone(), download().map_err(object.failed("download"))?);
         }
@@ -137,7 +137,7 @@ fn scan(dir: &Path, prefix: &str, found: &mut BTreeMap<String, Stamp>) -> io::Re
         let key = format!("{prefix}{}", entry.file_name().display());
         match if_found(entry.metadata())?.filter(|_| is_mirrored(&key)) {
             Some(folder) if folder.is_dir() => scan(&entry.path(), &format!("{key}/"), found)?,
-            Some(file) if file.is_file() => _ = found.insert(key, stamp(&file)),
+            Some(file) if file.is_file() => _ = found.insert(key, stamp(&entry.path(), &file)),
             _ => {}
         }
     }

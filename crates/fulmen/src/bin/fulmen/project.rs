@@ -63,7 +63,8 @@ fn source(Arguments { git, path, .. }: &Arguments) -> Result<String> {
         return Ok(from("git", url));
     }
     let own_checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    match (path.as_ref().unwrap_or(&own_checkout).join("crates/fulmen").canonicalize(), path) {
+    // On Windows std's canonical paths begin with `\\?\`, which cargo does not fully support.
+    match (dunce::canonicalize(path.as_ref().unwrap_or(&own_checkout).join("crates/fulmen")), path) {
         (Ok(found), _) => {
             Ok(from("path", found.to_str().context("the checkout's path is not UTF-8; move it")?))
         }
