@@ -5,7 +5,7 @@ use burn::tensor::{Bool, DType, Tensor};
 use fulmen_autodiff::internal::erase;
 use fulmen_fused::{Layer, Spec};
 
-use super::{accumulator, dropout};
+use super::{accumulator, dropout, sums_in_f16};
 use crate::cpu;
 use crate::fused::Fused;
 
@@ -116,6 +116,10 @@ fn fused(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: Attention)
 }
 
 fn portable(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, options: &Attention) -> Tensor<4> {
+    if sums_in_f16(&query) {
+        let [query, key, value] = [query, key, value].map(|input| input.cast(DType::F32));
+        return portable(query, key, value, options).cast(DType::F16);
+    }
     let ([batch, length, heads, size], [_, keys, kv_heads, _]) = (query.dims(), key.dims());
     let dtype = query.dtype();
     // The heads of a group become more rows of one product, so that no key or value is repeated.

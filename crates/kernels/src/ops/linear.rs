@@ -1,11 +1,11 @@
 //! Linear maps.
 
-use burn::tensor::{Tensor, module};
+use burn::tensor::{DType, Tensor, module};
 use fulmen_autodiff::internal::{erase, record_unary, regather, typed};
 use fulmen_fused::{Layer, Spec};
 
 use super::weight::Adapter;
-use super::{Factor, Weight, convert};
+use super::{Factor, Weight, convert, sums_in_f16};
 use crate::fused::Fused;
 use crate::{cpu, graph};
 
@@ -65,6 +65,10 @@ pub(crate) fn fused_product<const D: usize, const E: usize>(
 
 /// It flattens `x`, because with batch axes burn may compute a whole weight gradient for each item.
 fn portable<const D: usize>(x: Tensor<D>, weight: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<D> {
+    if sums_in_f16(&x) {
+        let bias = bias.map(|bias| bias.cast(DType::F32));
+        return portable(x.cast(DType::F32), weight.cast(DType::F32), bias).cast(DType::F16);
+    }
     let (mut shape, [inputs, outputs]) = (x.dims(), weight.dims());
     let rows: usize = shape[..D - 1].iter().product();
     // `reshape` takes a 0 to mean "unchanged", so it cannot flatten an empty batch.

@@ -53,6 +53,11 @@ fn accumulator(dtype: DType) -> DType {
     if matches!(dtype, DType::F16 | DType::BF16) { DType::F32 } else { dtype }
 }
 
+/// Whether a product of `x` must be widened by hand. On Arm, Flex sums products of f16 in f16.
+fn sums_in_f16<const D: usize>(x: &Tensor<D>) -> bool {
+    cfg!(target_arch = "aarch64") && x.dtype() == DType::F16 && crate::graph::is_on_flex(x)
+}
+
 /// A parameter in the type of the computation. burn's quantizer packs every parameter, and `cast` refuses those.
 fn convert<const D: usize>(parameter: Tensor<D>, dtype: DType) -> Tensor<D> {
     parameter.dequantize().cast(dtype)
