@@ -41,6 +41,7 @@ pages! {
     nvidia: "nvidia.md",
     object_stores: "object-stores.md",
     performance: "performance.md",
+    platforms: "platforms.md",
     precision: "precision.md",
     #[cfg(feature = "models")]
     pretrained: "pretrained.md",

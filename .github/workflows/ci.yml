@@ -71,6 +71,54 @@ jobs:
       - name: Give root's files back, for the cache
         run: sudo chown --recursive "$USER" ~/.cargo target
 
+  platforms:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install
+      - name: Cache crates and builds
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cargo/registry
+            target
+          key: platforms-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
+      - run: cargo xtask platforms
+
+  laptop:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-2025, macos-15]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 90
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - run: rustup toolchain install
+      - name: Cache crates and builds
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cargo/registry
+            target/debug
+          key: laptop-${{ runner.os }}-${{ hashFiles('rust-toolchain.toml') }}-${{ hashFiles('Cargo.lock') }}
+      - run: cargo test --locked --package fulmen-collectives --package fulmen-kernels --tests
+      - name: Run the README's example
+        run: |
+          awk '/^```/ { is_rust = /rust/; next } is_rust' README.md > crates/fulmen/examples/readme.rs
+          cargo run --locked --package fulmen --example readme
+      - name: Stop a run under ddp, resume it, and compare it with an unbroken one
+        run: |
+          train() { cargo run --locked --package fulmen --example classify -- --strategy ddp --devices 2 "$@"; }
+          train --run-dir unbroken --max-steps 60
+          train --run-dir resumed --max-steps 25
+          train --run-dir resumed --max-steps 60 --resume auto
+          cmp {unbroken,resumed}/checkpoints/last/model.safetensors
+
   gpu:
     # It needs a runner with an NVIDIA GPU and the packages of docs/nvidia.md, named in this repository variable.
     if: vars.GPU_RUNNER != ''

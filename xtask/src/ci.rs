@@ -152,14 +152,14 @@ fn selection(wanted: &[&Optional], absent: &[&Optional]) -> Vec<&'static str> {
 }
 
 #[derive(Default)]
-struct Tally {
+pub(crate) struct Tally {
     lines: Vec<String>,
     failed: Vec<String>,
     skipped: Vec<&'static str>,
 }
 
 impl Tally {
-    fn record(&mut self, name: &str, check: impl FnOnce() -> Result<()>) {
+    pub(crate) fn record(&mut self, name: &str, check: impl FnOnce() -> Result<()>) {
         println!("\n== {name}");
         let start = Instant::now();
         let outcome = check();
@@ -171,7 +171,7 @@ impl Tally {
         self.lines.push(format!("{verdict:<8} {name} ({:.0} s)", start.elapsed().as_secs_f64()));
     }
 
-    fn conclude(self, must_skip_nothing: bool) -> Result<()> {
+    pub(crate) fn conclude(self, must_skip_nothing: bool) -> Result<()> {
         println!("\n== summary");
         self.lines.iter().for_each(|line| println!("  {line}"));
         self.skipped.iter().for_each(|name| println!("  skipped  {name} (see `cargo xtask setup`)"));

@@ -10,6 +10,7 @@ mod metadata;
 mod modules;
 mod optional;
 mod package;
+mod platforms;
 mod programs;
 mod report;
 mod setup;
@@ -64,6 +65,12 @@ enum Command {
     GpuCheck,
     /// Packages the crates, builds each feature alone, and trains with new projects that depend on them.
     Package,
+    /// Type-checks the default build for Windows and macOS, tests the kernels on NEON under qemu, and trains under wine.
+    Platforms {
+        /// Runs only these checks.
+        #[arg(value_parser = clap::builder::PossibleValuesParser::new(platforms::names()))]
+        only: Vec<String>,
+    },
     /// Installs what the optional checks need.
     Setup,
     /// Kills, signals and fills the disk of random runs, and compares each with an unbroken one.
@@ -99,6 +106,7 @@ fn main() -> ExitCode {
         Command::Gpu { .. } => gpu::run(&shell),
         Command::GpuCheck => gpu_check::run(&shell),
         Command::Package => package::run(&shell),
+        Command::Platforms { only } => platforms::run(&shell, &only),
         Command::Soak { runs, seed, lost_ranks } => stress::soak(&shell, runs, seed, lost_ranks),
         Command::Setup => setup::run(&shell),
         Command::TpuCheck { topologies } => tpu::run(&shell, &topologies),

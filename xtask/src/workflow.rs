@@ -23,3 +23,11 @@ fn the_cluster_tests_run_as_root() {
     let job = job_until("cargo xtask cluster");
     assert!(job.lines().last().unwrap().contains("run: sudo "), "{job}");
 }
+
+#[test]
+fn the_readmes_example_runs_on_windows_and_macos() {
+    let job = job_until("--example readme");
+    assert!(["windows-", "macos-", "shell: bash"].iter().all(|part| job.contains(part)), "{job}");
+    // The job joins all of its blocks of Rust into one program.
+    assert_eq!(include_str!("../../README.md").matches("```rust").count(), 1);
+}
