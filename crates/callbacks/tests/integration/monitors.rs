@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use fulmen_callbacks::{DeviceStatsMonitor, LambdaCallback, LearningRateMonitor, Throughput};
+use fulmen_callbacks::{LambdaCallback, LearningRateMonitor, Throughput};
 use fulmen_core::optim::Group;
 use fulmen_core::{Optimization, TrainerBuilder};
 use tempfile::tempdir;
@@ -41,7 +41,12 @@ fn each_phase_logs_the_rate_of_its_own_update() {
 fn device_figures_are_logged_at_log_steps() {
     let (dir, tape) = (tempdir().unwrap(), Tape::default());
     let trainer = builder(dir.path(), 1).log_every_n_steps(2).logger(tape.clone());
-    trainer.callback(DeviceStatsMonitor::new()).build().unwrap().fit(climb(&[]), items(5)).unwrap();
+    trainer
+        .callback(fulmen_callbacks::DeviceStatsMonitor::new())
+        .build()
+        .unwrap()
+        .fit(climb(&[]), items(5))
+        .unwrap();
     let (steps, bytes): (Vec<_>, Vec<_>) = tape.series("device/resident_bytes").into_iter().unzip();
     assert_eq!(steps, [2, 4, 5]);
     assert!(bytes.iter().all(|&bytes| bytes > 1e6));

@@ -79,6 +79,7 @@ fn it_leaves_the_run_untouched() {
 }
 
 #[test]
+#[cfg(unix)]
 fn the_plot_is_saved_through_a_link_with_the_usual_permissions() {
     let dir = tempdir().unwrap();
     let (link, target) = (dir.path().join("link.svg"), dir.path().join("target.svg"));

@@ -244,6 +244,10 @@ fn children_of_a_killed_parent_get_an_error_or_are_ended() {
 fn a_child_that_never_joined_ends_with_its_parent() {
     let outcome = run(|| {
         if future_rank() == 1 {
+            // There a rank is guarded only from a moment after its start.
+            if cfg!(windows) {
+                thread::sleep(Duration::from_secs(1));
+            }
             say("killing the parent");
             let invitation: serde_json::Value = env::var("FULMEN_INVITATION").unwrap().parse().unwrap();
             kill(invitation["parent"].as_u64().unwrap() as u32);

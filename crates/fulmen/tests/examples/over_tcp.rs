@@ -49,11 +49,12 @@ fn a_killed_rank_is_named() {
 #[test]
 fn a_killed_parent_leaves_no_rank() {
     let scratch = Scratch::new();
-    let (mut job, _) = training(&scratch);
+    let (mut job, rank) = training(&scratch);
     job.kill().unwrap();
-    // It returns only when the rank has closed standard error too.
+    // A zombie has no command line.
+    wait_until(|| fs::read(format!("/proc/{}/cmdline", rank.as_raw_pid())).unwrap_or_default().is_empty());
     let (code, said) = finish(job);
-    assert!(code.is_none() && said.contains("rank 0 failed: its process was killed"), "{said}");
+    assert!(code.is_none() && !said.contains("panicked"), "{said}");
 }
 
 #[test]

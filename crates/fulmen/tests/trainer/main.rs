@@ -1,4 +1,5 @@
 //! The trainer's behaviour, through the public API and with real threads, processes and files.
+#![cfg(unix)]
 
 mod accelerators;
 mod best;

@@ -9,6 +9,7 @@ mod job;
 mod mlflow;
 mod mlflow_settings;
 mod mock;
+#[cfg(unix)]
 mod other_files;
 mod rows;
 mod tensorboard;

@@ -5,7 +5,10 @@
 
 use std::{
     io::{self, Write},
-    os::unix::process::{CommandExt, parent_id},
+    os::{
+        fd::{AsRawFd, BorrowedFd},
+        unix::process::{CommandExt, parent_id},
+    },
     process::{Child, Command, Stdio},
     thread,
     time::Duration,
@@ -44,25 +47,26 @@ pub(in crate::spawn) fn spawn_guarded(
         return Ok((command.spawn()?, Guard(None)));
     }
     let signal = parent_death_signal();
-    // SAFETY: between fork and exec the closure only makes a system call.
-    unsafe {
-        command.pre_exec(move || {
-            libc::signal(signal, libc::SIG_DFL);
-            Ok(())
-        });
-    }
     // The second `read` returns when this process's end of the pipe closes, which any kind of death does.
     let mut shell = Command::new("/bin/sh");
     shell.args(["-c", &format!("read rank && {{ read _; kill -{signal} $rank; }}")]);
     // In a process group of its own, Ctrl-C does not reach it.
     shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
-    let mut shell = shell.spawn().map_err(|cause| io::Error::other(format!("/bin/sh: {cause}")))?;
-    let spawned = command.spawn();
-    if let (Ok(child), Some(pipe)) = (&spawned, &mut shell.stdin) {
-        _ = pipe.write_all(format!("{}\n", child.id()).as_bytes());
-    }
+    let shell = shell.spawn().map_err(|cause| io::Error::other(format!("/bin/sh: {cause}")))?;
+    let pipe = shell.stdin.as_ref().expect("it is piped").as_raw_fd();
     let guard = Guard(Some(shell));
-    Ok((spawned?, guard))
+    // The rank gives its id itself, so that it never runs unguarded.
+    // SAFETY: between fork and exec the closure only makes system calls, and does not allocate. The guard keeps the
+    // pipe open.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(signal, libc::SIG_DFL);
+            let mut line = [0; 11];
+            writeln!(&mut line[..], "{:10}", std::process::id())?;
+            Ok(rustix::io::write(BorrowedFd::borrow_raw(pipe), &line).map(drop)?)
+        });
+    }
+    Ok((command.spawn()?, guard))
 }
 
 /// Arranges for the command's process to die with the calling thread.
