@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
-use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use flate2::bufread::MultiGzDecoder;
 use fulmen_collectives::{Cluster, Launcher};
+use fulmen_core::internal::is_pipe;
 
 pub(super) const MIB: u64 = 1 << 20;
 pub(super) const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
@@ -15,9 +15,8 @@ pub(super) const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// Opens a file that may be gzipped, and refuses one above `limit` without reading it.
 pub(super) fn open(path: &Path, limit: u64) -> Result<Box<dyn Read>> {
     // A spawned rank would wait forever to open a named pipe, because its parent has already read it.
-    let is_pipe = path.metadata().is_ok_and(|file| file.file_type().is_fifo());
     let is_spawned = || Cluster::detect().ok().flatten().is_some_and(|it| it.launcher() == Launcher::Fulmen);
-    ensure!(!(is_pipe && is_spawned()), "it is a pipe");
+    ensure!(!(is_pipe(path) && is_spawned()), "it is a pipe");
     let file = File::open(path).context("cannot open it")?;
     let metadata = file.metadata()?;
     ensure!(!metadata.is_dir(), "it is a folder; give a file");
