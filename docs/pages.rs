@@ -30,7 +30,7 @@ pages! {
     command_line: "command-line.md",
     data: "data.md",
     examples: "examples.md",
-    #[cfg(all(feature = "images", feature = "parquet"))]
+    #[cfg(all(feature = "images", feature = "models", feature = "parquet"))]
     files: "files.md",
     glossary: "glossary.md",
     kernels: "kernels.md",

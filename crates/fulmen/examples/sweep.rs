@@ -150,7 +150,7 @@ fn main() -> Result<()> {
                 (1.0 - fitted.metrics["val_acc"], format!("pruned after {} epochs", fitted.progress.epoch()))
             }
             Ok(fitted) => (1.0 - fitted.metrics["val_acc"], "completed".to_owned()),
-            // The worst score teaches the sampler to keep away. With no rank, the job itself is gone.
+            // The worst score teaches the sampler to keep away. With no rank, the trial never began.
             Err(error) if is_the_trials_fault(&error) && trainer.rank().is_some() => {
                 (1.0, format!("failed: {error}"))
             }

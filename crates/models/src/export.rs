@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use burn::tensor::FloatDType;
 use fulmen_core::checkpoint::Export;
-use fulmen_core::internal::refuse;
+use fulmen_core::internal::{guard, refuse};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::architecture::is_in_head;
 use crate::pretrained::CONFIG_FILE;
-use crate::weight_stats::weight_stats;
+use crate::weight_stats::{WeightStats, weight_stats};
 use crate::{Architecture, Pretrained};
 
 /// Lists the files of an export, so that a later one replaces those and nobody else's.
@@ -73,7 +73,7 @@ impl Exporter {
     /// Writes only the LoRA adapters and a task's head, for PEFT's `PeftModel.from_pretrained`.
     pub fn adapters<M: Architecture>(&self, model: &M) -> Result<()> {
         let is_lost = |path: &str| !path.contains(".lora.") && !is_in_head::<M>(path);
-        if let Some(weight) = weight_stats(model).iter().find(|it| it.is_trained && is_lost(&it.path)) {
+        if let Some(weight) = readable_stats(model)?.iter().find(|it| it.is_trained && is_lost(&it.path)) {
             refuse!("`{}` trains, and PEFT's format would lose it; export the model merged", weight.path);
         }
         let naming = M::naming(&self.base.config);
@@ -105,7 +105,7 @@ impl Exporter {
 
     fn write(&self, model: &impl Architecture, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         // A run that has diverged must not replace a good export.
-        for weight in weight_stats(model) {
+        for weight in readable_stats(model)? {
             let (path, largest) = (weight.path, weight.largest);
             ensure!(
                 largest.is_finite(),
@@ -163,6 +163,11 @@ fn foreign_files(folder: &Path) -> Result<BTreeSet<String>> {
 
 fn file_names(folder: &Path) -> Result<BTreeSet<String>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+}
+
+/// Reading a weight fails if `fit` has returned only a rank's shards.
+fn readable_stats(model: &impl Architecture) -> Result<Vec<WeightStats>> {
+    guard(|| Ok(weight_stats(model)))
 }
 
 fn write_json(path: &Path, value: &Value) -> Result<()> {

@@ -208,6 +208,7 @@ impl Context {
 
     /// Drops the update that is under way, as for a spike or a gradient that is not finite. The weights, the
     /// buffers, the optimizer's state and the schedules stay as they were, on all ranks, whichever rank asked.
+    /// The counter `skipped_updates` counts it.
     ///
     /// Call it in `on_before_backward`, `on_after_backward` or `on_before_optimizer_step`.
     #[doc(alias = "drop_update")]

@@ -147,7 +147,8 @@ fn check(loader: &Loader, stage: Stage) -> Result<()> {
         }
         Extent::Stream { .. } if loader.order.is_some() => {
             refuse!(
-                "the {stage} stream cannot be shuffled by its loader; shuffle in `Stream::open`, with the cursor's seed"
+                "the {stage} stream cannot be shuffled by its loader; give it a `shuffle_buffer`, or in a stream of \
+                 your own shuffle in `Stream::open`, with the cursor's seed"
             )
         }
         _ => Ok(()),

@@ -37,6 +37,8 @@ pub(crate) struct Feed {
     config: SamplerConfig,
     generation: u64,
     launched_processes: usize,
+    /// Synchronized statistics span one round, so more rounds would change them.
+    keeps_rounds: bool,
     /// The limit on the open epoch's batches.
     at_most: Option<u64>,
     threads: Option<Threads>,
@@ -96,6 +98,7 @@ impl Feed {
             config,
             generation,
             launched_processes: topology.world_size(),
+            keeps_rounds: options.sync_batchnorm && stage == Stage::Fit,
             at_most: None,
             threads: None,
             epoch: None,
@@ -179,7 +182,9 @@ impl Feed {
         let batching = at_most.map_or(self.batching(), |batches| self.batching().first(batches));
         let mut batching = batching.starting_at(position);
         // Fewer ranks take more rounds, since larger micro-batches might not fit.
-        batching.rounds = (batching.rounds * self.launched_processes).div_ceil(self.config.processes);
+        if !self.keeps_rounds {
+            batching.rounds = (batching.rounds * self.launched_processes).div_ceil(self.config.processes);
+        }
         self.bookmarks = std::mem::take(&mut self.bookmarks).of_epoch(epoch);
         let sampler = Sampler::new(&self.loader, SamplerConfig { batching, ..self.config }, &self.bookmarks);
         let sampler = sampler.map_err(|cause| self.failed(cause))?;
@@ -237,9 +242,13 @@ impl Feed {
         Ok(())
     }
 
+    pub(crate) fn is_stale(&self, share: Share) -> bool {
+        share.generation != self.generation
+    }
+
     /// If the ranks have changed, replaces `batch`, which was the last one, by this process's new share of it.
     pub(crate) fn recut(&mut self, batch: &mut LocalBatch, share: Share) -> Result<()> {
-        if share.generation != self.generation {
+        if self.is_stale(share) {
             self.reassign(share);
             self.bookmarks.clone_from(&self.earlier_bookmarks);
             let SamplerConfig { epoch, batches_per_step, .. } = self.config;

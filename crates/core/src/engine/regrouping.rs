@@ -22,6 +22,11 @@ pub(crate) fn with_batch<S, T>(
     }
     loop {
         let (engine, feed) = parts(state);
+        if feed.is_stale(engine.share()) && engine.has_gathered() && !engine.options.sync_batchnorm {
+            engine.mesh.warn(format_args!(
+                "with another number of ranks, `step.gather` spans other items of each batch"
+            ));
+        }
         feed.recut(batch, engine.share())?;
         match engine.mesh.clone().repeatable(|| work(state, batch))? {
             Some(result) => return Ok(result),

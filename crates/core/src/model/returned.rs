@@ -8,11 +8,11 @@ use burn::tensor::{Device, FloatDType};
 use fulmen_autodiff::internal::{Erased, Source};
 
 use super::{AnyModule, Model, Part};
-use crate::error::{Result, refuse};
+use crate::error::{Error, Result, raise, refuse};
 
 const UNREADABLE: &str = "under `fsdp`, `fit` has returned only this rank's shards of the model, which only \
-    `validate`, `test` and `predict` with the same ranks and precision can take, unchanged; set gather_model = true, or load a \
-    checkpoint";
+    `validate`, `test` and `predict` with the same ranks and precision can take, unchanged; set gather_model = true, export in \
+    `on_fit_end`, or load a checkpoint";
 
 struct Returned {
     model: Mutex<Model>,
@@ -73,7 +73,7 @@ impl Model {
 
 impl Source for Returned {
     fn read(&self) -> Erased {
-        panic!("{UNREADABLE}")
+        raise(Error::Config(UNREADABLE.to_owned()))
     }
 }
 

@@ -4,12 +4,21 @@ use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use fulmen_core::internal::is_address;
 use walkdir::WalkDir;
 
 /// What systems and data tools leave beside the data, such as `.DS_Store`, `__MACOSX` and `_SUCCESS`.
 pub(super) fn is_clutter(name: &OsStr) -> bool {
     const NAMES: [&str; 5] = ["__MACOSX", "_SUCCESS", "_temporary", "Thumbs.db", "desktop.ini"];
     name.as_encoded_bytes().starts_with(b".") || NAMES.iter().any(|clutter| name == *clutter)
+}
+
+pub(super) fn require_local(path: &Path) -> Result<()> {
+    ensure!(
+        !is_address(path),
+        "data is not read from a bucket; download it, as in `prepare_data`, or mount the bucket"
+    );
+    Ok(())
 }
 
 /// The files at any depth whose names end in one of `endings`, by name. It warns of the others.

@@ -29,7 +29,7 @@ pub use idx::Idx;
 pub use image;
 #[cfg(feature = "images")]
 pub use images::{ImageFolder, ImageTransform, decode_image};
-pub use records::Records;
+pub use records::{RecordStream, Records};
 pub use table::Table;
 pub(crate) use text::read_text_within;
 pub use text::{read_text, read_text_unchanged};

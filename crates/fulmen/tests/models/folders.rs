@@ -8,7 +8,7 @@ use fulmen::prelude::*;
 use serde_json::json;
 
 use crate::process::Scratch;
-use crate::tiny::{configure, distilbert, gpt2, llama, with_language_model, write_in_shards};
+use crate::tiny::{configure, distilbert, gpt2, llama, seeded, with_language_model, write_in_shards};
 
 fn load<M: Architecture>(scratch: &Scratch) -> Result<M> {
     Pretrained::open(scratch.path("base"))?.load(&Device::flex())
@@ -151,5 +151,42 @@ fn an_export_replaces_an_earlier_one_whole_and_a_failed_one_changes_nothing() ->
     assert_eq!((names("exports/out"), names("exports").len()), (names("base"), 1));
     scratch.write("exports/out/README.md", "mine");
     assert_fails(export.merged(&model), &["README.md", "no export wrote"]);
+    Ok(())
+}
+
+#[test]
+fn exporting_the_shards_that_fit_has_returned_is_an_error() -> anyhow::Result<()> {
+    struct Idle(Pretrained);
+
+    impl Task for Idle {
+        type Model = Llama;
+        type Batch = ();
+
+        fn configure_model(&self, device: &Device) -> Result<Llama> {
+            self.0.init(device)
+        }
+
+        fn configure_optimizers(&self, _: &Llama, _: &Plan) -> Result<Optimization> {
+            Ok(Optimization::sgd(0.1))
+        }
+
+        fn training_step(&self, _: &Llama, (): (), _: &mut Step) -> Result<Loss> {
+            Ok(Loss::skip())
+        }
+    }
+
+    let scratch = Scratch::new();
+    let pretrained = || {
+        Ok::<_, anyhow::Error>(Pretrained::from_file(
+            "none",
+            fulmen::models::ModelConfig::parse(&llama().to_string())?,
+        ))
+    };
+    let builder = Trainer::builder().strategy("fsdp").devices(2).gather_model(false).max_steps(0);
+    let mut trainer = builder.enable_logging(false).enable_checkpointing(false).build()?;
+    let data = Source::items(vec![(); 2]).collate(|_, _| ());
+    let fitted = seeded(|_| anyhow::Ok(trainer.fit(Idle(pretrained()?), data)?))?;
+    let error = pretrained()?.export(scratch.path("out")).merged(&fitted.model).unwrap_err();
+    assert!(error.to_string().contains("export in `on_fit_end`"), "{error}");
     Ok(())
 }

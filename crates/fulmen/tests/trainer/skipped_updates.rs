@@ -35,6 +35,10 @@ fn assert_leaves_no_trace(builder: impl Fn() -> TrainerBuilder) -> Result<()> {
     let mut trainer = builder().callback(guard).callback(each_step(|_, it| Ok(it.updated()))).build()?;
     let guarded = trainer.fit(poisoned(false), numbers(40))?;
     assert_eq!(notes::<bool>(&trainer), [true, true, false, true, true]);
+    assert_eq!(
+        (guarded.progress.counter("skipped_updates"), guarded.metrics["skipped_updates"]),
+        (Some(1), 1.0)
+    );
     assert_eq!(values(&guarded.model), values(&builder().build()?.fit(poisoned(true), numbers(40))?.model));
     Ok(())
 }

@@ -54,6 +54,7 @@ pub(super) fn attention_with(dropout: &Dropout) -> Attention {
 /// From `[batch, length, width]` to `[batch, length, heads, size]`.
 pub(super) fn split_heads(x: Tensor<3>, size: usize) -> Tensor<4> {
     let [batch, length, width] = x.dims();
+    assert!(length > 0, "the batch's sequences have no tokens; leave out empty texts");
     x.reshape([batch, length, width / size, size])
 }
 

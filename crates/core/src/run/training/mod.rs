@@ -16,6 +16,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gradients::StepCounts;
+use update::SKIPPED_UPDATES;
 use validation::Validated;
 
 use super::Run;
@@ -216,8 +217,8 @@ impl Training<'_> {
             || report.ends_epoch
             || self.limits.iter().any(|span| ctx.progress.reached(span));
         if ctx.is_log_step {
-            if let Some(skipped) = ctx.progress.counter(SKIPPED_ITEMS) {
-                ctx.metrics.set(SKIPPED_ITEMS, skipped as f64);
+            for name in [SKIPPED_ITEMS, SKIPPED_UPDATES] {
+                ctx.progress.counter(name).into_iter().for_each(|total| ctx.metrics.set(name, total as f64));
             }
             self.epoch_values.read()?;
             self.step_values

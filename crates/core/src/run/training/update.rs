@@ -7,6 +7,9 @@ use crate::error::{Error, Result};
 use crate::run::hooks::hook;
 use crate::{Activity, Parameter, StepReport, Tensors};
 
+/// The name of their counter and their metric.
+pub(super) const SKIPPED_UPDATES: &str = "skipped_updates";
+
 impl Training<'_> {
     /// Runs the engine's phase on `batch`. It returns whether the weights have changed.
     pub(super) fn update(
@@ -31,6 +34,7 @@ impl Training<'_> {
         let Some(gradients) = gradients else { return Ok((false, result)) };
         if self.run.mesh().any(is_skipped)? {
             buffers.iter().for_each(|buffers| self.run.ctx.engine.model.set_tensors(buffers));
+            result.counts.counters.push((SKIPPED_UPDATES.to_owned(), 1));
             return Ok((false, result));
         }
         self.step_optimizer(gradients, report)?;

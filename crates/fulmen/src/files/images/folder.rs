@@ -12,7 +12,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::decode;
 use crate::Error;
-use crate::files::folder::{files_in, is_clutter};
+use crate::files::folder::{files_in, is_clutter, require_local};
 use crate::files::{in_file, short_hash};
 
 /// A folder with a subfolder for each class, which holds its JPEG, PNG, WebP and BMP files at any depth.
@@ -79,6 +79,7 @@ impl ImageFolder {
 
 /// By name, in the form of Unicode that does not depend on the system that wrote it.
 fn subfolders(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
+    require_local(folder)?;
     let (mut found, mut loose) = (Vec::new(), 0);
     for entry in folder.read_dir().context("cannot list it")? {
         let (name, path) = entry.map(|entry| (entry.file_name(), entry.path()))?;

@@ -4,6 +4,7 @@ mod file;
 mod json_lines;
 #[cfg(feature = "parquet")]
 mod parquet;
+mod partitions;
 mod paths;
 mod stream;
 
@@ -17,7 +18,7 @@ use fulmen_core::internal::refuse;
 use serde::de::DeserializeOwned;
 
 use self::file::{DataFile, Format, Position, Row};
-use self::stream::Partitions;
+pub use self::stream::RecordStream;
 use super::in_file;
 use crate::Error;
 
@@ -85,15 +86,14 @@ impl<T: DeserializeOwned + 'static> Records<T> {
         Ok(source.fingerprint(&self.fingerprint))
     }
 
-    /// The rows as a stream, in so many `partitions` of about equal size: give a multiple of every number of ranks
-    /// that the run may have. A resumed run seeks to where it was.
-    ///
-    /// With a `shuffle_buffer` above 0, each epoch reads the files' blocks in a new order, and shuffles that many
-    /// rows at a time, over all partitions together. Otherwise each partition keeps the files' order.
-    pub fn stream(&self, partitions: usize, shuffle_buffer: usize) -> Result<Source<T>, Error> {
-        let source = Source::stream(Partitions::new(&self.files, partitions, shuffle_buffer)?);
-        let source = source.transform(|item, _| parse(&item.row, item.position));
-        Ok(source.fingerprint(format!("{}, shuffle buffer {shuffle_buffer}", self.fingerprint)))
+    /// The rows as a stream, in so many `partitions` of about equal size. Make that divisible by every number of
+    /// ranks that the run may have.
+    pub fn stream(&self, partitions: usize) -> RecordStream<T> {
+        let Self { files, fingerprint, row } = self;
+        RecordStream::new(
+            Self { files: files.clone(), fingerprint: fingerprint.clone(), row: *row },
+            partitions,
+        )
     }
 }
 

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use glob::MatchOptions;
 
-use crate::files::folder::files_in;
+use crate::files::folder::{files_in, require_local};
 
 const HELD_OUT: [&str; 5] = ["test", "val", "valid", "validation", "dev"];
 
 /// A folder's files are those with one of `endings`.
 pub(super) fn expand(path: &Path, endings: &[&str]) -> Result<Vec<PathBuf>> {
+    require_local(path)?;
     let files = match path.to_str() {
         _ if path.is_dir() => files_in(path, endings)?,
         Some(pattern) if pattern.contains('*') => {

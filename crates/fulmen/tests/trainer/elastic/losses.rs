@@ -159,6 +159,31 @@ fn the_survivors_keep_equal_weights_in_every_precision() -> Result<()> {
 }
 
 #[test]
+fn synchronized_batch_norm_spans_the_whole_batch_with_fewer_ranks() -> Result<()> {
+    use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
+    use fulmen::kernels::Tuned;
+
+    if part().is_none() {
+        run_part("backward", tempfile::tempdir()?.path()).assert_success();
+        return Ok(());
+    }
+    let train = |builder: TrainerBuilder| -> Result<_> {
+        let model = |device: &Device| {
+            (LinearConfig::new(2, 1).with_bias(false).init(device), BatchNormConfig::new(1).init(device))
+        };
+        let task = Script::new(model, |(linear, norm): &(Linear, BatchNorm), batch, step| {
+            let (x, y) = noisy::features(&batch, step.device());
+            Ok((norm.tuned(linear.forward(x)) - y).square().mean().into())
+        });
+        let mut trainer = builder.global_batch_size(12).max_steps(6).build()?;
+        Ok(values(&trainer.fit(task.optimized(|| Optimization::sgd(0.1)), numbers(72))?.model))
+    };
+    let alone = train(quiet())?;
+    noisy::assert_close(&train(mortal(quiet()).devices(4).min_ranks(2).sync_batchnorm(true))?, &alone);
+    Ok(())
+}
+
+#[test]
 fn later_runs_of_the_program_go_on_with_the_survivors() -> Result<()> {
     if part().is_none() {
         run_part("validation", tempfile::tempdir()?.path()).assert_success();

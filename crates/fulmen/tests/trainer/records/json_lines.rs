@@ -48,7 +48,7 @@ fn each_row_is_read_once_however_the_files_are_cut() -> Result<()> {
     let dir = tempfile::tempdir()?;
     assert_reads_each_row_once(&corpus(dir.path())?, 600)?;
     // Every byte is the start of some partition.
-    assert_eq!(sorted(read(lines(0..4), |records| records.stream(100, 0))?), [0, 1, 2, 3]);
+    assert_eq!(sorted(read(lines(0..4), |records| records.stream(100).source())?), [0, 1, 2, 3]);
     Ok(())
 }
 
@@ -67,7 +67,7 @@ fn a_resumed_run_seeks_past_what_any_rank_has_read() -> Result<()> {
         let records = Records::<Numbered>::json_lines([&path])?;
         let train = |name: &str, steps| {
             let builder = continuing(&dir.join(name)).strategy("ddp").devices(2).global_batch_size(100);
-            let loader = ids(records.stream(2, 20)?).collate(|items, _| items);
+            let loader = ids(records.stream(2).shuffle_buffer(20).source()?).collate(|items, _| items);
             builder.max_steps(steps).build()?.fit(steady(), loader).map(|fitted| fitted.task.slices())
         };
         let unbroken = train("unbroken", 8)?;
@@ -98,7 +98,10 @@ fn changed_files_are_noticed_and_copies_are_not() -> Result<()> {
         &["training data has changed", "4 file(s)"],
     );
     fs::write(data.join("a.jsonl"), lines(0..3))?;
-    assert_fails(items_of(ids(records.stream(1, 0)?.skip_corrupt())), &["a.jsonl", "has changed since"]);
+    assert_fails(
+        items_of(ids(records.stream(1).source()?.skip_corrupt())),
+        &["a.jsonl", "has changed since"],
+    );
     Ok(())
 }
 
@@ -111,10 +114,12 @@ fn a_corrupt_row_is_named_or_skipped() {
     ]
     .concat();
     assert_fails(read(&text, |it| it.source()), &["rows.jsonl, line 42: EOF", "at column 8"]);
-    assert_fails(read(&text, |it| it.stream(3, 0)), &["rows.jsonl, line 42: "]);
+    assert_fails(read(&text, |it| it.stream(3).source()), &["rows.jsonl, line 42: "]);
     let all = Vec::from_iter(0..42);
     assert_eq!(read(&text, |it| Ok(it.source()?.skip_corrupt())).unwrap(), all);
-    let (kept, warnings) = diagnostics(|| read(&text, |it| Ok(it.stream(3, 9)?.skip_corrupt())).unwrap());
+    let (kept, warnings) = diagnostics(|| {
+        read(&text, |it| Ok(it.stream(3).shuffle_buffer(9).source()?.skip_corrupt())).unwrap()
+    });
     assert_eq!(sorted(kept), all);
     assert!(
         warnings.contains("line 43: invalid type")
@@ -140,11 +145,12 @@ fn files_that_are_no_json_lines_are_refused_with_the_cause() {
     }
     let zipped = gzip(&lines(0..2000));
     assert_fails(
-        read(&zipped[..zipped.len() / 2], |it| Ok(it.stream(1, 0)?.skip_corrupt())),
+        read(&zipped[..zipped.len() / 2], |it| Ok(it.stream(1).source()?.skip_corrupt())),
         &["rows.jsonl", "truncated"],
     );
     assert_refused(read("", |it| it.source()), &["empty"]);
-    assert_refused(read(lines(0..2), |it| it.stream(0, 0)), &["0 partitions"]);
+    assert_refused(read(lines(0..2), |it| it.stream(0).source()), &["0 partitions"]);
+    assert_fails(Records::<Numbered>::json_lines(["s3://bucket/a.jsonl"]), &["not read from a bucket"]);
     assert_fails(Records::<Numbered>::json_lines(["nowhere.jsonl"]), &["nowhere.jsonl: cannot open it"]);
     assert_fails(
         Records::<Numbered>::json_lines([tempfile::tempdir().unwrap()]),
@@ -164,5 +170,31 @@ fn a_pattern_takes_one_split_and_a_folder_of_several_gets_a_warning() -> Result<
     assert_eq!((rows?, warnings.contains("WARN")), (vec![0, 1, 2, 3], false));
     assert!(read("").1.contains("test-0.jsonl; to take one split"));
     assert_fails(read("val*").0, &["val*: no file matches it"]);
+    Ok(())
+}
+
+#[test]
+fn a_batched_map_filters_and_packs_rows_and_resumes_after_every_step() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let path = dir.path().join("rows.jsonl");
+    fs::write(&path, lines(0..100) + "corrupt\n" + &lines(100..200))?;
+    // Whole buffers give nothing, and each other row gives two items.
+    let twice = |rows: Vec<Numbered>| {
+        Ok(rows.iter().filter(|it| it.id % 100 >= 60).flat_map(|it| [it.id; 2]).collect())
+    };
+    let stream = || Records::json_lines([&path]).map(|records| records.stream(2));
+    assert_fails(items_of(stream()?.map_batches(twice)?), &["rows.jsonl, line 101"]);
+    let failing = stream()?.map_batches(|_| -> Result<Batch> { anyhow::bail!("bad luck") })?;
+    assert_fails(items_of(failing.skip_corrupt()), &["mapping the rows from", "line 1: bad luck"]);
+
+    let loader = stream()?.shuffle_buffer(14).map_batches(twice)?.skip_corrupt().collate(|items, _| items);
+    let train = |run: &str, steps| {
+        let mut trainer =
+            continuing(&dir.path().join(run)).batch_size(9).max_epochs(1).max_steps(steps).build()?;
+        trainer.fit(steady(), &loader).map(|fitted| fitted.task.slices().concat())
+    };
+    let unbroken = train("unbroken", 30)?;
+    assert_eq!(sorted(unbroken.clone()), Vec::from_iter((60..100).chain(160..200).flat_map(|id| [id; 2])));
+    assert_eq!((1..=30).map(|steps| train("cut", steps)).collect::<Result<Vec<_>, _>>()?.concat(), unbroken);
     Ok(())
 }

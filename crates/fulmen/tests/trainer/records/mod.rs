@@ -33,10 +33,10 @@ fn sorted(mut items: Vec<usize>) -> Vec<usize> {
 fn assert_reads_each_row_once(records: &Records<Numbered>, count: usize) -> Result<()> {
     let all = Vec::from_iter(0..count);
     assert_eq!(items_of(ids(records.source()?))?, all);
-    assert_eq!(items_of(ids(records.stream(1, 0)?))?, all);
+    assert_eq!(items_of(ids(records.stream(1).source()?))?, all);
     for (partitions, buffer) in [(2, 0), (3, 50), (7, 1), (16, 10_000)] {
         assert_eq!(
-            sorted(items_of(ids(records.stream(partitions, buffer)?))?),
+            sorted(items_of(ids(records.stream(partitions).shuffle_buffer(buffer).source()?))?),
             all,
             "{partitions} partitions"
         );
@@ -46,7 +46,10 @@ fn assert_reads_each_row_once(records: &Records<Numbered>, count: usize) -> Resu
 
 /// What a run in `dir` trains on, up to so many `steps`.
 fn trained_on(records: &Records<Numbered>, dir: &Path, steps: u64) -> Result<Vec<Batch>, Error> {
-    let loader = ids(records.stream(2, 40)?).collate(|items, _| items).batch_size(50).num_workers(1);
+    let loader = ids(records.stream(2).shuffle_buffer(40).source()?)
+        .collate(|items, _| items)
+        .batch_size(50)
+        .num_workers(1);
     Ok(continuing(dir).max_steps(steps).build()?.fit(steady(), loader)?.task.slices())
 }
 

@@ -83,7 +83,7 @@ fn a_value_that_does_not_fit_its_field_is_refused() {
             assert_fails(rows::<Row>(), &["types.parquet", $($part),*]);
         }};
     }
-    refused!(score: f32, "row 2", "score");
+    refused!(score: f32, "row 2", "score", "make its field an `Option`");
     refused!(score: Option<i64>, "row 1", "score");
     refused!(tokens: Vec<u16>, "row 1", "tokens");
     refused!(offset: u32, "row 2", "offset");
@@ -115,7 +115,10 @@ fn a_corrupt_page_is_named_or_spoils_only_the_rows_that_need_it() -> Result<()> 
     let expected = Vec::from_iter((0..256).chain(512..1024));
     assert_eq!(items_of(ids(records.source()?.skip_corrupt()))?, expected);
     for partitions in [1, 3] {
-        assert_eq!(sorted(items_of(ids(records.stream(partitions, 100)?.skip_corrupt()))?), expected);
+        assert_eq!(
+            sorted(items_of(ids(records.stream(partitions).shuffle_buffer(100).source()?.skip_corrupt()))?),
+            expected
+        );
     }
     Ok(())
 }

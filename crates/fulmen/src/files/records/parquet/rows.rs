@@ -101,9 +101,9 @@ struct Values<V> {
 }
 
 macro_rules! pass_on {
-    ($($visit:ident($($value:ident: $type:ty)?))*) => {$(
-        fn $visit<E: de::Error>(self $(, $value: $type)?) -> Result<V::Value, E> {
-            self.visitor.$visit($($value)?)
+    ($($visit:ident($type:ty))*) => {$(
+        fn $visit<E: de::Error>(self, value: $type) -> Result<V::Value, E> {
+            self.visitor.$visit(value)
         }
     )*};
 }
@@ -115,9 +115,10 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Values<V> {
         self.visitor.expecting(f)
     }
 
-    pass_on! {
-        visit_bool(value: bool) visit_i64(value: i64) visit_u64(value: u64) visit_f64(value: f64)
-        visit_str(value: &str) visit_none()
+    pass_on! { visit_bool(bool) visit_i64(i64) visit_u64(u64) visit_f64(f64) visit_str(&str) }
+
+    fn visit_none<E: de::Error>(self) -> Result<V::Value, E> {
+        self.visitor.visit_none().map_err(|_: E| E::custom("the value is null; make its field an `Option`"))
     }
 
     fn visit_bytes<E: de::Error>(self, bytes: &[u8]) -> Result<V::Value, E> {
