@@ -95,3 +95,12 @@ fn data_that_is_all_corrupt_is_refused() -> Result<()> {
     assert_refused(trainer()?.fit(steady(), (numbers(1), wrong(3))), &["all 3 validation items are corrupt"]);
     Ok(())
 }
+
+#[test]
+fn corrupt_items_of_a_manual_update_are_counted_too() -> Result<()> {
+    let task = steady()
+        .manual(|it| Ok(it.step_on("", damaged(5).skip_corrupt().collate(|items, _| items)).map(drop)?));
+    let fitted = quiet().max_steps(2).build()?.fit(task, numbers(2))?;
+    assert_eq!((fitted.task.script.slices(), fitted.metrics["skipped_items"]), (vec![vec![3, 4]; 2], 6.0));
+    Ok(())
+}

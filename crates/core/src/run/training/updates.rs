@@ -4,7 +4,7 @@ use std::any::Any;
 
 use super::Training;
 use super::gradients::{Logged, StepCounts};
-use crate::data::{Loader, LocalBatch};
+use crate::data::{Loader, LocalBatch, SKIPPED_ITEMS};
 use crate::error::{Error, Result, guard_hook, guard_own, refuse};
 use crate::predictions::Rows;
 use crate::run::evaluation::Evaluator;
@@ -66,7 +66,8 @@ impl Updater<'_, '_> {
             })?,
         };
         let ctx = &mut self.training.run.ctx;
-        (ctx.is_log_step, ctx.engine.repeat) = (counts.is_log_step, 0);
+        ctx.is_log_step |= counts.is_log_step;
+        ctx.engine.repeat = 0;
         Ok(StepCounts { counters: self.counters, ..counts })
     }
 
@@ -122,7 +123,9 @@ impl Updater<'_, '_> {
         let outer = std::mem::replace(feed, own);
         let outcome = guard_own(|| self.update(phase, Some(&mut batch)));
         self.training.feed = outer;
-        outcome.map(|(is_updated, _)| is_updated)
+        let (is_updated, StepCounts { skipped, .. }) = outcome?;
+        self.counters.extend((skipped > 0).then(|| (SKIPPED_ITEMS.to_owned(), skipped)));
+        Ok(is_updated)
     }
 
     fn phase_named(&self, name: &str) -> Result<usize> {

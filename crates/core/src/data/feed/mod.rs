@@ -1,17 +1,19 @@
 //! Gives a run its micro-batches in order. They are loaded when needed, or ahead of time by worker threads.
 
+mod prefetch;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::mpsc::Receiver;
 
 use anyhow::anyhow;
 use burn::tensor::Device;
 
+use self::prefetch::Threads;
 use super::batch::Prefetched;
 use super::corrupt::Warnings;
-use super::loader::{Extent, ItemRef, Key, Load, Loaded};
+use super::loader::{Extent, Key, Loaded};
 use super::sampler::{Sampler, SamplerConfig};
-use super::workers::Workers;
 use super::{AnyBatch, Batching, Bookmarks, Loader, LocalBatch, MicroBatch};
 use crate::error::{Error, Result};
 use crate::options::{MOST_ITEMS, Options};
@@ -50,11 +52,6 @@ pub(crate) struct Feed {
     /// As they were before the latest batch, which may have to be read again.
     earlier_bookmarks: Bookmarks,
     warnings: Warnings,
-}
-
-struct Threads {
-    reader: Workers,
-    collators: Workers,
 }
 
 enum Epoch {
@@ -283,45 +280,6 @@ impl Feed {
         }
     }
 
-    fn prefetch(&mut self, mut sampler: Sampler) -> anyhow::Result<Receiver<anyhow::Result<LocalBatch>>> {
-        let workers = self.loader.workers;
-        let threads = match &mut self.threads {
-            Some(threads) => threads,
-            none => none.insert(Threads {
-                reader: Workers::spawn("fulmen-reader", 1)?,
-                collators: Workers::spawn("fulmen-worker", workers)?,
-            }),
-        };
-        // About two micro-batches in flight for each worker, as in PyTorch.
-        let SamplerConfig { batching, batches_per_step, devices, epoch_seed, .. } = self.config;
-        let (sender, batches) =
-            sync_channel((2 * workers).div_ceil(batches_per_step * batching.rounds * devices));
-        let (collators, load, devices) =
-            (threads.collators.clone(), self.loader.load.clone(), self.devices.clone());
-        let halvings = self.halvings.clone();
-        threads.reader.submit(move || {
-            let start = |mut batch: LocalBatch| {
-                batch.halve(halvings.load(Ordering::Relaxed));
-                for (micro_batch, device) in
-                    batch.rounds.iter_mut().flat_map(|round| round.iter_mut().zip(&*devices))
-                {
-                    let items = micro_batch.items.clone();
-                    micro_batch.prefetched =
-                        Some(start_loading(&collators, load.clone(), items, epoch_seed, device.clone()));
-                }
-                batch
-            };
-            loop {
-                let next = sampler.next().map(LocalBatch::new).map(start);
-                let has_failed = next.is_err();
-                if sender.send(next).is_err() || has_failed {
-                    return;
-                }
-            }
-        });
-        Ok(batches)
-    }
-
     fn failed(&self, cause: anyhow::Error) -> Error {
         let at = match self.stage {
             Stage::Fit => format!("training data, epoch {}", self.config.epoch),
@@ -329,16 +287,4 @@ impl Feed {
         };
         Error::Data { at, cause }
     }
-}
-
-fn start_loading(
-    workers: &Workers,
-    load: Load,
-    items: Vec<ItemRef>,
-    epoch_seed: u64,
-    device: Device,
-) -> Prefetched {
-    let (sender, pending) = sync_channel(1);
-    workers.submit(move || drop(sender.send(load(&items, epoch_seed, &device))));
-    Prefetched::Pending(pending)
 }
