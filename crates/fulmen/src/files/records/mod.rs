@@ -25,8 +25,7 @@ use crate::Error;
 /// The rows of some JSON Lines or Parquet files, each of which serde reads as a `T`.
 ///
 /// A path is a file, a folder, or a pattern such as `data/train-*.parquet`. Files come in the order of their names.
-/// The sources have
-/// a [fingerprint](Source::fingerprint) of the files, and a row is parsed when it is loaded, so
+/// The sources have a [fingerprint](Source::fingerprint) of the files, and a row is parsed when it is loaded, so
 /// [`Source::skip_corrupt`] applies.
 pub struct Records<T> {
     files: Vec<Arc<dyn Format>>,

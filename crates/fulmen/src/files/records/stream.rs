@@ -40,8 +40,9 @@ impl<T: DeserializeOwned + 'static> RecordStream<T> {
     /// A source of the items that `map` makes from batches of rows, as to filter rows or to pack tokens into windows.
     /// A batch is a partition's share of the shuffle buffer, or else 1000 rows, and its items are shuffled afterwards.
     ///
-    /// `map` must give the same items for the same rows, since a resumed run maps its current batch again. It never
-    /// sees a corrupt row, and its own errors are never skipped.
+    /// `map` never sees a corrupt row, and its own errors are never skipped. It must give the same items for the same
+    /// rows, since a resumed run maps its current batch again. So that a resume refuses other settings of it, name
+    /// them in a [`fingerprint`](Source::fingerprint).
     #[doc(alias("filter", "flat_map", "pack"))]
     pub fn map_batches<I: Clone + Send + Sync + 'static>(
         self,

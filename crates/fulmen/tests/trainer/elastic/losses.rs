@@ -1,9 +1,10 @@
 //! Spawned ranks that die at chosen points.
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
 
 use fulmen::callbacks::{LambdaCallback, ModelCheckpoint};
+use fulmen::data::{Bookmark, Cursor, Items, Stream};
 use fulmen::options::Precision;
 use fulmen::prelude::*;
 use fulmen::{Stage, StopReason, TrainerBuilder};
@@ -120,6 +121,54 @@ fn ranks_may_die_in_a_validation_or_a_save() -> Result<()> {
 #[test]
 fn the_partitions_of_a_stream_go_to_the_survivors() -> Result<()> {
     survives(&["step stream", "updated stream", "validation stream", "epoch_end stream"])
+}
+
+#[test]
+fn a_survivor_seeks_to_its_own_bookmarks() -> Result<()> {
+    /// The partition, the offset and the bookmark's offset of each cursor.
+    static OPENED: Mutex<Vec<(usize, u64, Option<u64>)>> = Mutex::new(Vec::new());
+    struct Offsets;
+
+    impl Stream for Offsets {
+        type Item = usize;
+
+        fn partitions(&self) -> usize {
+            2
+        }
+
+        fn open(&self, Cursor { partition, offset, bookmark, .. }: Cursor) -> Result<Items<usize>> {
+            OPENED.lock().unwrap().push((partition, offset, bookmark.map(|it| it.offset)));
+            Ok(Box::new((offset as usize..99).map(Ok)))
+        }
+
+        fn bookmark(&self, &offset: &usize) -> Option<Bookmark> {
+            Some(Bookmark { offset: offset as u64, ..Bookmark::default() })
+        }
+    }
+
+    if part().is_none() {
+        run_part("backward", tempfile::tempdir()?.path()).assert_success();
+        return Ok(());
+    }
+    let mut trainer = mortal(quiet()).devices(2).min_ranks(1).global_batch_size(8).max_steps(3).build()?;
+    trainer.fit(steady(), Source::stream(Offsets).collate(|items, _| items))?;
+    // Only the lost rank knew its partition's bookmark, since nothing has been saved.
+    assert_eq!(*OPENED.lock().unwrap(), [(0, 0, None), (0, 4, Some(3)), (1, 4, None)]);
+    Ok(())
+}
+
+#[test]
+fn a_step_that_gathers_gets_a_warning_when_a_rank_is_lost() -> Result<()> {
+    if part().is_none() {
+        run_part("backward", tempfile::tempdir()?.path()).assert_success();
+        return Ok(());
+    }
+    let task = script(|pair, _, step| Ok(step.gather(pair.a.val())?.tensor.mean().into()));
+    let mut trainer = mortal(quiet()).devices(2).min_ranks(1).global_batch_size(2).max_steps(3).build()?;
+    let (fitted, warnings) = diagnostics(|| trainer.fit(task, numbers(6)));
+    assert_eq!(fitted?.progress.global_step(), 3);
+    assert_eq!(warnings.matches("`step.gather` spans other items").count(), 1, "{warnings}");
+    Ok(())
 }
 
 #[test]

@@ -307,3 +307,12 @@ fn it_wraps_ddp2_and_pipeline() -> Result<()> {
         }
     })
 }
+
+#[test]
+fn manual_updates_are_refused_since_the_ranks_could_decide_differently() -> Result<()> {
+    let strategy = LocalSgd { inner: Parallel::named("ddp")?, period: NonZeroU64::new(3).unwrap() };
+    let task = steady().manual(|updates| Ok(updates.step("").map(drop)?));
+    let outcome = quiet().custom_strategy(strategy).devices(2).build()?.fit(task, numbers(4));
+    assert_fails(outcome, &["`optimize` needs the same weights on all ranks"]);
+    Ok(())
+}

@@ -198,3 +198,22 @@ fn a_batched_map_filters_and_packs_rows_and_resumes_after_every_step() -> Result
     assert_eq!((1..=30).map(|steps| train("cut", steps)).collect::<Result<Vec<_>, _>>()?.concat(), unbroken);
     Ok(())
 }
+
+#[test]
+fn a_maps_settings_join_the_fingerprint_of_the_files() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let path = dir.path().join("rows.jsonl");
+    let train = |rows, every: usize, steps| {
+        fs::write(&path, lines(rows)).unwrap();
+        let some = move |rows: Vec<Numbered>| Ok(rows.iter().step_by(every).map(|it| it.id).collect());
+        let items = Records::json_lines([&path])?.stream(1).map_batches(some)?;
+        let loader = items.fingerprint(format!("one in {every}")).collate(|items, _| items).batch_size(2);
+        let mut trainer = continuing(&dir.path().join("run")).max_steps(steps).build()?;
+        trainer.fit(steady(), loader).map(|fitted| fitted.task.slices())
+    };
+    assert_eq!(train(0..20, 2, 1)?, [[0, 2]]);
+    assert_fails(train(0..20, 3, 2), &["training data has changed", "one in 2", "one in 3"]);
+    assert_fails(train(1..21, 2, 2), &["training data has changed"]);
+    assert_eq!(train(0..20, 2, 2)?, [[4, 6]]);
+    Ok(())
+}
