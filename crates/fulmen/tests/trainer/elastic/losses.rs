@@ -53,6 +53,15 @@ fn mortal(builder: TrainerBuilder) -> TrainerBuilder {
     builder.callback(callback)
 }
 
+/// Runs `body` in a job of its own, in which [`mortal`] ranks die at `place`.
+fn dying_at(place: &str, body: impl FnOnce() -> Result<()>) -> Result<()> {
+    if part().is_some() {
+        return body();
+    }
+    run_part(place, tempfile::tempdir()?.path()).assert_success();
+    Ok(())
+}
+
 fn task() -> Script<Net> {
     ledger::task(Duration::ZERO, |step| match step.stage() {
         Stage::Fit => die_if_due("step", step.progress().global_step() + 1),
@@ -146,29 +155,27 @@ fn a_survivor_seeks_to_its_own_bookmarks() -> Result<()> {
         }
     }
 
-    if part().is_none() {
-        run_part("backward", tempfile::tempdir()?.path()).assert_success();
-        return Ok(());
-    }
-    let mut trainer = mortal(quiet()).devices(2).min_ranks(1).global_batch_size(8).max_steps(3).build()?;
-    trainer.fit(steady(), Source::stream(Offsets).collate(|items, _| items))?;
-    // Only the lost rank knew its partition's bookmark, since nothing has been saved.
-    assert_eq!(*OPENED.lock().unwrap(), [(0, 0, None), (0, 4, Some(3)), (1, 4, None)]);
-    Ok(())
+    dying_at("backward", || {
+        let mut trainer =
+            mortal(quiet()).devices(2).min_ranks(1).global_batch_size(8).max_steps(3).build()?;
+        trainer.fit(steady(), Source::stream(Offsets).collate(|items, _| items))?;
+        // Only the lost rank knew its partition's bookmark, since nothing has been saved.
+        assert_eq!(*OPENED.lock().unwrap(), [(0, 0, None), (0, 4, Some(3)), (1, 4, None)]);
+        Ok(())
+    })
 }
 
 #[test]
 fn a_step_that_gathers_gets_a_warning_when_a_rank_is_lost() -> Result<()> {
-    if part().is_none() {
-        run_part("backward", tempfile::tempdir()?.path()).assert_success();
-        return Ok(());
-    }
-    let task = script(|pair, _, step| Ok(step.gather(pair.a.val())?.tensor.mean().into()));
-    let mut trainer = mortal(quiet()).devices(2).min_ranks(1).global_batch_size(2).max_steps(3).build()?;
-    let (fitted, warnings) = diagnostics(|| trainer.fit(task, numbers(6)));
-    assert_eq!(fitted?.progress.global_step(), 3);
-    assert_eq!(warnings.matches("`step.gather` spans other items").count(), 1, "{warnings}");
-    Ok(())
+    dying_at("backward", || {
+        let task = script(|pair, _, step| Ok(step.gather(pair.a.val())?.tensor.mean().into()));
+        let mut trainer =
+            mortal(quiet()).devices(2).min_ranks(1).global_batch_size(2).max_steps(3).build()?;
+        let (fitted, warnings) = diagnostics(|| trainer.fit(task, numbers(6)));
+        assert_eq!(fitted?.progress.global_step(), 3);
+        assert_eq!(warnings.matches("`step.gather` spans other items").count(), 1, "{warnings}");
+        Ok(())
+    })
 }
 
 #[test]
@@ -212,36 +219,32 @@ fn synchronized_batch_norm_spans_the_whole_batch_with_fewer_ranks() -> Result<()
     use burn::nn::{BatchNorm, BatchNormConfig, Linear, LinearConfig};
     use fulmen::kernels::Tuned;
 
-    if part().is_none() {
-        run_part("backward", tempfile::tempdir()?.path()).assert_success();
-        return Ok(());
-    }
-    let train = |builder: TrainerBuilder| -> Result<_> {
-        let model = |device: &Device| {
-            (LinearConfig::new(2, 1).with_bias(false).init(device), BatchNormConfig::new(1).init(device))
+    dying_at("backward", || {
+        let train = |builder: TrainerBuilder| -> Result<_> {
+            let model = |device: &Device| {
+                (LinearConfig::new(2, 1).with_bias(false).init(device), BatchNormConfig::new(1).init(device))
+            };
+            let task = Script::new(model, |(linear, norm): &(Linear, BatchNorm), batch, step| {
+                let (x, y) = noisy::features(&batch, step.device());
+                Ok((norm.tuned(linear.forward(x)) - y).square().mean().into())
+            });
+            let mut trainer = builder.global_batch_size(12).max_steps(6).build()?;
+            Ok(values(&trainer.fit(task.optimized(|| Optimization::sgd(0.1)), numbers(72))?.model))
         };
-        let task = Script::new(model, |(linear, norm): &(Linear, BatchNorm), batch, step| {
-            let (x, y) = noisy::features(&batch, step.device());
-            Ok((norm.tuned(linear.forward(x)) - y).square().mean().into())
-        });
-        let mut trainer = builder.global_batch_size(12).max_steps(6).build()?;
-        Ok(values(&trainer.fit(task.optimized(|| Optimization::sgd(0.1)), numbers(72))?.model))
-    };
-    let alone = train(quiet())?;
-    noisy::assert_close(&train(mortal(quiet()).devices(4).min_ranks(2).sync_batchnorm(true))?, &alone);
-    Ok(())
+        let alone = train(quiet())?;
+        noisy::assert_close(&train(mortal(quiet()).devices(4).min_ranks(2).sync_batchnorm(true))?, &alone);
+        Ok(())
+    })
 }
 
 #[test]
 fn later_runs_of_the_program_go_on_with_the_survivors() -> Result<()> {
-    if part().is_none() {
-        run_part("validation", tempfile::tempdir()?.path()).assert_success();
-        return Ok(());
-    }
-    let mut trainer = mortal(quiet()).devices(3).min_ranks(1).max_steps(3).build()?;
-    let fitted = trainer.fit(task(), (numbers(9), numbers(5)))?;
-    assert_eq!(trainer.predict(task(), &fitted.model, numbers(11))?, Vec::from_iter(0..11));
-    Ok(())
+    dying_at("validation", || {
+        let mut trainer = mortal(quiet()).devices(3).min_ranks(1).max_steps(3).build()?;
+        let fitted = trainer.fit(task(), (numbers(9), numbers(5)))?;
+        assert_eq!(trainer.predict(task(), &fitted.model, numbers(11))?, Vec::from_iter(0..11));
+        Ok(())
+    })
 }
 
 #[test]
